@@ -1,0 +1,74 @@
+"""What every checkpoint format offers."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from leadout.checkpoints.files import quoted, reading
+from leadout.checkpoints.tensors import StoredTensor, TensorEntry
+from leadout.errors import LeadoutError
+
+if TYPE_CHECKING:
+    from leadout.text import Tokenizer
+
+
+class Checkpoint(ABC):
+    """A model's config, tokenizer and tensors, under Hugging Face's names.
+
+    `tensor`, `tensor_names`, `fingerprint` and `in` download the weights if they are not cached.
+    """
+
+    name: str
+    is_local: bool
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    _listing: Path  # the file to blame for a missing tensor
+
+    @abstractmethod
+    def tokenizer(self) -> "Tokenizer": ...
+
+    @abstractmethod
+    def _entries(self) -> Mapping[str, TensorEntry]: ...
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(entry.size for entry in self._entries().values())
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self._entries().values())
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(self._entries())
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the weight files do."""
+        states = []
+        for path in sorted({entry.file for entry in self._entries().values()}):
+            with reading(path):
+                status = path.stat()
+            states.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+        return hashlib.sha256(repr(states).encode()).hexdigest()[:32]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries()
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """Map the tensor `name`, which the config says has `shape`."""
+        entry = self._entries().get(name)
+        if entry is None:
+            raise LeadoutError(
+                f"{self._listing} has no tensor {name}, which the config calls for; "
+                "use the config and weights of one and the same model"
+            )
+        if entry.shape != tuple(shape):
+            raise LeadoutError(
+                f"{entry.file}: tensor {name} has shape {quoted(list(entry.shape))}, but the config"
+                f" calls for {list(shape)}; use the config and weights of one and the same model"
+            )
+        return entry.load()

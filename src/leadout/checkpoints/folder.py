@@ -1,0 +1,171 @@
+"""A Hugging Face model folder: config.json, tokenizer files and safetensors weights."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.files import damaged, quoted, read_json
+from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.safetensors_header import read_entries
+from leadout.checkpoints.tensors import TensorEntry
+from leadout.errors import LeadoutError
+
+if TYPE_CHECKING:
+    from leadout.text import Tokenizer
+
+CONFIG = "config.json"
+_GENERATION_CONFIG = "generation_config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_TOKENIZER = "tokenizer.json"
+_OPTIONAL_FILES = (
+    _GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _TOKENIZER,
+)
+
+
+class FolderCheckpoint(Checkpoint):
+    """`listing` is the weights file or the shard index; `repo` supplies what is not on disk."""
+
+    def __init__(self, name: str, listing: Path, repo: HubRepo | None = None) -> None:
+        self.name = name
+        self.is_local = repo is None
+        self._listing = listing
+        self._folder = listing.parent
+        self._repo = repo
+        self._shards = _shard_names(listing)
+        self._table: dict[str, TensorEntry] | None = None
+        self._download_bytes: int | None = None
+        self.config = _read_config(self._folder / CONFIG)
+        generation = self._folder / _GENERATION_CONFIG
+        self.generation_config = read_json(generation) if generation.exists() else {}
+        if self.is_local:
+            self._entries()
+
+    def tokenizer(self) -> "Tokenizer":
+        from leadout.text import Tokenizer
+
+        return Tokenizer.from_folder(self._folder)
+
+    @property
+    def stored_bytes(self) -> int:
+        if self._repo is None or self.weights_on_disk():
+            return super().stored_bytes
+        if self._download_bytes is None:
+            self._download_bytes = sum(map(self._repo.size, self._shards))
+        return self._download_bytes
+
+    @property
+    def parameter_count(self) -> int:
+        if self.weights_on_disk():
+            return super().parameter_count
+        # Two bytes unless stated: that errs towards more parameters, and so more memory.
+        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
+        return self.stored_bytes // (4 if dtype == "float32" else 2)
+
+    def weights_on_disk(self) -> bool:
+        return all((self._folder / shard).exists() for shard in self._shards)
+
+    def _entries(self) -> Mapping[str, TensorEntry]:
+        if self._table is None:
+            if self._repo is not None:
+                self._repo.fetch_large(self._shards)
+            table: dict[str, TensorEntry] = {}
+            for shard in self._shards:
+                entries = read_entries(self._folder / shard)
+                if repeated := entries.keys() & table.keys():
+                    raise damaged(self._listing, f"two shards hold {quoted(min(repeated))}")
+                table |= entries
+            self._table = table
+        return self._table
+
+
+def open_folder(name: str, folder: Path) -> Checkpoint:
+    listing = _find_listing(folder)
+    if listing is None:
+        others = sorted(folder.glob("*.safetensors"))
+        if len(others) > 1:
+            raise LeadoutError(f"{folder} has several safetensors files but no {_INDEX}; add it")
+        if not others:
+            raise _no_weights(name, lambda file: (folder / file).exists())
+        listing = others[0]
+    return FolderCheckpoint(name, listing)
+
+
+def open_safetensors_file(name: str, path: Path) -> Checkpoint:
+    """One weights file, or any shard, with the config and tokenizer beside it."""
+    index = path.with_name(_INDEX)
+    is_shard = index.exists() and path.name in _shard_names(index)
+    return FolderCheckpoint(name, index if is_shard else path)
+
+
+def open_repo(name: str, repo: HubRepo) -> Checkpoint:
+    folder = repo.snapshot
+    if folder and all((folder / file).exists() for file in (CONFIG, _TOKENIZER)):
+        listing = _find_listing(folder)
+        if listing and (cached := FolderCheckpoint(name, listing, repo)).weights_on_disk():
+            return cached
+    config = repo.fetch(CONFIG)
+    if config is None:
+        raise LeadoutError(
+            f"the hub has no {CONFIG} for {name}; check the name, or for a repository of GGUF "
+            f"files add the quantization, as in {name}:Q4_K_M"
+        )
+    _read_config(config)
+    listing = config.with_name(_WEIGHTS) if repo.has(_WEIGHTS) else repo.fetch(_INDEX)
+    if listing is None:
+        raise _no_weights(name, repo.has)
+    for file in _OPTIONAL_FILES:
+        repo.fetch(file)
+    return FolderCheckpoint(name, listing, repo)
+
+
+def _find_listing(folder: Path) -> Path | None:
+    return next((folder / file for file in (_WEIGHTS, _INDEX) if (folder / file).exists()), None)
+
+
+def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
+    if pickle := next(filter(has, _PICKLES), None):
+        return LeadoutError(
+            f"{name} has only pickled weights ({pickle}), which can run code when loaded; "
+            "convert them to safetensors"
+        )
+    return LeadoutError(f"{name} has no {_WEIGHTS} or {_INDEX}; give a model that has weights")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if config.get("auto_map"):
+        raise LeadoutError(
+            f"{path} asks for remote code (auto_map), which is never run; "
+            "use a version of the model in a standard architecture"
+        )
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise LeadoutError(
+            f"{path} has a quantization_config ({quoted(method or quantization)}), which is not "
+            "supported; use the unquantized model or a GGUF file"
+        )
+    return config
+
+
+def _shard_names(listing: Path) -> list[str]:
+    if listing.name != _INDEX:
+        return [listing.name]
+    weight_map = read_json(listing).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise damaged(listing, "it has no weight_map")
+    for shard in weight_map.values():
+        if not isinstance(shard, str) or not shard.isprintable():
+            raise damaged(listing, f"the shard path {quoted(shard)} is not a file name")
+    shards = sorted(set(weight_map.values()))
+    for shard in shards:
+        # Judged by name, not by resolving it: the hub's cache is made of symbolic links.
+        if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
+            raise damaged(listing, f"the shard path {quoted(shard)} leaves its folder")
+    return shards

@@ -1,0 +1,50 @@
+"""Work out what kind of checkpoint a name stands for."""
+
+import os
+import re
+from pathlib import Path
+
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.files import quoted, reading
+from leadout.checkpoints.folder import open_folder, open_repo, open_safetensors_file
+from leadout.checkpoints.hub import HubRepo
+from leadout.errors import LeadoutError
+
+_HUB_NAME = r"(?a)(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<quantization>\w[\w.-]*))?"
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
+_PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def open_checkpoint(name: str | os.PathLike[str], *, download: bool = True) -> Checkpoint:
+    """Open a folder, a safetensors or GGUF file, a hub id, `repo:Q4_K_M` or `ollama:name:tag`.
+
+    A cached model opens without the network. With `download=False` no other hub model opens.
+    """
+    text = os.fspath(name)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
+    try:
+        if text and path.is_dir():
+            return open_folder(text, path)
+        if text and path.exists():
+            return _open_file(text, path)
+        hub_name = re.fullmatch(_HUB_NAME, text) if isinstance(name, str) else None
+        if hub_name is None or text.endswith(_FILE_SUFFIXES):
+            raise LeadoutError(
+                f"there is no file or folder {text!r}; check the path, or give a hub id (owner/name)"
+            )
+        return open_repo(text, HubRepo(hub_name["repo"], download=download))
+    except OSError as error:
+        raise LeadoutError(f"cannot open {quoted(text)}: {error.strerror or error}") from error
+
+
+def _open_file(name: str, path: Path) -> Checkpoint:
+    with reading(path) as file:
+        magic = file.read(9)
+    if magic[8:] == b"{":
+        return open_safetensors_file(name, path)
+    if magic.startswith(_PICKLE_MAGICS):
+        raise LeadoutError(
+            f"{path} looks like pickled weights, which can run code when loaded; "
+            "convert them to safetensors"
+        )
+    raise LeadoutError(f"{path} is not a safetensors or GGUF file; give one, or a model's folder")

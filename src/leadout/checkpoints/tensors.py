@@ -1,0 +1,122 @@
+"""Tensors as they lie on disk."""
+
+import math
+import mmap
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leadout.checkpoints.files import damaged, quoted, reading
+from leadout.errors import LeadoutError
+
+# The types that can be loaded: (values, bytes) in one block. Rows are whole blocks.
+BLOCKS = MappingProxyType(
+    {
+        "F32": (1, 4),
+        "F16": (1, 2),
+        "BF16": (1, 2),
+        "Q8_0": (32, 34),
+        "Q4_0": (32, 18),
+        "Q4_1": (32, 20),
+        "Q5_0": (32, 22),
+        "Q5_1": (32, 24),
+        "Q4_K": (256, 144),
+        "Q5_K": (256, 176),
+        "Q6_K": (256, 210),
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor's bytes, mapped from its file until the last reference to `data` is dropped."""
+
+    name: str
+    file: Path
+    type: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8] = field(repr=False)  # [rows, bytes per row], read-only
+
+    def to_float32(self) -> NDArray[np.float32]:
+        """A copy of the values of an F32, F16 or BF16 tensor, all finite."""
+        if self.type == "BF16":
+            bits = self.data.view("<u2").astype(np.uint32)
+            bits <<= 16
+            values = bits.view(np.float32)
+        elif self.type in ("F32", "F16"):
+            values = self.data.view("<f4" if self.type == "F32" else "<f2").astype(np.float32)
+        else:
+            raise LeadoutError(
+                f"{self.file}: tensor {self.name} is {self.type}, but must be F32, F16 or BF16; "
+                "use a file that leaves it unquantized"
+            )
+        if not np.isfinite(values).all():
+            raise damaged(self.file, f"tensor {self.name} holds NaN or infinite values")
+        return values.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """Where a header says that a tensor lies. Creating one checks the claim's arithmetic."""
+
+    name: str
+    file: Path
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.type in BLOCKS and stored_size(self.type, self.shape) != self.size:
+            raise damaged(
+                self.file,
+                f"the size of tensor {quoted(self.name)} disagrees with its shape "
+                f"{quoted(list(self.shape))} and type {self.type}",
+            )
+
+    def check_within(self, file_size: int) -> None:
+        if self.offset + self.size > file_size:
+            raise damaged(
+                self.file,
+                f"it is truncated, at {file_size} bytes, before the end of {quoted(self.name)}",
+            )
+
+    def load(self) -> StoredTensor:
+        if self.type not in BLOCKS:
+            raise unsupported_type(self.file, self.name, self.type)
+        data = self._map() if self.size else np.empty(0, np.uint8)
+        if self.offset % math.gcd(BLOCKS[self.type][1], 4):
+            data = data.copy()  # early safetensors files did not align their values
+        rows = math.prod(self.shape[:-1])
+        data = data.reshape(rows, self.size // max(rows, 1))
+        data.flags.writeable = False
+        return StoredTensor(self.name, self.file, self.type, self.shape, data)
+
+    def _map(self) -> NDArray[np.uint8]:
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        with reading(self.file) as file:
+            self.check_within(file.seek(0, 2))  # it may have shrunk since its header was read
+            mapping = mmap.mmap(
+                file.fileno(),
+                lead + self.size,
+                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
+                prot=mmap.PROT_READ,
+                offset=self.offset - lead,
+            )
+        return np.frombuffer(mapping, np.uint8, offset=lead)
+
+
+def stored_size(tensor_type: str, shape: tuple[int, ...]) -> int | None:
+    """Bytes on disk, or None if a row is not a whole number of blocks."""
+    values, size = BLOCKS[tensor_type]
+    return None if shape and shape[-1] % values else math.prod(shape) // values * size
+
+
+def unsupported_type(file: Path, name: str, tensor_type: str) -> LeadoutError:
+    return LeadoutError(
+        f"{file}: tensor {quoted(name)} has the unsupported type {quoted(tensor_type)}; "
+        f"use a file with only {', '.join(BLOCKS)}"
+    )
