@@ -113,8 +113,8 @@ def open_repo(name: str, repo: HubRepo) -> Checkpoint:
     config = repo.fetch(CONFIG)
     if config is None:
         raise LeadoutError(
-            f"the hub has no {CONFIG} for {name}; check the name, or for a repository of GGUF "
-            f"files add the quantization, as in {name}:Q4_K_M"
+            f"{name} is neither a local path nor a hub model with a {CONFIG}; check the spelling, "
+            f"or for a repository of GGUF files add the quantization, as in {name}:Q4_K_M"
         )
     _read_config(config)
     listing = config.with_name(_WEIGHTS) if repo.has(_WEIGHTS) else repo.fetch(_INDEX)

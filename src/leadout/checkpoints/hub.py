@@ -20,7 +20,7 @@ class HubRepo:
 
         self.repo_id = repo_id
         self._online = download and not constants.HF_HUB_OFFLINE
-        self._cache = Path(constants.HF_HUB_CACHE)
+        self._cache = Path(constants.HF_HUB_CACHE).absolute()
         self._commit: str | None = None  # set by the first download, so that files match
         self._sizes: dict[str, int | None] = {}
         self.snapshot: Path | None = None
@@ -31,7 +31,7 @@ class HubRepo:
     def fetch(self, file: str) -> Path | None:
         """Download a file, or return None if the repository has none of that name."""
         with self._asking(file):
-            from huggingface_hub import errors, hf_hub_download
+            from huggingface_hub import hf_hub_download
 
             try:
                 path = Path(
@@ -39,27 +39,23 @@ class HubRepo:
                         self.repo_id, file, revision=self._commit, cache_dir=self._cache
                     )
                 )
-            except errors.RemoteEntryNotFoundError:
-                return None
+            except Exception as error:
+                if _is_missing_file(error):
+                    return None
+                raise
         self.snapshot = path.parents[len(Path(file).parts) - 1]
         self._commit = self.snapshot.name
         return path
 
-    def fetch_large(self, files: Sequence[str]) -> None:
-        """Download those of `files` that are not cached, if the disk has room for them all."""
-        missing = [file for file in files if self._cached(file) is None]
-        if not missing:
-            return
-        needed = sum(map(self.size, missing))
-        disk = next(folder for folder in (self._cache, *self._cache.parents) if folder.exists())
-        if needed > (free := shutil.disk_usage(disk).free):
-            raise LeadoutError(
-                f"{self.repo_id} needs {format_bytes(needed)} of disk, but {self._cache} has "
-                f"{format_bytes(free)} free; free some space or set HF_HOME to another disk"
-            )
-        for file in missing:
-            if self.fetch(file) is None:
+    def fetch_large(self, files: Sequence[str]) -> Path:
+        """Download those of `files` that are not cached, and return the folder that holds them."""
+        self._check_disk(sum(self.size(file) for file in files if not self._cached(file)))
+        # Twice over, since the first download can move the snapshot to a newer commit.
+        for file in (*files, *files):
+            if not self._cached(file) and self.fetch(file) is None:
                 raise self._lacks(file)
+        assert self.snapshot is not None
+        return self.snapshot
 
     def has(self, file: str) -> bool:
         return self._size(file) is not None
@@ -85,14 +81,24 @@ class HubRepo:
             return cached.stat().st_size
         if file not in self._sizes:
             with self._asking(file):
-                from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+                from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
                 url = hf_hub_url(self.repo_id, file, revision=self._commit)
                 try:
                     self._sizes[file] = get_hf_file_metadata(url).size or 0
-                except errors.RemoteEntryNotFoundError:
+                except Exception as error:
+                    if not _is_missing_file(error):
+                        raise
                     self._sizes[file] = None
         return self._sizes[file]
+
+    def _check_disk(self, needed: int) -> None:
+        disk = next(folder for folder in (self._cache, *self._cache.parents) if folder.exists())
+        if needed > (free := shutil.disk_usage(disk).free):
+            raise LeadoutError(
+                f"{self.repo_id} needs {format_bytes(needed)} of disk, but {self._cache} has "
+                f"{format_bytes(free)} free; free some space or set HF_HOME to another disk"
+            )
 
     def _lacks(self, file: str) -> LeadoutError:
         return LeadoutError(f"{self.repo_id} lacks {quoted(file)}; use a complete copy of it")
@@ -112,8 +118,7 @@ class HubRepo:
     def _explain(self, error: BaseException, file: str) -> str:
         from huggingface_hub import errors
 
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            error = error.__cause__
+        error = _root_cause(error)
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if isinstance(error, errors.GatedRepoError):
             return (
@@ -133,3 +138,24 @@ class HubRepo:
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
             return f"{failure}; set HF_HOME to a folder that you can write to"
         return f"{failure}; check the network connection, or give a local folder or file"
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The client reports most failed requests as a miss in its cache; find the request's error."""
+    from huggingface_hub import errors
+
+    return (
+        (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+    )
+
+
+def _is_missing_file(error: BaseException) -> bool:
+    from huggingface_hub import errors
+
+    error = _root_cause(error)
+    # Mirrors answer with a bare 404, without the header that gives the error its class.
+    return (
+        isinstance(error, errors.HfHubHTTPError)
+        and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        and error.response.status_code == 404
+    )

@@ -6,8 +6,12 @@ from pathlib import Path
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import quoted, reading
-from leadout.checkpoints.folder import open_folder, open_repo, open_safetensors_file
+from leadout.checkpoints.folder import CONFIG, open_folder, open_repo, open_safetensors_file
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.gguf_header import MAGIC
+from leadout.checkpoints.gguf_search import fetch_quantization, only_model_in
 from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.ollama import find_ollama_model
 from leadout.errors import LeadoutError
 
 _HUB_NAME = r"(?a)(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<quantization>\w[\w.-]*))?"
@@ -24,15 +28,22 @@ def open_checkpoint(name: str | os.PathLike[str], *, download: bool = True) -> C
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
     try:
         if text and path.is_dir():
+            if not (path / CONFIG).exists() and (file := only_model_in(path)):
+                return GgufCheckpoint(text, file)
             return open_folder(text, path)
         if text and path.exists():
             return _open_file(text, path)
+        if text.startswith("ollama:"):
+            return GgufCheckpoint(text, find_ollama_model(text.removeprefix("ollama:")))
         hub_name = re.fullmatch(_HUB_NAME, text) if isinstance(name, str) else None
         if hub_name is None or text.endswith(_FILE_SUFFIXES):
             raise LeadoutError(
-                f"there is no file or folder {text!r}; check the path, or give a hub id (owner/name)"
+                f"there is no file or folder {text!r}; check the path, or give a hub id"
             )
-        return open_repo(text, HubRepo(hub_name["repo"], download=download))
+        repo = HubRepo(hub_name["repo"], download=download)
+        if quantization := hub_name["quantization"]:
+            return GgufCheckpoint(text, fetch_quantization(repo, quantization), is_local=False)
+        return open_repo(text, repo)
     except OSError as error:
         raise LeadoutError(f"cannot open {quoted(text)}: {error.strerror or error}") from error
 
@@ -40,6 +51,8 @@ def open_checkpoint(name: str | os.PathLike[str], *, download: bool = True) -> C
 def _open_file(name: str, path: Path) -> Checkpoint:
     with reading(path) as file:
         magic = file.read(9)
+    if magic.startswith(MAGIC):
+        return GgufCheckpoint(name, path)
     if magic[8:] == b"{":
         return open_safetensors_file(name, path)
     if magic.startswith(_PICKLE_MAGICS):

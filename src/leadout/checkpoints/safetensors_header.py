@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from leadout.checkpoints.files import MAX_JSON_BYTES, damaged, parse_json, quoted, reading
-from leadout.checkpoints.tensors import TensorEntry
+from leadout.checkpoints.tensors import TensorEntry, check_layout
 
 _MAX_DIMENSIONS = 8
 
@@ -20,12 +20,7 @@ def read_entries(path: Path) -> dict[str, TensorEntry]:
         header = parse_json(file.read(header_size), path)
     header.pop("__metadata__", None)
     entries = {name: _entry(path, name, fields, 8 + header_size) for name, fields in header.items()}
-    end = 0
-    for entry in sorted(entries.values(), key=lambda entry: (entry.offset, entry.size)):
-        entry.check_within(file_size)
-        if entry.offset < end:
-            raise damaged(path, f"tensor {quoted(entry.name)} overlaps another")
-        end = entry.offset + entry.size
+    check_layout(entries.values(), file_size)
     return entries
 
 

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -107,6 +108,16 @@ class TensorEntry:
                 offset=self.offset - lead,
             )
         return np.frombuffer(mapping, np.uint8, offset=lead)
+
+
+def check_layout(entries: Iterable[TensorEntry], file_size: int) -> None:
+    """Refuse a file whose tensors overlap or run past its end."""
+    end = 0
+    for entry in sorted(entries, key=lambda entry: (entry.offset, entry.size)):
+        entry.check_within(file_size)
+        if entry.offset < end:
+            raise damaged(entry.file, f"tensor {quoted(entry.name)} overlaps another")
+        end = entry.offset + entry.size
 
 
 def stored_size(tensor_type: str, shape: tuple[int, ...]) -> int | None:

@@ -1,0 +1,90 @@
+"""Find a model's GGUF files by their names, in a folder or a hub repository."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from leadout.checkpoints.files import quoted
+from leadout.checkpoints.hub import HubRepo
+from leadout.errors import LeadoutError
+from leadout.machine import available_memory, format_bytes
+
+_PART = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
+
+
+def part_names(name: str) -> list[str]:
+    """All the parts of a split file, given any one; otherwise just `name`."""
+    found = re.search(_PART, name)
+    if found is None or not int(found[1]):
+        return [name]
+    stem, count = name[: found.start()], int(found[1])
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def only_model_in(folder: Path) -> Path | None:
+    models = _models(path.name for path in folder.glob("*.gguf"))
+    if len(models) > 1:
+        raise LeadoutError(f"{folder} holds several GGUF models, {quoted(models)}; give one file")
+    return folder / models[0] if models else None
+
+
+def fetch_quantization(repo: HubRepo, quantization: str) -> Path:
+    """The path of the repository's file of that quantization, downloaded if need be."""
+    if folder := repo.snapshot:
+        cached = _models(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
+        name = _pick(cached, quantization)
+        if name and all((folder / part).exists() for part in part_names(name)):
+            return folder / name
+
+    listed = _models(repo.list_files())
+    if listed:
+        name = _pick(listed, quantization)
+    else:
+        name = next(filter(repo.has, _usual_names(repo.repo_id, quantization)), None)
+    if name is None:
+        offered = sorted({re.split(r"[-./]", _stem(model))[-1] for model in listed})
+        advice = (
+            f"it offers {quoted(offered)}" if offered else "download the file and give its path"
+        )
+        raise LeadoutError(f"found no {quantization} GGUF file in {repo.repo_id}; {advice}")
+
+    # The config is inside the file, so nobody else can weigh the model before it is downloaded.
+    parts = part_names(name)
+    needed, available = sum(map(repo.size, parts)), available_memory()
+    if needed > available:
+        raise LeadoutError(
+            f"{repo.repo_id}:{quantization} needs {format_bytes(needed)} of memory, but only "
+            f"{format_bytes(available)} is available; choose a smaller quantization or model"
+        )
+    return repo.fetch_large(parts) / name
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """One name per model: first parts only, and no image projectors."""
+    firsts = {re.sub(_PART, r"-00001-of-\1", file) for file in files if file.endswith(".gguf")}
+    return sorted(file for file in firsts if "mmproj" not in file.lower())
+
+
+def _stem(name: str) -> str:
+    return re.sub(_PART, "", name).removesuffix(".gguf")
+
+
+def _pick(models: list[str], quantization: str) -> str | None:
+    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(quantization.removesuffix('.gguf'))}$")
+    return min((name for name in models if ending.search(_stem(name))), key=len, default=None)
+
+
+def _usual_names(repo_id: str, quantization: str) -> list[str]:
+    """How the main publishers name their files, for mirrors that cannot list a repository."""
+    if quantization.endswith(".gguf"):
+        return [quantization]
+    base = re.sub(r"(?i)[-_.]gguf$", "", repo_id.rpartition("/")[2])
+    upper, lower = quantization.upper(), quantization.lower()
+    stems = (
+        f"{base}-{upper}",
+        f"{base}.{upper}",
+        f"{base.lower()}-{lower}",
+        f"{base.lower()}.{upper}",
+        f"{base}-{lower}",
+    )
+    return [f"{stem}.gguf" for stem in stems]

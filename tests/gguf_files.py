@@ -1,0 +1,137 @@
+"""Convert a Hugging Face Llama folder to a GGUF file that llama.cpp loads."""
+
+import json
+import math
+from pathlib import Path
+
+import gguf
+import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 that safetensors asks it for
+import numpy as np
+from safetensors import safe_open
+
+_CHUNK_ROWS = 1024
+
+
+def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
+    """Matrices take `tensor_type`; vectors stay F32, as in llama.cpp's own files."""
+    config = _read_json(folder / "config.json")
+    matrix_type = gguf.GGMLQuantizationType[tensor_type]
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_name(folder.name)
+    writer.add_file_type(
+        gguf.LlamaFileType["ALL_F32" if tensor_type == "F32" else f"MOSTLY_{tensor_type}"]
+    )
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_config(writer, config)
+    _add_tokenizer(writer, folder, config)
+    if _rope(config)["rope_type"] == "llama3":
+        divisors = [_llama3_divisors(config)]
+        writer.add_tensor_info(
+            "rope_freqs.weight", divisors[0].shape, np.float32, divisors[0].nbytes
+        )
+    else:
+        divisors = []
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tensors = []
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "numpy") as source:
+            for name in source.keys():  # noqa: SIM118 - not a dict
+                shape = source.get_slice(name).get_shape()
+                kind = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
+                size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+                gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+                writer.add_tensor_info(gguf_name, shape, np.float32, size, raw_dtype=kind)
+                tensors.append((file, name, kind))
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for values in divisors:
+        writer.write_tensor_data(values)
+    for file, name, kind in tensors:
+        with safe_open(file, "numpy") as source:  # reopened so that its pages are let go
+            values = source.get_tensor(name)
+        if ".q_proj." in name or ".k_proj." in name:
+            halves = values.reshape(-1, 2, _head_dim(config) // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        chunks = [
+            gguf.quants.quantize(values[row : row + _CHUNK_ROWS].astype(np.float32), kind)
+            for row in range(0, len(values), _CHUNK_ROWS)
+        ]
+        writer.write_tensor_data(np.concatenate(chunks))
+    writer.close()
+
+
+def _read_json(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _head_dim(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _rope(config):
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return {
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "rope_type": rope.get("type", "default"),
+        **rope,
+    }
+
+
+def _llama3_divisors(config):
+    rope, head_dim = _rope(config), _head_dim(config)
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    unscaled = np.clip((turns - low) / (high - low), 0, 1)
+    return (1 / ((1 - unscaled) / rope["factor"] + unscaled)).astype(np.float32)
+
+
+def _add_config(writer, config):
+    heads, rope = config["num_attention_heads"], _rope(config)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config.get("num_key_value_heads", heads))
+    writer.add_key_length(_head_dim(config))
+    writer.add_value_length(_head_dim(config))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(_head_dim(config))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] not in ("default", "llama3"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+
+
+def _add_tokenizer(writer, folder, config):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    settings = _read_json(folder / "tokenizer_config.json")
+    tokens = [f"[PAD{index}]" for index in range(config["vocab_size"])]
+    types = [gguf.TokenType.UNUSED] * len(tokens)
+    for token, index in tokenizer["model"]["vocab"].items():
+        tokens[index], types[index] = token, gguf.TokenType.NORMAL
+    for added in tokenizer.get("added_tokens", ()):
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]], types[added["id"]] = added["content"], kind
+    merges = tokenizer["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_add_bos_token(bool(settings.get("add_bos_token")))
+    for role, add in (("bos", writer.add_bos_token_id), ("eos", writer.add_eos_token_id)):
+        index = config.get(f"{role}_token_id")
+        if index is not None:
+            add(index[0] if isinstance(index, list) else index)
+    template_file = folder / "chat_template.jinja"
+    template = (
+        template_file.read_text() if template_file.exists() else settings.get("chat_template")
+    )
+    if template:
+        writer.add_chat_template(template)
