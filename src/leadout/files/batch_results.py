@@ -1,0 +1,128 @@
+"""The output of `leadout batch`: one JSON line per prompt, and its own record of progress."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from leadout.errors import LeadoutError
+from leadout.files.text_files import display_name
+
+FORMAT_VERSION = 1
+
+_OPENING = re.compile(rb'\{"format_version": (\d+)(?:, "index": \d+, "job": "(\w+)")?')
+
+
+def result_line(index: int, job: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    """Row `index` (from 0) as printable ASCII, without a line end."""
+    digest = hashlib.sha256(json.dumps(dict(job), sort_keys=True).encode()).hexdigest()
+    head = {"format_version": FORMAT_VERSION, "index": index, "job": digest[:16]}
+    # The head comes first and wins. JSON has no infinity, which a log-probability can be.
+    line = json.dumps({**head, **row, **head})
+    return json.dumps(json.loads(line, parse_constant=lambda _: None))
+
+
+class BatchResults:
+    """A results file, locked while it is open, that goes on where an earlier run stopped.
+
+    `job` describes whatever determines the output. `done` counts the whole rows in the file.
+    """
+
+    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
+        self.done = 0
+        self._path = path
+        self._name = display_name(path)
+        self._job = job
+        self._descriptor = -1
+        self._end = 0  # the offset after the last whole row
+
+    def __enter__(self) -> Self:
+        try:
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                self._resume()
+            except BaseException:
+                self.__exit__()
+                raise
+        except BlockingIOError:
+            raise self._refusal("is being written by another run", "wait for it") from None
+        except OSError as error:
+            raise LeadoutError(
+                f"cannot write {self._name}: {error.strerror}; choose another --out"
+            ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+        self._descriptor = -1
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        """Write the next row. It is on the disk when this returns."""
+        line = (result_line(self.done, self._job, row) + "\n").encode()
+        try:
+            written = 0
+            while written < len(line):
+                written += os.pwrite(self._descriptor, line[written:], self._end + written)
+            os.fsync(self._descriptor)
+        except OSError as error:
+            with suppress(OSError):  # failing that, the next run drops the torn line
+                os.ftruncate(self._descriptor, self._end)
+            raise LeadoutError(
+                f"cannot write {self._name}: {error.strerror}; its {self.done} rows are safe, "
+                "so make room and run the same command to go on"
+            ) from None
+        self._end += len(line)
+        self.done += 1
+
+    def _resume(self) -> None:
+        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+            raise self._refusal("is not a regular file", "leave out --out to write to stdout")
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.done = self._end = 0
+        with os.fdopen(self._descriptor, "rb", closefd=False) as stream:
+            # The opening is judged alone, so that a stranger's endless line is never read.
+            while line := stream.readline(256):
+                self._check_opening(line)
+                if not line.endswith(b"\n"):
+                    line += stream.readline()
+                if not line.endswith(b"\n"):
+                    os.ftruncate(self._descriptor, self._end)  # torn by a kill
+                    break
+                try:
+                    json.loads(line)
+                except (ValueError, RecursionError):
+                    raise self._damaged() from None
+                self._end += len(line)
+                self.done += 1
+
+    def _check_opening(self, line: bytes) -> None:
+        expected = result_line(self.done, self._job, {}).removesuffix("}").encode()
+        # A power cut can leave zeros in place of the last row.
+        found = line.rstrip(b"\0") if self.done else line
+        if found.startswith(expected) or expected.startswith(found):
+            return
+        opening = _OPENING.match(line)
+        if opening and int(opening[1]) > FORMAT_VERSION:
+            raise self._refusal(f"has the newer format {int(opening[1])}", "upgrade leadout")
+        if opening and opening[2] and opening[2] not in expected:
+            raise self._refusal(
+                "holds results for another model, other settings or other prompts",
+                "repeat the first command exactly, delete the file",
+            )
+        if self.done or opening:
+            raise self._damaged()
+        raise self._refusal("exists and is not a batch result", "move it away")
+
+    def _damaged(self) -> LeadoutError:
+        return self._refusal(
+            f"is damaged or out of order at line {self.done + 1}", "delete the lines from there on"
+        )
+
+    def _refusal(self, cause: str, way_out: str) -> LeadoutError:
+        return LeadoutError(f"{self._name} {cause}: {way_out}, or choose another --out")

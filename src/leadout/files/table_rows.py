@@ -1,0 +1,133 @@
+"""Prompts from CSV and its relatives, as spreadsheets export them."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from leadout.errors import LeadoutError
+from leadout.files.records import (
+    BadRow,
+    Prompt,
+    field_key,
+    known_keys,
+    missing_field,
+    parse_record,
+    prompt_keys,
+)
+
+_DELIMITERS = ",;\t|"
+# With one column, commas are text: a spreadsheet set to semicolons leaves them unquoted.
+_NO_DELIMITER = "\x1f"
+_HEADER_SEARCH_LINES = 20
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    names: list[str]
+    delimiter: str
+    padded: bool  # whether a space follows each delimiter
+    has_title: bool  # whether text stands above it
+
+
+def find_header(text: str, column: str | None) -> Header | None:
+    """The first row that names the prompt's column."""
+    delimiters = _DELIMITERS
+    has_title = False
+    for number, line in _first_lines(text):
+        if stated := _SEPARATOR_LINE.fullmatch(line):
+            delimiters = stated[1]
+            continue
+        for delimiter in delimiters:
+            names = _split(line, delimiter)
+            if any(field_key(name) in prompt_keys(column) for name in names):
+                if len(names) == 1:
+                    return Header(number, names, _NO_DELIMITER, False, has_title)
+                return Header(number, names, delimiter, delimiter + " " in line, has_title)
+        has_title = has_title or bool(line.strip(delimiters + '" '))
+    return None
+
+
+def looks_like_table(text: str) -> bool:
+    """Whether a row of bare names stands over rows of the same width."""
+    lines = [line for _, line in _first_lines(text)][:4]
+    return len(lines) > 1 and any(
+        re.fullmatch(rf'"?\w*"?({re.escape(delimiter)}"?\w[\w ]{{0,30}}"?)+', lines[0])
+        and len({len(_split(line, delimiter)) for line in lines}) == 1
+        for delimiter in _DELIMITERS
+    )
+
+
+def missing_header(text: str, column: str | None) -> LeadoutError:
+    _, line = _first_lines(text.lstrip())[0]
+    names = max((_split(line, delimiter) for delimiter in _DELIMITERS), key=len)
+    return LeadoutError(f"{missing_field(names, column)}, or add a header row")
+
+
+def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt | BadRow]:
+    keys = [field_key(name) for name in header.names]
+    for key in known_keys(column):
+        if keys.count(key) > 1:
+            raise LeadoutError(f"line {header.line} has two columns named {key!r}: rename one")
+    if header.has_title:
+        logging.getLogger(__name__).warning(
+            "skipped the text above the header on line %d", header.line
+        )
+    rows = _cells(text, header)
+    named = max(index for index, key in enumerate(keys) if key) + 1
+    # Some exports end every row, or only the header, with a delimiter.
+    widths = {len(cells) for _, cells in rows}
+    width = max(named, *widths) if len(widths) == 1 and named > 1 else len(keys)
+    for line, cells in rows:
+        if cells == header.names:  # joined files repeat their header
+            continue
+        if len(cells) == width and not "".join(cells[named:]).strip():
+            yield parse_record(line, list(zip(header.names, cells, strict=False)), column)
+        else:
+            yield BadRow(
+                line,
+                f"the row has {len(cells)} cell(s) and the header names {named}: give every cell, "
+                f"and put quotes around text that holds {header.delimiter!r} or a line break",
+            )
+
+
+def _cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
+    """The rows under the header that are not blank, each with the line that it starts on."""
+    body = io.StringIO("".join(text.split("\n", header.line)[header.line :]))
+    reader = csv.reader(
+        body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+    )
+    rows = []
+    line = header.line + 1
+    # The csv module's limit on a cell is process-wide, and shorter than a long prompt.
+    old_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                rows.append((line, cells))
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        # After a stray quote nobody can tell where the later rows begin.
+        raise LeadoutError(
+            f"line {line} has a quote that is not closed at the end of its cell: "
+            'close it, and write a quote inside a quoted cell as ""'
+        ) from None
+    finally:
+        csv.field_size_limit(old_limit)
+    return rows
+
+
+def _first_lines(text: str) -> list[tuple[int, str]]:
+    lines = text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except (csv.Error, ValueError):  # a very long cell or an impossible delimiter: not a header
+        return [line]

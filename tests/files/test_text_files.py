@@ -1,0 +1,93 @@
+import gzip
+import io
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+from leadout.errors import LeadoutError
+from leadout.files import read_text
+
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, limit=10_000):
+        (tmp_path / "text").write_bytes(data)
+        return read_text(tmp_path / "text", limit=limit)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("text", ["A café 🙂\n  and 日本\n", "Привет, мир\n", ""])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_every_unicode_encoding_gives_the_same_text(read, encoding, mark, text, line_end):
+    assert read((mark + text.replace("\n", line_end)).encode(encoding)) == text
+
+
+def test_windows_1252_is_read_with_a_warning(read, caplog):
+    text = "It’s “größer” – a café, 5 €, informação"
+    assert read(text.encode("cp1252")) == text
+    assert "Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "Привет, мир".encode("cp1251"),
+        "Proszę o słowo".encode("cp1250"),
+        "a café for Müller".encode("mac-roman"),
+        "it’s".encode("mac-roman"),
+        "日本語で答えてください".encode("shift-jis"),
+        "请用中文回答".encode("gbk"),
+        "café ".encode() + "café".encode("cp1252"),
+    ],
+)
+def test_other_code_pages_are_refused(read, data):
+    with pytest.raises(LeadoutError, match="line 2: not UTF-8"):
+        read(b"first\n" + data)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (gzip.compress(b"hello", mtime=0), "gzip"),
+        (b"PK\x03\x04rest", "xlsx"),
+        (random.Random(0).randbytes(4000), "binary"),
+        (bytes(64), "binary"),
+        (b"one stray\0 byte here", "NUL"),
+        ("Привет".encode("utf-16-le"), "unknown encoding"),
+        ("hello".encode("utf-16")[:-1], "cut short"),
+    ],
+)
+def test_what_is_not_text_is_refused_by_name(read, data, cause):
+    with pytest.raises(LeadoutError, match=cause):
+        read(data)
+
+
+def test_the_limit_is_exact(read):
+    assert read(b"12345", limit=5) == "12345"
+    with pytest.raises(LeadoutError, match="limit of 5 bytes"):
+        read(b"123456", limit=5)
+
+
+@pytest.mark.parametrize("path", [None, Path("-")])
+def test_stdin_is_read_and_never_past_the_limit(monkeypatch, path):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("hé\r\n".encode("utf-16"))))
+    assert read_text(path, limit=100) == "hé\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"x" * 10_000)))
+    with pytest.raises(LeadoutError, match="standard input is over the limit"):
+        read_text(path, limit=100)
+    assert sys.stdin.buffer.tell() == 101
+
+
+def test_a_folder_or_a_missing_file_gives_one_line(tmp_path):
+    with pytest.raises(LeadoutError, match="is a folder"):
+        read_text(tmp_path, limit=10)
+    with pytest.raises(LeadoutError, match="No such file") as caught:
+        read_text(tmp_path / "two\nlines\x1b[2J", limit=10)
+    assert str(caught.value).isprintable()
