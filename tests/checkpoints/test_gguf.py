@@ -1,0 +1,182 @@
+import json
+import random
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.gguf_header import read_header
+from leadout.checkpoints.tensors import BLOCKS
+from leadout.errors import LeadoutError
+from tests.gguf_files import write_gguf
+
+Type = gguf.GGMLQuantizationType
+EMBEDDING = {"token_embd.weight": (np.ones((2, 256), np.float32), None)}
+
+
+@pytest.fixture
+def model(folder, tmp_path):
+    write_gguf(folder, tmp_path / "tiny.gguf")
+    return tmp_path / "tiny.gguf"
+
+
+def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in {
+        "embedding_length": 256,
+        "attention.head_count": 4,
+        "feed_forward_length": 256,
+        "block_count": 1,
+        "context_length": 64,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **dict(keys),
+    }.items():
+        writer.add_key_value(f"llama.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, (values, kind) in tensors.items():
+        writer.add_tensor(name, values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+def test_tensors_come_back_under_their_own_names_and_row_order(folder, weights, tmp_path, kind):
+    write_gguf(folder, tmp_path / "no-suffix", kind)
+    checkpoint = open_checkpoint(tmp_path / "no-suffix")
+    assert set(checkpoint.tensor_names) == set(weights)
+    for name, values in weights.items():
+        stored = checkpoint.tensor(name, values.shape)
+        assert stored.type == (kind if values.ndim == 2 else "F32")
+        expected = gguf.quants.quantize(np.atleast_2d(values), Type[stored.type])
+        np.testing.assert_array_equal(stored.data, expected.view(np.uint8))
+        assert stored.data.flags.c_contiguous
+        assert not stored.data.flags.writeable
+
+
+def test_the_config_is_the_one_converted(folder, model):
+    checkpoint = open_checkpoint(model)
+    assert checkpoint.config == json.loads((folder / "config.json").read_text())
+    assert checkpoint.generation_config["eos_token_id"] == [257, 258]
+
+
+def test_the_tokenizer_is_the_one_converted(folder, model):
+    text = "a cab, née"
+    ids = open_checkpoint(model).tokenizer().encode(text)
+    assert ids == open_checkpoint(folder).tokenizer().encode(text)
+    assert 256 in ids
+
+
+def test_the_header_agrees_with_the_reference_reader(model):
+    fields = gguf.GGUFReader(model).fields
+    expected = {key: field.contents() for key, field in fields.items() if "GGUF." not in key}
+    assert read_header(model).metadata == expected
+
+
+@pytest.mark.parametrize("kind", Type, ids=lambda kind: kind.name)
+def test_every_type_is_mapped_whole_or_refused_by_name(tmp_path, refused, kind):
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    data = np.random.default_rng(0).integers(0, 256, (2, 256 // values * size), np.uint8)
+    path = write_bare(tmp_path / "m.gguf", {"token_embd.weight": (data, kind)})
+    if kind.name in BLOCKS:
+        stored = open_checkpoint(path).tensor("model.embed_tokens.weight", (2, 256))
+        np.testing.assert_array_equal(stored.data, data)
+    else:
+        refused(path, repr(kind.name) if kind <= 41 else "unsupported type", "token_embd")
+
+
+def test_rope_scaling_is_carried_over(tmp_path):
+    tensors = EMBEDDING | {"rope_freqs.weight": (np.ones(32, np.float32), None)}
+    keys = {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}
+    checkpoint = open_checkpoint(write_bare(tmp_path / "m.gguf", tensors, keys))
+    assert checkpoint.config["rope_scaling"] == {"rope_type": "linear", "factor": 4.0}
+    assert "rope_freqs.weight" in checkpoint
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"keys": {"expert_count": 8}}, "experts"),
+        ({"keys": {"rope.dimension_count": 16}}, "partial rotary"),
+        ({"keys": {"rope.scaling.type": "yarn"}}, "yarn"),
+        ({"keys": {"attention.head_count": 0}}, "head_count"),
+        ({"keys": {"attention.head_count_kv": [2, 4]}}, "each layer"),
+        ({"architecture": "mamba"}, "mamba"),
+        ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
+        ({"tensors": {"blk.0.novel.weight": (np.ones(2, np.float32), None)}}, "blk.0.novel"),
+    ],
+)
+def test_what_cannot_be_expressed_is_refused_by_name(tmp_path, refused, options, cause):
+    refused(write_bare(tmp_path / "m.gguf", **options), "m.gguf", cause)
+
+
+def test_a_split_model_opens_from_any_part(tmp_path, refused):
+    tensors = EMBEDDING | {"output.weight": (np.full((2, 256), 7, np.float32), None)}
+    write_bare(tmp_path / "m.gguf", tensors, split_max_tensors=1)
+    first, second = sorted(tmp_path.glob("*.gguf"))
+    for given in (first, second, tmp_path):
+        checkpoint = open_checkpoint(given)
+        assert not checkpoint.config["tie_word_embeddings"]
+        assert (checkpoint.tensor("lm_head.weight", (2, 256)).to_float32() == 7).all()
+    refused(second.rename(tmp_path / "renamed.gguf"), "one of 2 parts")
+    refused(first, second.name, "missing")
+
+
+def test_a_file_cut_anywhere_is_refused(model, refused):
+    contents = model.read_bytes()
+    for size in (*range(4, 6000, 37), len(contents) - 1):
+        model.write_bytes(contents[:size])
+        refused(model, "truncated")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        struct.pack("<QQ", 2**60, 0),
+        struct.pack("<QQQ", 0, 1, 2**63),
+        struct.pack("<QQQIIQ", 0, 1, 0, 9, 8, 2**62),
+        struct.pack("<QQQIIQ", 0, 1, 0, 9, 9, 1),
+        struct.pack("<QQQI", 1, 0, 0, 2**31),
+    ],
+    ids=["tensors", "string", "array", "nesting", "rank"],
+)
+def test_absurd_sizes_are_refused(tmp_path, refused, body):
+    (tmp_path / "m.gguf").write_bytes(b"GGUF\3\0\0\0" + body + bytes(100))
+    refused(tmp_path / "m.gguf", "absurd")
+
+
+def test_a_corrupted_header_raises_only_our_error(tmp_path):
+    path = write_bare(tmp_path / "m.gguf")
+    contents, generator, refusals = path.read_bytes(), random.Random(0), 0
+    for _ in range(500):
+        corrupted = bytearray(contents)
+        corrupted[generator.randrange(400)] = generator.choice([0, 1, 8, 9, 255])
+        path.write_bytes(corrupted)
+        try:
+            open_checkpoint(path).tensor("model.embed_tokens.weight", (2, 256))
+        except LeadoutError:
+            refusals += 1
+    assert refusals > 250
+
+
+def test_models_installed_by_ollama_open_by_name(model, tmp_path, monkeypatch, refused):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    (tmp_path / "blobs").mkdir()
+    model.rename(tmp_path / "blobs" / f"sha256-{'a' * 64}")
+    for place, digest in (
+        ("registry.ollama.ai/library/tiny/latest", "a" * 64),
+        ("registry.ollama.ai/me/tiny/1b", "a" * 64),
+        ("registry.ollama.ai/library/bad/latest", "../../elsewhere"),
+    ):
+        manifest = tmp_path / "manifests" / place
+        manifest.parent.mkdir(parents=True)
+        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
+        manifest.write_text(json.dumps({"layers": [layer]}))
+    for name in ("ollama:tiny", "ollama:tiny:latest", "ollama:me/tiny:1b"):
+        assert open_checkpoint(name).config["hidden_size"] == 32
+    refused("ollama:tiny:7b", "ollama pull tiny:7b")
+    refused("ollama:bad", "digest")
+    refused("ollama:../tiny", "not an ollama model")

@@ -1,0 +1,152 @@
+"""The real hub client against a local server, in a process that has its own settings."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.gguf_files import write_gguf
+
+PROGRAM = """
+import shutil, sys, types
+from leadout.checkpoints import open_checkpoint
+from leadout.errors import LeadoutError
+try:
+    exec(sys.argv[1])
+except LeadoutError as error:
+    print("refused:", error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        hub.requests.append((self.command, self.path.rpartition("/")[2]))
+        body = None
+        if "/resolve/" in self.path:
+            file = hub.folder / self.path.split("/", 5)[5]
+            body = file.read_bytes() if file.exists() else None
+        elif "/tree/" in self.path and hub.can_list:
+            files = [
+                {"type": "file", "path": f.name, "size": 1, "oid": ""} for f in hub.folder.iterdir()
+            ]
+            body = json.dumps(files).encode()
+        self.send_response(hub.status or (404 if body is None else 200))
+        if hub.error_code and (hub.status or body is None):
+            self.send_header("X-Error-Code", hub.error_code)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body or b"")
+
+    def do_GET(self):
+        self.do_HEAD()
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    status = error_code = None
+    can_list = False
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.requests = folder, []
+
+    def run(self, code):
+        self.requests.clear()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        environment = inherited | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.folder.parent / "home"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-c", PROGRAM, code]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        (line,) = done.stdout.splitlines()
+        return line
+
+    def downloads(self, suffix):
+        return [name for verb, name in self.requests if verb == "GET" and name.endswith(suffix)]
+
+
+@pytest.fixture
+def hub(folder):
+    with Hub(folder) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_weights_are_sized_first_fetched_on_need_and_then_need_no_network(hub, sharded, weights):
+    hub.error_code = "EntryNotFound"
+    size = sum(file.stat().st_size for file in sharded.glob("*.safetensors"))
+    assert hub.run("print(open_checkpoint('me/tiny').stored_bytes)") == str(size)
+    assert not hub.downloads(".safetensors")
+    assert "downloads are off" in hub.run("open_checkpoint('me/tiny', download=False)")
+    assert not hub.requests
+
+    count = "len(open_checkpoint('me/tiny').tensor_names)"
+    assert hub.run(f"print({count})") == str(len(weights))
+    assert len(hub.downloads(".safetensors")) == 2
+    slow_import = "'huggingface_hub.file_download' in sys.modules"
+    assert hub.run(f"print({count}, {slow_import})") == f"{len(weights)} False"
+    assert not hub.requests
+
+
+def test_a_full_disk_is_noticed_before_the_download(hub):
+    full = "shutil.disk_usage = lambda _: types.SimpleNamespace(free=50_000)"
+    assert "50.0 kB free" in hub.run(f"{full}; open_checkpoint('me/tiny').tensor_names")
+    assert not hub.downloads(".safetensors")
+
+
+def test_pickled_weights_are_not_downloaded(hub, folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pickled" in hub.run("open_checkpoint('me/tiny')")
+    assert not hub.downloads(".bin")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [(403, "GatedRepo", "gated"), (401, "RepoNotFound", "spelling"), (404, None, "spelling")],
+)
+def test_a_refusal_by_the_hub_is_explained(hub, status, code, cause):
+    hub.status, hub.error_code = status, code
+    assert cause in hub.run("open_checkpoint('me/tiny')")
+
+
+def test_no_network_is_explained(hub):
+    hub.RequestHandlerClass = lambda *_: None  # hangs up without an answer
+    no_waits = "import time; time.sleep = lambda _: None"
+    assert "check the network" in hub.run(f"{no_waits}; open_checkpoint('me/tiny')")
+
+
+@pytest.mark.parametrize(("can_list", "name"), [(True, "odd_f16.gguf"), (False, "Tiny.F16.gguf")])
+def test_a_quantization_is_found_with_or_without_a_listing(hub, folder, can_list, name):
+    hub.can_list = can_list
+    write_gguf(folder, folder / name, "F16")
+    write_gguf(folder, folder / "a-BF16.gguf", "BF16")
+    code = "print(open_checkpoint('me/Tiny-GGUF:F16').config['hidden_size'])"
+    assert hub.run(code) == "32"
+    assert hub.downloads(".gguf") == [name]
+    assert hub.run(code) == "32"
+    assert not hub.requests
+
+
+def test_a_quantization_that_is_absent_or_too_large_is_not_downloaded(hub, folder):
+    hub.can_list = True
+    write_gguf(folder, folder / "tiny-Q8_0.gguf", "Q8_0")
+    assert "offers ['Q8_0']" in hub.run("open_checkpoint('me/tiny:Q4_K_M')")
+    small = "sys.modules['leadout.checkpoints.gguf_search'].available_memory = lambda: 1000"
+    assert "only 1.0 kB" in hub.run(f"{small}; open_checkpoint('me/tiny:Q8_0')")
+    assert not hub.downloads(".gguf")
