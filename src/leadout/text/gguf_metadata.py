@@ -133,7 +133,9 @@ def _vocabulary(keys: _Keys, tokens: list[str], byte_level: bool) -> Vocabulary:
     return Vocabulary(
         # Unused entries only pad the list to the embedding's size.
         tokens={n: token for n, token in enumerate(tokens) if types[n] != _UNUSED or n in special},
-        added=special | {n for n, kind in enumerate(types) if kind == _USER_DEFINED},
+        # llama.cpp matches "</s>" whole even in Qwen, where it is plain HTML and must still print.
+        added=special
+        | {n for n, kind in enumerate(types) if kind == _USER_DEFINED or tokens[n] == "</s>"},
         special=special,
         byte_level=byte_level,
         byte_fallback=not byte_level,

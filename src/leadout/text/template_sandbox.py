@@ -113,7 +113,7 @@ class _Worker:
         import psutil
 
         try:
-            return psutil.Process(self._process.pid).memory_info().rss
+            return int(psutil.Process(self._process.pid).memory_info().rss)
         except psutil.Error:
             return 0
 

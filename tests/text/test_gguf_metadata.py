@@ -1,0 +1,105 @@
+import pytest
+from hypothesis import given, settings
+
+from leadout.errors import LeadoutError
+from leadout.text import Tokenizer
+from leadout.text.sentencepiece_bpe import merge_by_score
+from tests.text.samples import (
+    GPT2,
+    SMOLLM,
+    byte_level_metadata,
+    hub_folder,
+    marked_texts,
+    texts,
+    trained_sentencepiece,
+)
+
+
+def load(metadata, **changes):
+    changed = metadata | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return Tokenizer.from_gguf(changed, "model.gguf")
+
+
+@pytest.mark.parametrize(("name", "pre"), [(SMOLLM, "smollm"), (GPT2, "gpt-2")])
+def test_byte_level_equals_the_folder_form(name, pre):
+    oracle = Tokenizer.from_folder(hub_folder(name))
+    ours = load(byte_level_metadata(hub_folder(name), pre))
+    assert ours.same_tokens(oracle)
+    assert ours.fingerprint == oracle.fingerprint
+
+    @settings(derandomize=True, deadline=None, max_examples=200)
+    @given(marked_texts)
+    def check(text):
+        ids = ours.encode(text)
+        assert ids == oracle.encode(text)
+        assert ours.decode(ids) == oracle.decode(ids)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("gpt-2", ["2015", "Java", "Script", " 1"]),
+        ("default", ["201", "5", "Java", "Script", " ", "1"]),
+        ("llama-bpe", ["201", "5", "Java", "Script", " ", "1"]),
+        ("qwen2", [*"2015", "Java", "Script", " ", "1"]),
+        ("tekken", [*"2015", "Java", "Script", " ", "1"]),
+    ],
+)
+def test_each_pre_tokenizer_groups_digits_its_own_way(pre, pieces):
+    tokenizer = load(byte_level_metadata(hub_folder(GPT2), pre))
+    ids = tokenizer.encode("2015JavaScript 1", special_tokens=False)
+    assert [tokenizer.token_text(n) for n in ids] == pieces
+
+
+@pytest.mark.parametrize("space_prefix", [True, False])
+def test_sentencepiece_equals_the_original(space_prefix):
+    oracle, metadata = trained_sentencepiece(space_prefix)
+    ours = load(metadata)
+
+    @settings(derandomize=True, deadline=None, max_examples=200)
+    @given(texts)
+    def check(text):
+        ids = ours.encode(text)
+        assert ids == oracle.encode(text, add_bos=True)
+        assert ours.decode(ids) == text
+
+    check()
+
+
+def test_equal_scores_merge_from_the_left():
+    assert list(merge_by_score("abc", {"bc": -1.0, "ab": -1.0})) == ["ab", "c"]
+    assert list(merge_by_score("abc", {"bc": 0.0, "ab": -1.0})) == ["a", "bc"]
+
+
+def test_text_after_a_control_token_gets_its_own_space():
+    oracle, metadata = trained_sentencepiece()
+    ids = load(metadata, add_bos_token=False, add_eos_token=True).encode("<s>the</s>cat")
+    assert ids == [1, *oracle.encode("the"), 2, *oracle.encode("cat"), 2]
+
+
+def test_padding_entries_are_not_tokens(folder, tiny):
+    metadata = byte_level_metadata(folder, "gpt-2") | {"tokenizer.chat_template": "{{ 1 }}"}
+    metadata["tokenizer.ggml.tokens"] += [f"[PAD{n}]" for n in range(300, 320)]
+    metadata["tokenizer.ggml.token_type"] += [5] * 20
+    padded = load(metadata)
+    assert (padded.size, padded.decode([310]), padded.chat_template) == (300, "", "{{ 1 }}")
+    assert padded.same_tokens(tiny)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model": "bert"}, "'bert'"),
+        ({"pre": "falcon"}, "'falcon'"),
+        ({"tokens": None}, "tokens"),
+        ({"tokens": [1]}, "tokens"),
+        ({"token_type": [1]}, "token_type"),
+        ({"merges": ["no such"]}, "merges"),
+        ({"add_bos_token": True, "bos_token_id": 999}, "bos_token_id"),
+    ],
+)
+def test_bad_metadata_is_refused_by_name(folder, changes, named):
+    with pytest.raises(LeadoutError, match=f"model.gguf.*{named}"):
+        load(byte_level_metadata(folder, "gpt-2"), **changes)
