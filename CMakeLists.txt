@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.18)
+project(leadout LANGUAGES CXX)
+
+option(LEADOUT_WERROR "Treat compiler warnings as errors" OFF)
+option(LEADOUT_CHECK "Build the stand-alone kernel check instead of the Python module" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# A multiply-add that the compiler fused on one CPU and not on another would change the text.
+add_library(strict INTERFACE)
+target_compile_options(strict INTERFACE -ffp-contract=off -fno-fast-math -fno-math-errno
+  -Wall -Wextra $<$<BOOL:${LEADOUT_WERROR}>:-Werror>)
+
+add_library(kernels STATIC csrc/batch.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/memory.cpp
+  csrc/program.cpp csrc/sampling.cpp csrc/thread_pool.cpp)
+target_link_libraries(kernels PUBLIC strict Threads::Threads)
+
+function(add_instruction_set name)
+  string(TOUPPER ${name} upper)
+  add_library(${name} OBJECT csrc/isa/kernel_set.cpp)
+  target_compile_definitions(${name} PRIVATE LEADOUT_ISA=${name} LEADOUT_${upper})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE strict)
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(LEADOUT_CHECK)
+  add_executable(kernel_check tests/kernels/kernel_check.cpp)
+  target_include_directories(kernel_check PRIVATE csrc)
+  target_link_libraries(kernel_check PRIVATE kernels)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE kernels)
+  install(TARGETS _native LIBRARY DESTINATION leadout/kernels)
+endif()

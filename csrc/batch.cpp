@@ -1,0 +1,87 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace leadout {
+namespace {
+
+std::vector<uint8_t*> addresses_of(const Pages& pages, const CacheShape& cache, int64_t slots) {
+  if (slots < 0 || slots > int64_t(pages.size()) * kBlock)
+    throw std::invalid_argument("too few cache pages");
+  std::vector<uint8_t*> addresses;
+  for (const auto& page : pages) {
+    if (!page || page->size() != cache.page_bytes())
+      throw std::invalid_argument("a cache page has the wrong size");
+    addresses.push_back(page->data());
+  }
+  return addresses;
+}
+
+template <class Element>
+void move_slot(const CacheShape& cache, uint8_t* from_head, int from, uint8_t* to_head, int to) {
+  auto *source = reinterpret_cast<Element*>(from_head),
+       *target = reinterpret_cast<Element*>(to_head);
+  int padded = blocks_in(cache.head_size) * kBlock;
+  for (int i = 0; i < cache.head_size; ++i) target[i * kBlock + to] = source[i * kBlock + from];
+  for (int i = padded; i < 2 * padded; i += kBlock)
+    std::memmove(target + (i + to) * kBlock, source + (i + from) * kBlock,
+                 kBlock * sizeof(Element));
+}
+
+}  // namespace
+
+Batch::Batch(const std::vector<Span>& spans, const CacheShape& cache) {
+  for (const Span& span : spans) {
+    int count = int(span.tokens.size()), first_row = int(tokens.size());
+    int64_t length = int64_t(span.trunk) + int64_t(span.parents.size());
+    if (span.trunk < 0 || count < 1 || count > length || span.scored < 0 || span.scored > count)
+      throw std::invalid_argument("a span's counts disagree");
+    for (int i = 0; i < int(span.parents.size()); ++i)
+      if (span.parents[i] < -1 || span.parents[i] >= span.trunk + i)
+        throw std::invalid_argument("a parent must come before its child");
+    uint8_t** pages = addresses_.emplace_back(addresses_of(span.pages, cache, length)).data();
+    uint8_t** source_pages =
+        addresses_.emplace_back(addresses_of(span.source_pages, cache, span.source_length)).data();
+
+    for (int slot = int(length) - count; slot < length; ++slot) {
+      std::vector<int>& branch = branches_.emplace_back();
+      int ancestor = slot;
+      for (; ancestor >= span.trunk; ancestor = span.parents[ancestor - span.trunk])
+        branch.push_back(ancestor);
+      std::reverse(branch.begin(), branch.end());
+      int depth = int(branch.size()), position = ancestor + depth;
+      own.push_back({pages, slot, position, ancestor + 1, depth, branch.data()});
+      source.push_back({source_pages, slot, position, span.source_length, 0, nullptr});
+    }
+    tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
+    for (int i = count - span.scored; i < count; ++i) scored_rows.push_back(first_row + i);
+    stretches.push_back({first_row, first_row + count});
+    most_slots = std::max({most_slots, int(length), span.source_length});
+    has_sources &= span.source_length > 0;
+  }
+}
+
+void move_slots(Cpu& cpu, const CacheShape& cache, const Pages& pages, const std::vector<int>& from,
+                int first) {
+  std::vector<uint8_t*> addresses =
+      addresses_of(pages, cache, int64_t(first) + int64_t(from.size()));
+  for (int slot : from)
+    if (first < 0 || slot < 0 || size_t(slot) >= pages.size() * kBlock)
+      throw std::invalid_argument("a slot lies outside the cache");
+  auto move = cache.element_bytes == 2 ? move_slot<uint16_t> : move_slot<float>;
+  cpu.pool.run(cache.layers, [&](int layer, int) {
+    for (int head = 0; head < cache.heads; ++head) {
+      size_t offset = cache.keys_offset(layer, head);
+      int to = first;
+      for (int slot : from) {
+        move(cache, addresses[slot / kBlock] + offset, slot % kBlock,
+             addresses[to / kBlock] + offset, to % kBlock);
+        ++to;
+      }
+    }
+  });
+}
+
+}  // namespace leadout

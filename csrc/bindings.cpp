@@ -1,0 +1,189 @@
+// The module leadout.kernels._native.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "dispatch.h"
+#include "program.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace leadout;
+
+namespace {
+
+using FloatsIn = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatsOut = nb::ndarray<nb::numpy, float>;
+using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
+using SpanTuple = std::tuple<std::vector<int>, int, Pages, int, std::vector<int>, Pages, int>;
+using ProductTuple = std::tuple<std::shared_ptr<Matrix>, Program::Vector, int>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+Values values_of(const FloatsIn& array) { return {array.data(), array.size()}; }
+auto as_pair(Ranked ranked) { return std::pair(std::move(ranked.ids), std::move(ranked.scores)); }
+
+FloatsOut new_floats(std::initializer_list<size_t> shape) {
+  size_t count = 1;
+  for (size_t side : shape) count *= side;
+  float* data = new float[count];
+  return {data, shape,
+          nb::capsule(data, [](void* p) noexcept { delete[] static_cast<float*>(p); })};
+}
+
+const KernelSet& kernel_set(const std::string& name) {
+  static const std::vector<const KernelSet*> sets = runnable_kernel_sets();
+  for (const KernelSet* set : sets)
+    if (name == set->name) return *set;
+  throw std::invalid_argument("this CPU cannot run that instruction set");
+}
+
+void bind_storage(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("F32", Format::F32)
+      .value("BF16", Format::BF16)
+      .value("F16", Format::F16)
+      .value("Q8_0", Format::Q8_0)
+      .value("Q6_0", Format::Q6_0)
+      .value("Q5_0", Format::Q5_0)
+      .value("Q4_0", Format::Q4_0)
+      .value("Q5_1", Format::Q5_1)
+      .value("Q4_1", Format::Q4_1)
+      .value("Q6_K", Format::Q6_K)
+      .value("Q5_K", Format::Q5_K)
+      .value("Q4_K", Format::Q4_K);
+  nb::class_<Buffer>(module, "Buffer")
+      .def(nb::init<size_t>())
+      .def(
+          "view", [](Buffer& self) { return ByteView(self.data(), {self.size()}); },
+          nb::rv_policy::reference_internal);
+  nb::class_<Arena>(module, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<Arena&, Format, int, int>())
+      .def_prop_ro("outputs", [](Matrix& self) { return self.weights().outputs; })
+      .def_prop_ro("inputs", [](Matrix& self) { return self.weights().inputs; })
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def(
+          "view", [](Matrix& self) { return ByteView(self.weights().data, {self.bytes()}); },
+          nb::rv_policy::reference_internal)
+      .def(
+          "pack",
+          [](Matrix& self, Cpu& cpu, Format stored, const StoredRows& rows) {
+            if (rows.shape(0) != size_t(self.weights().outputs))
+              throw std::invalid_argument("the number of rows does not match the matrix");
+            return self.pack(cpu, stored, rows.data(), rows.shape(1));
+          },
+          Unlocked());
+  nb::class_<CacheShape>(module, "CacheShape")
+      .def("__init__",
+           [](CacheShape* self, int layers, int heads, int head_size, int element_bytes) {
+             if (layers < 1 || heads < 1 || head_size < 1 || head_size > kMaxHeadSize ||
+                 (element_bytes != 2 && element_bytes != 4))
+               throw std::invalid_argument("no cache can have this shape");
+             new (self) CacheShape{layers, heads, head_size, element_bytes};
+           })
+      .def_prop_ro("page_bytes", [](CacheShape& self) { return self.page_bytes(); });
+  module.attr("PAGE_SLOTS") = kBlock;
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+}
+
+void bind_cpu(nb::module_& module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : runnable_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+  nb::class_<Cpu>(module, "Cpu")
+      .def("__init__",
+           [](Cpu* self, const std::string& name, int threads) {
+             if (threads < 1) throw std::invalid_argument("a pool needs a thread");
+             new (self) Cpu(kernel_set(name), threads);
+           })
+      .def_prop_ro("instruction_set", [](Cpu& self) { return self.kernels.name; })
+      .def_prop_ro("threads", [](Cpu& self) { return self.pool.size(); })
+      .def(
+          "read",
+          [](Cpu& self, const Buffer& buffer, unsigned streams, int ahead) {
+            self.read(buffer, int(std::clamp(streams, 1u, 64u)), ahead);
+          },
+          Unlocked())
+      .def("move_slots", &move_slots, Unlocked());
+}
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::Silu)
+      .value("RELU", Activation::Relu)
+      .value("GELU", Activation::Gelu)
+      .value("GELU_TANH", Activation::GeluTanh);
+  nb::enum_<Sees>(module, "Sees").value("ANCESTORS", Sees::Ancestors).value("SOURCE", Sees::Source);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Cpu>, CacheShape>())
+      .def("add_register", &Program::add_register)
+      .def("embed", &Program::embed)
+      .def("normalize", &Program::normalize)
+      .def("multiply",
+           [](Program& self, int in, const std::vector<ProductTuple>& tuples) {
+             std::vector<Program::Product> products;
+             for (const auto& [matrix, bias, out] : tuples) products.push_back({matrix, bias, out});
+             self.multiply(in, std::move(products));
+           })
+      .def("activate", &Program::activate)
+      .def("add", &Program::add)
+      .def("set_frequencies", &Program::set_frequencies)
+      .def("rotate", &Program::rotate)
+      .def("store", &Program::store)
+      .def("attend", &Program::attend)
+      .def("select", &Program::select)
+      .def("run", [](Program& self, std::vector<SpanTuple> tuples, int result) {
+        std::vector<Span> spans;
+        for (SpanTuple& tuple : tuples)
+          spans.push_back(
+              std::apply([](auto&... part) { return Span{std::move(part)...}; }, tuple));
+        Batch batch(spans, self.cache());
+        size_t width = result == Program::kNone ? 0 : self.width(result);
+        FloatsOut out = new_floats({batch.scored_rows.size(), width});
+        nb::gil_scoped_release unlocked;
+        self.run(batch, result, out.data());
+        return out;
+      });
+}
+
+void bind_sampling(nb::module_& module) {
+  module.def("distribution", [](const std::string& set, FloatsIn logits, double temperature,
+                                int top_k, double top_p, double min_p) {
+    FloatsOut probs = new_floats({logits.size()});
+    distribution(kernel_set(set), values_of(logits), {temperature, top_k, top_p, min_p},
+                 probs.data());
+    return probs;
+  });
+  module.def("log_softmax", [](const std::string& set, FloatsIn logits) {
+    FloatsOut out = new_floats({logits.size()});
+    log_softmax(kernel_set(set), values_of(logits), out.data());
+    return out;
+  });
+  module.def("top",
+             [](FloatsIn values, int count) { return as_pair(top(values_of(values), count)); });
+  module.def("gumbel_top", [](FloatsIn weights, uint64_t key, int count) {
+    return as_pair(gumbel_top(values_of(weights), key, count));
+  });
+  module.def("total", [](FloatsIn values) { return total(values_of(values)); });
+  module.def("mix", &mix);
+  module.def("uniform", &uniform);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a model that lives until exit is no leak
+  bind_storage(module);
+  bind_cpu(module);
+  bind_program(module);
+  bind_sampling(module);
+}

@@ -1,0 +1,100 @@
+// Rows times one panel of float weights. Each output is one chain of fused multiply-adds in input
+// order, so how rows and outputs are cut into tiles cannot change a bit.
+#pragma once
+
+#include "simd.h"
+
+namespace leadout {
+namespace {
+
+struct FloatPanel {
+  const uint8_t* weights;
+  int inputs;
+  const float* in;  // [block][row][kBlock]
+  size_t in_block_stride;
+  float* sums;           // [row][kBlock], added to
+  const uint8_t* ahead;  // as many bytes again as `weights`, to prefetch meanwhile
+};
+
+// Outputs j and j + 16 of one input, a vector of each.
+template <Format kFormat>
+LEADOUT_INLINE void load_pair(const uint8_t* line, int j, Floats& low, Floats& high) {
+  if constexpr (kFormat == Format::F32) {
+    low = load<Floats>(line + 4 * j), high = load<Floats>(line + 4 * j + 64);
+  } else if constexpr (kFormat == Format::F16) {
+    low = load_halves(line + 2 * j), high = load_halves(line + 2 * j + 32);
+  } else {
+    Words both = load<Words>(line + 4 * j);
+    low = Floats(both << 16), high = Floats(both & 0xffff0000u);
+  }
+}
+
+constexpr int kPanelPairs = kPanelVectors / 2;
+constexpr int kTileRows = kSums / 2;
+
+// As many of a panel's vector pairs as the registers hold for these rows.
+constexpr int pairs_for(int rows) {
+  int pairs = kPanelPairs;
+  while (2 * pairs * rows > kSums) pairs /= 2;
+  return pairs;
+}
+
+template <Format kFormat, int kRows>
+void float_tile(const FloatPanel& panel, int row, int j, const uint8_t* ahead, size_t ahead_step) {
+  constexpr int kPairs = pairs_for(kRows), kLine = layout_of(kFormat).bits * kBlock / 8;
+  float* out = panel.sums + row * kBlock + j;
+  Floats sums[kRows][2 * kPairs];
+  auto offset = [](int r, int v) { return r * kBlock + v / 2 * kLanes + v % 2 * 16; };
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * 2 * kPairs; ++i)
+    sums[i % kRows][i / kRows] = load<Floats>(out + offset(i % kRows, i / kRows));
+
+  const uint8_t* line = panel.weights;
+  const float* block = panel.in + row * kBlock;
+  for (int left = panel.inputs; left > 0; left -= kBlock, block += panel.in_block_stride) {
+    const float* end = block + least(left, kBlock);
+#pragma GCC unroll 2
+    for (const float* in = block; in < end; ++in, line += kLine, ahead += ahead_step) {
+      prefetch(ahead);
+      if (kLine > 64) prefetch(ahead + 64);
+      Floats weights[2 * kPairs];
+#pragma GCC unroll 4
+      for (int p = 0; p < kPairs; ++p)
+        load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        Floats x = splat(in[r * kBlock]);
+#pragma GCC unroll 8
+        for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * 2 * kPairs; ++i)
+    store(out + offset(i % kRows, i / kRows), sums[i % kRows][i / kRows]);
+}
+
+template <Format kFormat, int kRows = kTileRows, class... Arguments>
+LEADOUT_INLINE void float_tile_of(int rows, const Arguments&... arguments) {
+  if (rows == kRows) return float_tile<kFormat, kRows>(arguments...);
+  if constexpr (kRows > 1) float_tile_of<kFormat, kRows - 1>(rows, arguments...);
+}
+
+template <Format kFormat>
+void multiply_float_panel(const FloatPanel& panel, int rows) {
+  int tiles = (rows + kTileRows - 1) / kTileRows;
+  int pairs = pairs_for((rows + tiles - 1) / tiles);
+  // Every pass over the weights prefetches its share, so memory stays busy under the arithmetic.
+  int passes = tiles * kPanelPairs / pairs;
+  size_t ahead_step = (layout_of(kFormat).bits * kBlock / 8 + passes - 1) / passes;
+  const uint8_t* ahead = panel.ahead;
+  for (int row = 0; tiles > 0; --tiles) {
+    int count = (rows - row + tiles - 1) / tiles;
+    for (int j = 0; j < 16; j += pairs_for(count) * kLanes, ahead += ahead_step * panel.inputs)
+      float_tile_of<kFormat>(count, panel, row, j, ahead, ahead_step);
+    row += count;
+  }
+}
+
+}  // namespace
+}  // namespace leadout

@@ -1,0 +1,51 @@
+// Compiled once per instruction set. It uses no standard templates, because the linker could give
+// their wide instructions to code that runs on a narrower CPU.
+#include "../kernel_set.h"
+
+#include "attention.h"
+#include "matmul.h"
+#include "quantize.h"
+#include "rows.h"
+
+namespace leadout {
+namespace {
+
+uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, int ahead) {
+  size_t length = bytes / streams / 64 * 64;
+  Words seen{};
+  for (size_t offset = 0; offset < length; offset += 64) {
+    for (int stream = 0; stream < streams; ++stream) {
+      const uint8_t* line = data + stream * length + offset;
+      if (ahead) prefetch(line + ahead);
+      seen ^= load<Words>(line);
+    }
+  }
+  return seen[0];
+}
+
+}  // namespace
+
+#define LEADOUT_QUOTE(name) #name
+#define LEADOUT_NAME(name) LEADOUT_QUOTE(name)
+
+namespace LEADOUT_ISA {
+extern const KernelSet kernels{
+    LEADOUT_NAME(LEADOUT_ISA),
+    multiply,
+    quantize_rows,
+    read_row,
+    quantize_weights,
+    widen_halves,
+    normalize,
+    activate,
+    add,
+    rotate,
+    store_keys,
+    attend,
+    maximum,
+    exponentiate,
+    read_memory,
+};
+}
+
+}  // namespace leadout

@@ -1,0 +1,110 @@
+// Work along one row: norms, activations and rotary positions.
+#pragma once
+
+#include "../kernel_set.h"
+#include "math.h"
+
+namespace leadout {
+namespace {
+
+// Calls copy(in_rows, offset, length) for each piece of columns [start, start + count).
+template <class Copy>
+LEADOUT_INLINE void for_pieces(Rows rows, int row, int start, int count, Copy copy) {
+  for (int done = 0; done < count;) {
+    int column = start + done, length = least(count - done, kBlock - column % kBlock);
+    float* piece = rows.block(column / kBlock, row) + column % kBlock;
+    // The usual case gets a constant length, and so an inlined copy.
+    length == kBlock ? copy(piece, done, kBlock) : copy(piece, done, length);
+    done += length;
+  }
+}
+
+LEADOUT_INLINE void gather(Rows rows, int row, int start, int count, float* to) {
+  for_pieces(rows, row, start, count, [&](float* piece, int offset, int length) {
+    std::memcpy(to + offset, piece, length * sizeof(float));
+  });
+}
+
+LEADOUT_INLINE void scatter(Rows rows, int row, int start, int count, const float* from) {
+  for_pieces(rows, row, start, count, [&](float* piece, int offset, int length) {
+    std::memcpy(piece, from + offset, length * sizeof(float));
+  });
+}
+
+LEADOUT_INLINE void clear_padding(Rows rows, int row) {
+  for (int column = rows.width; column % kBlock; ++column)
+    rows.block(column / kBlock, row)[column % kBlock] = 0;
+}
+
+// `weight` and `bias` are padded with zeros, like the rows.
+void normalize(Rows in, Rows out, int row, const float* weight, const float* bias, float epsilon,
+               bool centered) {
+  auto for_vectors = [&](auto visit) {
+    for (int block = 0; block < blocks_in(in.width); ++block)
+#pragma GCC unroll 8
+      for (int v = 0; v < kPanelVectors; ++v)
+        visit(v, block * kBlock + v * kLanes, load<Floats>(in.block(block, row) + v * kLanes));
+  };
+  float mean = 0;
+  if (centered) {
+    LaneSum sum;
+    for_vectors([&](int v, int, Floats x) { sum.lanes[v] += x; });
+    mean = sum.total() / float(in.width);
+  }
+  Ints lane;
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  LaneSum squares;
+  for_vectors([&](int v, int column, Floats x) {
+    x = lane + column < in.width ? x - mean : Floats{};
+    squares.lanes[v] = fma(x, x, squares.lanes[v]);
+  });
+  float inverse = 1 / __builtin_sqrtf(squares.total() / float(in.width) + epsilon);
+  for_vectors([&](int v, int column, Floats x) {
+    x = (x - mean) * inverse * load<Floats>(weight + column);
+    if (bias) x += load<Floats>(bias + column);
+    store(out.block(column / kBlock, row) + v * kLanes, x);
+  });
+}
+
+LEADOUT_INLINE Floats activated(Activation kind, Floats x) {
+  switch (kind) {
+    case Activation::Silu:
+      return x / (1 + exp(-x));
+    case Activation::Relu:
+      return x < 0 ? Floats{} : x;
+    case Activation::Gelu:
+      return 0.5f * x * (1 + erf(x * 0.707106781f));
+    case Activation::GeluTanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
+      return x / (1 + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
+  }
+  return x;
+}
+
+void activate(Activation kind, const float* in, const float* times, float* out, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    Floats x = activated(kind, load<Floats>(in + i));
+    store(out + i, times ? x * load<Floats>(times + i) : x);
+  }
+}
+
+void add(const float* a, const float* b, float* out, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes)
+    store(out + i, load<Floats>(a + i) + load<Floats>(b + i));
+}
+
+void rotate(Rows in, Rows out, int row, int head_size, const float* turns) {
+  int half = head_size / 2;
+  float head[kMaxHeadSize], turned[kMaxHeadSize];
+  for (int start = 0; start < in.width; start += head_size) {
+    gather(in, row, start, head_size, head);
+    for (int i = 0; i < half; ++i)
+      turned[i] = head[i] * turns[i] - head[half + i] * turns[half + i];
+    for (int i = 0; i < half; ++i)
+      turned[half + i] = head[half + i] * turns[i] + head[i] * turns[half + i];
+    scatter(out, row, start, head_size, turned);
+  }
+  clear_padding(out, row);
+}
+
+}  // namespace
+}  // namespace leadout

@@ -1,0 +1,63 @@
+// The arithmetic, as a table of functions with one copy per instruction set. All copies give the
+// same bits. Nothing here allocates or starts a thread.
+#pragma once
+
+#include "layout.h"
+
+namespace leadout {
+
+enum class Activation { Silu, Relu, Gelu, GeluTanh };
+
+// Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
+struct Place {
+  uint8_t* const* pages;
+  int slot, position, prefix, branch_length;
+  const int* branch;
+};
+
+struct Attention {
+  CacheShape cache;
+  int layer, query_heads;
+  float scale;
+  const float* bias;  // [query head][2 * bias_reach + 1] by key minus query position, or null
+  int bias_reach;
+};
+
+struct KernelSet {
+  const char* name;
+
+  // out = in x weights + bias for panels [first, last). Integer formats read `quantized`.
+  void (*multiply)(const Weights&, const float* bias, Rows in, const QuantizedBlock* quantized,
+                   Rows out, int first, int last);
+  void (*quantize_rows)(Rows in, QuantizedBlock* out, int first_block, int last_block);
+  void (*read_row)(const Weights&, int output, Rows out, int row);
+  // Codes and f16 scales for a block of weights; `values` and `codes` are [input][output].
+  void (*quantize_weights)(const float* values, int zero, uint8_t* codes, uint16_t* scales);
+  void (*widen_halves)(const uint16_t* halves, float* out, int count);
+
+  void (*normalize)(Rows in, Rows out, int row, const float* weight, const float* bias,
+                    float epsilon, bool centered);
+  void (*activate)(Activation, const float* in, const float* times, float* out, size_t count);
+  void (*add)(const float* a, const float* b, float* out, size_t count);
+  // `turns` holds head_size / 2 cosines, then as many sines.
+  void (*rotate)(Rows in, Rows out, int row, int head_size, const float* turns);
+
+  void (*store)(const CacheShape&, int layer, int head, Rows keys, Rows values, const Place*);
+  // Rows [first, last), which share their pages, against one head of the cache.
+  void (*attend)(const Attention&, int head, Rows queries, Rows out, const Place*, int first,
+                 int last, float* scratch);
+
+  // NaN if any value is.
+  float (*maximum)(const float* values, int count);
+  // out = exp((values - peak) / temperature); returns the sum.
+  float (*exponentiate)(const float* values, float peak, float temperature, float* out, int count);
+  uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, int ahead);
+};
+
+constexpr int kMaxHeadSize = 512;
+
+LEADOUT_INLINE constexpr size_t attention_scratch(int queries, int head_size, int slots) {
+  return (size_t(queries + 1) * (blocks_in(slots) + 2 * blocks_in(head_size)) * kBlock) + queries;
+}
+
+}  // namespace leadout

@@ -1,0 +1,153 @@
+#include "matrix.h"
+
+#include <atomic>
+#include <cstring>
+#include <stdexcept>
+
+#include "float_mode.h"
+#include "gguf_blocks.h"
+
+namespace leadout {
+namespace {
+
+// The stored rows of one panel.
+struct Source {
+  Format format;
+  const uint8_t* rows;
+  size_t row_bytes;
+  int outputs, inputs;
+};
+
+// One block as [input][output], zero past the edges. Returns false for NaN or infinity.
+template <class Element>
+bool transpose(const Source& source, int block, bool paired, Element* to) {
+  Element tile[kBlock][kBlock] = {};
+  int inputs = least(kBlock, source.inputs - block * kBlock);
+  for (int output = 0; output < source.outputs; ++output) {
+    const uint8_t* from = source.rows + output * source.row_bytes + block * sizeof tile[0];
+    Element* line = tile[paired ? output % 16 * 2 + output / 16 : output];
+    __builtin_prefetch(from + 256);
+    inputs == kBlock ? std::memcpy(line, from, sizeof tile[0])
+                     : std::memcpy(line, from, inputs * sizeof(Element));
+  }
+  auto exponent = Element(source.format == Format::F32    ? 0x7f800000
+                          : source.format == Format::BF16 ? 0x7f80
+                                                          : 0x7c00);
+  Element bad = 0;
+  for (auto& line : tile)
+    for (Element value : line) bad |= (value & exponent) == exponent;
+  // Interleaving the two halves five times transposes 32 by 32, in loops that compilers vectorize.
+  constexpr int kHalf = kBlock * kBlock / 2;
+  Element first[2 * kHalf], second[2 * kHalf];
+  auto interleave = [](const Element* __restrict in, Element* __restrict out) {
+    for (int i = 0; i < kHalf; ++i) out[2 * i] = in[i], out[2 * i + 1] = in[kHalf + i];
+  };
+  std::memcpy(first, tile, sizeof tile);
+  for (int round = 0; round < 2; ++round) interleave(first, second), interleave(second, first);
+  interleave(first, to);
+  return !bad;
+}
+
+bool copy_floats(const Source& source, int block, uint8_t* to) {
+  if (source.format == Format::F32)
+    return transpose(source, block, false, reinterpret_cast<uint32_t*>(to));
+  return transpose(source, block, source.format == Format::BF16, reinterpret_cast<uint16_t*>(to));
+}
+
+// `codes` is [group][output][4 inputs].
+void write_planes(int bits, const uint8_t (&codes)[8][128], uint8_t* __restrict to) {
+  if (bits == 8) return void(std::memcpy(to, codes, sizeof codes));
+  std::memset(to, 0, bits * 128);
+  int extra = bits - 4;
+  for (int group = 0; group < 8; ++group) {
+    for (int i = 0; i < 128; ++i)
+      to[group / 2 * 128 + i] |= (codes[group][i] & 15) << group % 2 * 4;
+    if (!extra) continue;
+    uint8_t* high = to + (4 + group * extra / 8) * 128;
+    for (int i = 0; i < 128; ++i) high[i] |= codes[group][i] >> 4 << group * extra % 8;
+  }
+}
+
+bool quantize(const KernelSet& kernels, const Source& source, int block, Layout layout,
+              uint8_t* to) {
+  uint32_t bits[kBlock * kBlock];
+  float values[kBlock * kBlock];
+  uint16_t narrow[kBlock * kBlock];
+  bool finite = source.format == Format::F32 ? transpose(source, block, false, bits)
+                                             : transpose(source, block, false, narrow);
+  if (!finite) return false;
+  if (source.format == Format::F16) {
+    kernels.widen_halves(narrow, values, kBlock * kBlock);
+  } else {
+    if (source.format == Format::BF16)
+      for (int i = 0; i < kBlock * kBlock; ++i) bits[i] = uint32_t(narrow[i]) << 16;
+    std::memcpy(values, bits, sizeof values);
+  }
+  uint8_t by_input[kBlock][kBlock], codes[8][128];
+  kernels.quantize_weights(values, layout.zero, by_input[0],
+                           reinterpret_cast<uint16_t*>(to + layout.code_bytes()));
+  for (int group = 0; group < 8; ++group)
+    for (int output = 0; output < kBlock; ++output)
+      for (int i = 0; i < 4; ++i) codes[group][4 * output + i] = by_input[4 * group + i][output];
+  write_planes(layout.bits, codes, to);
+  return true;
+}
+
+bool copy_integers(const Source& source, int block, uint8_t* panel) {
+  Layout layout = layout_of(source.format);
+  uint8_t* to = panel + layout.block_offset(block);
+  uint8_t* scales = to + layout.code_bytes();
+  uint8_t* factors = layout.two_level ? panel + block / kRun * layout.run_bytes() : scales;
+  uint8_t codes[8][128] = {};
+  for (int output = 0; output < source.outputs; ++output) {
+    StoredBlock stored =
+        read_stored_block(source.format, source.rows + output * source.row_bytes, block);
+    for (int group = 0; group < 8; ++group)
+      std::memcpy(codes[group] + 4 * output, stored.codes + 4 * group, 4);
+    for (int which = 0; which < 2; ++which) {
+      if ((stored.factors[which] & 0x7c00) == 0x7c00) return false;
+      if (which == 0 || layout.has_minimum)
+        std::memcpy(factors + 64 * which + 2 * output, stored.factors + which, 2);
+      if (layout.two_level) scales[32 * which + output] = stored.multiples[which];
+    }
+  }
+  write_planes(layout.bits, codes, to);
+  return true;
+}
+
+}  // namespace
+
+Matrix::Matrix(Arena& arena, Format format, int outputs, int inputs) {
+  if (outputs < 1 || inputs < 1 || outputs > 1 << 24 || inputs > 1 << 24)
+    throw std::invalid_argument("a matrix's sides must be between 1 and 2^24");
+  Layout layout = layout_of(format);
+  size_t panel_bytes = layout.block_offset(blocks_in(inputs) - 1) + layout.block_bytes();
+  memory_ = arena.allocate(panel_bytes * blocks_in(outputs));
+  weights_ = {format, outputs, inputs, panel_bytes, memory_.get()};
+}
+
+bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes) {
+  Layout layout = layout_of(weights_.format);
+  bool quantizing = !layout_of(stored).integer() && layout.zero && !layout.two_level;
+  if (stored == Format::Q6_0 || (stored != weights_.format && !quantizing))
+    throw std::invalid_argument("no conversion between these formats");
+  if (!row_bytes || row_bytes != stored_row_bytes(stored, weights_.inputs))
+    throw std::invalid_argument("the rows' length does not match the matrix");
+  StandardFloatMode mode;
+  std::atomic<bool> finite{true};
+  cpu.pool.run(blocks_in(weights_.outputs), [&](int index, int) {
+    Source source{stored, rows + size_t(index) * kBlock * row_bytes, row_bytes,
+                  least(kBlock, weights_.outputs - index * kBlock), weights_.inputs};
+    uint8_t* panel = weights_.data + index * weights_.panel_bytes;
+    for (int block = 0; block < blocks_in(weights_.inputs); ++block) {
+      uint8_t* to = panel + layout.block_offset(block);
+      if (!(quantizing         ? quantize(cpu.kernels, source, block, layout, to)
+            : layout.integer() ? copy_integers(source, block, panel)
+                               : copy_floats(source, block, to)))
+        finite = false;
+    }
+  });
+  return finite;
+}
+
+}  // namespace leadout

@@ -1,0 +1,26 @@
+// Weights, packed from a checkpoint's rows into panels.
+#pragma once
+
+#include <memory>
+
+#include "cpu.h"
+
+namespace leadout {
+
+class Matrix {
+ public:
+  Matrix(Arena& arena, Format format, int outputs, int inputs);
+
+  // `rows` is [outputs][row_bytes] in the format `stored`: this matrix's own, or floats to
+  // quantize. Returns false if it holds NaN or infinity.
+  bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes);
+
+  const Weights& weights() const { return weights_; }
+  size_t bytes() const { return weights_.panel_bytes * blocks_in(weights_.outputs); }
+
+ private:
+  Weights weights_;
+  std::shared_ptr<uint8_t> memory_;
+};
+
+}  // namespace leadout

@@ -1,0 +1,34 @@
+// Zeroed memory straight from the system, in huge pages where it gives them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace leadout {
+
+class Buffer {
+ public:
+  explicit Buffer(size_t bytes);
+  ~Buffer();
+  Buffer(const Buffer&) = delete;
+
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  uint8_t *mapping_, *data_;
+  size_t mapped_, size_;
+};
+
+// Packs allocations side by side, so that small matrices get huge pages too.
+class Arena {
+ public:
+  std::shared_ptr<uint8_t> allocate(size_t bytes);
+
+ private:
+  std::shared_ptr<Buffer> current_;
+  size_t used_ = 0;
+};
+
+}  // namespace leadout

@@ -1,0 +1,265 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "float_mode.h"
+#include "scalar_math.h"
+
+namespace leadout {
+namespace {
+
+void require(bool condition, const char* otherwise) {
+  if (!condition) throw std::invalid_argument(otherwise);
+}
+
+void pad(Program::Vector& vector, int width, bool optional) {
+  if (optional && vector.empty()) return;
+  require(int(vector.size()) == width, "a vector has the wrong length");
+  vector.resize(blocks_in(width) * kBlock);
+}
+
+const float* or_null(const Program::Vector& vector) {
+  return vector.empty() ? nullptr : vector.data();
+}
+
+size_t floats_in(Rows rows) { return size_t(blocks_in(rows.width)) * kBlock * rows.count; }
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Cpu> cpu, CacheShape cache)
+    : cpu_(std::move(cpu)), kernels_(cpu_->kernels), cache_(cache), scratch_(cpu_->pool.size()) {}
+
+Program::Register Program::add_register(int width, bool scored) {
+  require(width > 0, "a register needs a width");
+  registers_.push_back({width, scored, {}});
+  return int(registers_.size()) - 1;
+}
+
+void Program::expect(Register index, int width, bool scored) const {
+  require(registers_.at(index).width == width && registers_[index].scored == scored,
+          "a register has the wrong shape");
+}
+
+void Program::expect_alike(Register a, Register b) const {
+  expect(a, width(b), registers_.at(b).scored);
+}
+
+void Program::expect_layer(int layer) const {
+  require(layer >= 0 && layer < cache_.layers, "the cache has no such layer");
+}
+
+// Calls work(first, last) over [0, items), on several threads if there are floats enough to pay.
+template <class Work>
+void Program::share(int items, size_t floats, Work work) {
+  int tasks = int(std::min<size_t>({size_t(items), floats / 4096, size_t(cpu_->pool.size()) * 4}));
+  if (tasks <= 1) return work(0, items);
+  cpu_->pool.run(tasks, [&](int task, int) {
+    work(int(int64_t(items) * task / tasks), int(int64_t(items) * (task + 1) / tasks));
+  });
+}
+
+void Program::embed(Register out, std::shared_ptr<Matrix> table, bool by_position) {
+  expect(out, table->weights().inputs, false);
+  steps_.push_back([=, this](const Batch& batch) {
+    auto index = [&](int row) { return by_position ? batch.own[row].position : batch.tokens[row]; };
+    for (int row = 0; row < rows(out).count; ++row)
+      require(index(row) >= 0 && index(row) < table->weights().outputs,
+              "a token or position lies outside its table");
+    share(rows(out).count, 8 * floats_in(rows(out)), [&](int first, int last) {
+      for (int row = first; row < last; ++row)
+        kernels_.read_row(table->weights(), index(row), rows(out), row);
+    });
+  });
+}
+
+void Program::normalize(Register out, Register in, Vector weight, Vector bias, float epsilon,
+                        bool centered) {
+  expect_alike(out, in);
+  pad(weight, width(in), false), pad(bias, width(in), true);
+  steps_.push_back([=, this](const Batch&) {
+    share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
+      for (int row = first; row < last; ++row)
+        kernels_.normalize(rows(in), rows(out), row, weight.data(), or_null(bias), epsilon,
+                           centered);
+    });
+  });
+}
+
+void Program::multiply(Register in, std::vector<Product> products) {
+  for (Product& product : products) {
+    const Weights& weights = product.matrix->weights();
+    require(width(in) == weights.inputs && product.out != in, "a matrix does not fit its input");
+    expect(product.out, weights.outputs, registers_[in].scored);
+    pad(product.bias, weights.outputs, true);
+  }
+  steps_.push_back([=, this](const Batch&) { run_products(rows(in), products); });
+}
+
+void Program::run_products(Rows in, const std::vector<Product>& products) {
+  if (in.count == 0) return;
+  int panels = 0;
+  size_t bytes = 0;
+  bool integer = false;
+  for (const Product& product : products) {
+    panels += blocks_in(product.matrix->weights().outputs);
+    bytes += product.matrix->bytes();
+    integer |= layout_of(product.matrix->weights().format).integer();
+  }
+  if (integer)
+    share(blocks_in(in.width), floats_in(in),
+          [&](int first, int last) { kernels_.quantize_rows(in, quantized_, first, last); });
+  // Small tasks keep the threads level. Many rows want several panels to share their activations.
+  int together = in.count > 32 ? std::clamp(panels / (4 * cpu_->pool.size()), 1, 8)
+                               : int(std::max<size_t>(1, size_t{32768} * panels / bytes));
+  cpu_->pool.run((panels + together - 1) / together, [&](int task, int) {
+    int first = task * together;
+    for (const Product& product : products) {
+      const Weights& weights = product.matrix->weights();
+      int own = blocks_in(weights.outputs);
+      int from = std::max(first, 0), to = std::min(first + together, own);
+      if (from < to)
+        kernels_.multiply(weights, or_null(product.bias), in, quantized_, rows(product.out), from,
+                          to);
+      first -= own;
+    }
+  });
+}
+
+void Program::activate(Register out, Register in, Register times, Activation kind) {
+  expect_alike(out, in);
+  if (times != kNone) expect_alike(times, in);
+  steps_.push_back([=, this](const Batch&) {
+    share(blocks_in(width(in)), 2 * floats_in(rows(in)), [&](int first, int last) {
+      kernels_.activate(kind, rows(in).block(first, 0),
+                        times == kNone ? nullptr : rows(times).block(first, 0),
+                        rows(out).block(first, 0), size_t(last - first) * rows(in).count * kBlock);
+    });
+  });
+}
+
+void Program::add(Register out, Register a, Register b) {
+  expect_alike(out, a), expect_alike(b, a);
+  steps_.push_back([=, this](const Batch&) {
+    share(blocks_in(width(a)), floats_in(rows(a)), [&](int first, int last) {
+      kernels_.add(rows(a).block(first, 0), rows(b).block(first, 0), rows(out).block(first, 0),
+                   size_t(last - first) * rows(a).count * kBlock);
+    });
+  });
+}
+
+void Program::set_frequencies(Vector frequencies) {
+  require(int(frequencies.size()) * 2 == cache_.head_size, "a head needs a frequency per pair");
+  frequencies_ = std::move(frequencies);
+}
+
+void Program::rotate(Register out, Register in) {
+  require(!frequencies_.empty() && width(in) % cache_.head_size == 0, "these rows cannot rotate");
+  expect(in, width(out), false), expect_alike(out, in);
+  steps_.push_back([=, this](const Batch&) {
+    share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
+      for (int row = first; row < last; ++row)
+        kernels_.rotate(rows(in), rows(out), row, cache_.head_size,
+                        turns_.data() + size_t(row) * cache_.head_size);
+    });
+  });
+}
+
+void Program::store(Register keys, Register values, int layer) {
+  expect(keys, cache_.heads * cache_.head_size, false), expect_alike(values, keys);
+  expect_layer(layer);
+  steps_.push_back([=, this](const Batch& batch) {
+    share(cache_.heads, 16 * floats_in(rows(keys)), [&](int first, int last) {
+      for (int head = first; head < last; ++head)
+        kernels_.store(cache_, layer, head, rows(keys), rows(values), batch.own.data());
+    });
+  });
+}
+
+void Program::attend(Register out, Register queries, int layer, Sees sees, float scale,
+                     Vector bias) {
+  require(width(queries) % (cache_.heads * cache_.head_size) == 0, "queries must be whole heads");
+  expect(queries, width(out), false), expect_alike(out, queries);
+  expect_layer(layer);
+  int heads = width(queries) / cache_.head_size, per_head = int(bias.size()) / heads;
+  require(bias.empty() || (bias.size() % heads == 0 && per_head % 2), "a bias has the wrong shape");
+  steps_.push_back([=, this](const Batch& batch) {
+    require(sees == Sees::Ancestors || batch.has_sources, "a span has no source to attend to");
+    run_attention(batch, {cache_, layer, heads, scale, or_null(bias), per_head / 2}, sees,
+                  rows(queries), rows(out));
+  });
+}
+
+void Program::run_attention(const Batch& batch, const Attention& attention, Sees sees, Rows queries,
+                            Rows out) {
+  constexpr int kQueriesTogether = 36;  // they read each key once, and their scores stay in cache
+  int sharing = attention.query_heads / cache_.heads;
+  int together = std::max(1, kQueriesTogether / sharing), most = 0;
+  std::vector<Batch::Stretch> pieces;
+  for (auto [first, last] : batch.stretches) {
+    most = std::max(most, std::min(together, last - first));
+    for (; first < last; first += together)
+      pieces.push_back({first, std::min(first + together, last)});
+  }
+  size_t floats = attention_scratch(most * sharing, cache_.head_size, batch.most_slots) + 16;
+  for (Vector& scratch : scratch_)
+    if (scratch.size() < floats) scratch.resize(floats);
+  const Place* places = (sees == Sees::Ancestors ? batch.own : batch.source).data();
+  int count = int(pieces.size());
+  cpu_->pool.run(cache_.heads * count, [&](int task, int thread) {
+    float* scratch = scratch_[thread].data();
+    scratch += -reinterpret_cast<uintptr_t>(scratch) % 64 / sizeof(float);
+    auto [first, last] = pieces[task % count];
+    kernels_.attend(attention, task / count, queries, out, places, first, last, scratch);
+  });
+}
+
+void Program::select(Register out, Register in) {
+  expect(in, width(out), false), expect(out, width(in), true);
+  steps_.push_back([=, this](const Batch& batch) {
+    for (int block = 0; block < blocks_in(width(in)); ++block)
+      for (int row = 0; row < rows(out).count; ++row)
+        std::memcpy(rows(out).block(block, row), rows(in).block(block, batch.scored_rows[row]),
+                    kBlock * sizeof(float));
+  });
+}
+
+void Program::prepare(const Batch& batch) {
+  size_t floats = 0, widest = 0;
+  for (Slot& slot : registers_) {
+    slot.rows = {nullptr, int((slot.scored ? batch.scored_rows : batch.tokens).size()), slot.width};
+    floats += floats_in(slot.rows);
+    widest = std::max(widest, floats_in(slot.rows));
+  }
+  size_t bytes = floats * sizeof(float) + widest / kBlock * sizeof(QuantizedBlock);
+  if (!workspace_ || workspace_->size() < bytes) workspace_ = std::make_unique<Buffer>(bytes);
+  float* next = reinterpret_cast<float*>(workspace_->data());
+  for (Slot& slot : registers_) slot.rows.data = next, next += floats_in(slot.rows);
+  quantized_ = reinterpret_cast<QuantizedBlock*>(next);
+
+  size_t pairs = frequencies_.size();
+  turns_.resize(batch.own.size() * 2 * pairs);
+  for (size_t row = 0; row < batch.own.size(); ++row)
+    for (size_t i = 0; i < pairs; ++i)  // the angle is rounded to f32, as it was in training
+      cosine_and_sine(float(batch.own[row].position) * frequencies_[i], turns_[2 * row * pairs + i],
+                      turns_[(2 * row + 1) * pairs + i]);
+}
+
+void Program::run(const Batch& batch, Register result, float* out) {
+  std::lock_guard lock(running_);
+  StandardFloatMode mode;
+  if (result != kNone) expect(result, width(result), true);
+  prepare(batch);
+  for (const auto& step : steps_) step(batch);
+  if (result == kNone) return;
+  Rows from = rows(result);
+  share(blocks_in(from.width), floats_in(from), [&](int first, int last) {
+    for (int block = first; block < last; ++block)
+      for (int row = 0; row < from.count; ++row)
+        std::copy_n(from.block(block, row), least(kBlock, from.width - block * kBlock),
+                    out + size_t(row) * from.width + block * kBlock);
+  });
+}
+
+}  // namespace leadout

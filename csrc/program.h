@@ -1,0 +1,79 @@
+// A recorded list of kernel calls. Python says once what a model does; a pass replays the list
+// with no Python in between.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "batch.h"
+#include "matrix.h"
+
+namespace leadout {
+
+class Program {
+ public:
+  using Register = int;
+  using Vector = std::vector<float>;
+  static constexpr Register kNone = -1;
+
+  struct Product {
+    std::shared_ptr<Matrix> matrix;
+    Vector bias;  // may be empty
+    Register out;
+  };
+
+  Program(std::shared_ptr<Cpu> cpu, CacheShape cache);
+
+  // A place for activations: of every row in a pass, or of the scored rows only.
+  Register add_register(int width, bool scored);
+
+  void embed(Register out, std::shared_ptr<Matrix> table, bool by_position);
+  void normalize(Register out, Register in, Vector weight, Vector bias, float epsilon,
+                 bool centered);
+  void multiply(Register in, std::vector<Product> products);
+  void activate(Register out, Register in, Register times, Activation kind);
+  void add(Register out, Register a, Register b);
+  void set_frequencies(Vector frequencies);
+  void rotate(Register out, Register in);
+  void store(Register keys, Register values, int layer);
+  void attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias);
+  void select(Register out, Register in);
+
+  const CacheShape& cache() const { return cache_; }
+  int width(Register index) const { return registers_.at(index).width; }
+  // Writes the register `result`, unless it is kNone, to `out` as [scored row][width].
+  void run(const Batch& batch, Register result, float* out);
+
+ private:
+  struct Slot {
+    int width;
+    bool scored;
+    Rows rows;
+  };
+
+  void expect(Register index, int width, bool scored) const;
+  void expect_alike(Register a, Register b) const;
+  void expect_layer(int layer) const;
+  Rows rows(Register index) const { return registers_[index].rows; }
+  void prepare(const Batch& batch);
+  template <class Work>
+  void share(int items, size_t floats, Work work);
+  void run_products(Rows in, const std::vector<Product>& products);
+  void run_attention(const Batch& batch, const Attention& attention, Sees sees, Rows queries,
+                     Rows out);
+
+  std::shared_ptr<Cpu> cpu_;
+  const KernelSet& kernels_;
+  CacheShape cache_;
+  std::vector<Slot> registers_;
+  std::vector<std::function<void(const Batch&)>> steps_;
+  Vector frequencies_, turns_;
+  std::vector<Vector> scratch_;  // by thread
+  std::unique_ptr<Buffer> workspace_;
+  QuantizedBlock* quantized_ = nullptr;
+  std::mutex running_;
+};
+
+}  // namespace leadout

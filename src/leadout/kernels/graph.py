@@ -1,0 +1,133 @@
+"""Records a pass as a list of kernel calls, to be replayed with no Python in between."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from leadout.kernels._native import Activation, CacheShape, Cpu, Matrix, Program, Sees
+from leadout.kernels.cpu import Floats
+
+if TYPE_CHECKING:
+    from leadout.kernels._native import _Span
+
+NO_REGISTER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Activations: [rows, width], for every row of a pass or for its scored rows only."""
+
+    width: int
+    scored: bool = False
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    bias: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Sequence[float]
+    epsilon: float
+    bias: Sequence[float] = ()
+    centered: bool = False  # LayerNorm rather than RMSNorm
+
+
+@dataclass(frozen=True)
+class Pass:
+    program: Program
+    result: int
+    weight_bytes: int  # what one pass reads, however many rows it has
+
+    def run(self, spans: Sequence["_Span"]) -> Floats:
+        return self.program.run(spans, self.result)
+
+
+class Graph:
+    def __init__(self, cpu: Cpu, cache: CacheShape) -> None:
+        self._program = Program(cpu, cache)
+        self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._weight_bytes = 0
+
+    def embed(self, table: Matrix, by_position: bool = False) -> Value:
+        return self._call(Program.embed, Value(table.inputs), table, by_position)
+
+    def normalize(self, x: Value, norm: Norm) -> Value:
+        settings = norm.weight, norm.bias, norm.epsilon, norm.centered
+        return self._call(Program.normalize, _like(x), x, *settings)
+
+    def multiply(self, x: Value, *layers: Linear) -> list[Value]:
+        """x times each layer, in one round of the threads."""
+        outputs = [Value(layer.matrix.outputs, x.scored) for layer in layers]
+        self._weight_bytes += sum(layer.matrix.nbytes for layer in layers)
+
+        def record(program: Program, source: int, *targets: int) -> None:
+            pairs = zip(layers, targets, strict=True)
+            program.multiply(source, [(layer.matrix, layer.bias, out) for layer, out in pairs])
+
+        self._calls.append((record, (x, *outputs)))
+        return outputs
+
+    def activate(self, x: Value, kind: Activation, times: Value | None = None) -> Value:
+        return self._call(Program.activate, _like(x), x, times or NO_REGISTER, kind)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._call(Program.add, _like(a), a, b)
+
+    def set_frequencies(self, frequencies: Sequence[float]) -> None:
+        """Radians per position for each pair of a head's dimensions, as `rotate` uses them."""
+        self._program.set_frequencies(frequencies)
+
+    def rotate(self, heads: Value) -> Value:
+        return self._call(Program.rotate, _like(heads), heads)
+
+    def store(self, keys: Value, values: Value, layer: int) -> None:
+        self._calls.append((Program.store, (keys, values, layer)))
+
+    def attend(
+        self,
+        queries: Value,
+        layer: int,
+        scale: float,
+        sees: Sees = Sees.ANCESTORS,
+        bias: Sequence[float] = (),
+    ) -> Value:
+        """`bias` is [head, 2 * reach + 1], by the key's position less the query's."""
+        return self._call(Program.attend, _like(queries), queries, layer, sees, scale, bias)
+
+    def scored_rows(self, x: Value) -> Value:
+        return self._call(Program.select, Value(x.width, scored=True), x)
+
+    def finish(self, result: Value | None) -> Pass:
+        """Give each value a register, reusing those of dead values so that they stay in cache."""
+        last_use = {
+            value: index
+            for index, (_, arguments) in enumerate(self._calls)
+            for value in arguments
+            if isinstance(value, Value)
+        }
+        registers: dict[Value, int] = {}
+        free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        for index, (record, arguments) in enumerate(self._calls):
+            values = list(dict.fromkeys(item for item in arguments if isinstance(item, Value)))
+            for value in values:
+                if value not in registers:
+                    shape = value.width, value.scored
+                    spare = free[shape]
+                    registers[value] = spare.pop() if spare else self._program.add_register(*shape)
+            record(self._program, *(registers[a] if isinstance(a, Value) else a for a in arguments))
+            for value in values:
+                if last_use[value] == index and value is not result:
+                    free[value.width, value.scored].append(registers[value])
+        return Pass(self._program, registers[result] if result else NO_REGISTER, self._weight_bytes)
+
+    def _call(self, record: Callable[..., None], out: Value, *arguments: Any) -> Value:
+        self._calls.append((record, (out, *arguments)))
+        return out
+
+
+def _like(x: Value) -> Value:
+    return Value(x.width, x.scored)
