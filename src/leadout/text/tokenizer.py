@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.text.messages import checked_messages
 from leadout.text.template_sandbox import TemplateSandbox
 from leadout.text.vocabulary import SPACE_MARK, TokenizerParts
@@ -164,7 +164,7 @@ class Tokenizer:
 
 
 def _too_long(text: str, limit: int) -> LeadoutError:
-    return LeadoutError(
+    return PromptTooLongError(
         f"the prompt has {len(text):,} characters, too many for the context of {limit} tokens; "
         "shorten it"
     )

@@ -1,0 +1,1 @@
+"""Drafters guess the next tokens. A wrong guess costs time, never correctness."""

@@ -1,0 +1,54 @@
+"""What a pass costs on this machine, learnt from the passes that run anyway."""
+
+import math
+
+import numpy as np
+
+MAX_ROWS = 64
+KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, MAX_ROWS])
+# How far each count of rows reaches into each stretch between knots, after a 1 for the level.
+BASIS = np.array([[1, *np.clip(n - KNOTS[:-1], 0, np.diff(KNOTS))] for n in range(MAX_ROWS + 1)])
+
+NOISE = 0.06  # of one timing
+LEVEL_DRIFT = 0.02  # per pass, as the context grows and neighbours come and go
+SLOPE_DRIFT = 0.0005
+FIRST_SLOPE = 0.015  # hopeful, so that more rows get tried
+LEAST_SLOPE = 0.002
+
+
+class RowCosts:
+    """A Kalman filter on log(seconds): a level that drifts fast, plus slopes by rows that drift
+    slowly. A slow spell of the machine then moves the whole curve and leaves its shape."""
+
+    def __init__(self) -> None:
+        self.known = False
+        self._state = np.array([0.0] + [FIRST_SLOPE] * (len(KNOTS) - 1))
+        # Neighbouring slopes are alike: a machine that pays for row 3 will pay for row 5.
+        index, spread = np.arange(len(KNOTS) - 1), 0.08 / np.sqrt(KNOTS[:-1])
+        self._covariance = np.zeros((len(KNOTS), len(KNOTS)))
+        self._covariance[0, 0] = 1.0
+        self._covariance[1:, 1:] = np.outer(spread, spread) * 0.6 ** abs(index[:, None] - index)
+        self._drift = np.diag([LEVEL_DRIFT**2] + [SLOPE_DRIFT**2] * (len(KNOTS) - 1))
+        self._seconds = [0.0] * (MAX_ROWS + 1)
+
+    def __call__(self, rows: int) -> float:
+        """Seconds for a pass of this many rows; 0 before any was timed."""
+        return self._seconds[rows] if rows <= MAX_ROWS else self._seconds[-1] * rows / MAX_ROWS
+
+    def observe(self, rows: int, seconds: float) -> None:
+        basis = BASIS[min(rows, MAX_ROWS)]
+        measured = math.log(max(seconds, 1e-9) / max(1, rows / MAX_ROWS))
+        if not self.known:
+            self.known, self._state[0] = True, measured - basis @ self._state
+        self._covariance += self._drift
+        shared = self._covariance @ basis
+        variance = basis @ shared + NOISE**2
+        surprise = measured - basis @ self._state
+        if surprise < -1:  # only a stall can make a timing wrong by this much, so the old one was
+            self._state[0] += surprise
+        else:
+            bound = 2.5 * math.sqrt(variance)
+            self._state += shared * (min(max(surprise, -bound), bound) / variance)
+            self._covariance -= np.outer(shared, shared) / variance
+        slopes = np.maximum(self._state[1:], LEAST_SLOPE)
+        self._seconds = np.exp(self._state[0] + BASIS[:, 1:] @ slopes).tolist()

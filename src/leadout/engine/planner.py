@@ -1,0 +1,125 @@
+"""Decides what a guess is worth. It sees only numbers.
+
+A second is worth `rate` tokens: the speed at which the answer is being written. A row is verified,
+or a drafter asked, only while the tokens expected of it exceed the worth of the time it takes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from leadout.engine.calibration import Calibration
+from leadout.engine.costs import MAX_ROWS, RowCosts
+
+MEMORY = 0.06  # the weight of the newest step in a running average
+FREE = 0.01  # of a pass: a drafter this cheap is asked without further thought
+FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another chance
+ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
+PROMPT = 1000  # stands for the length of a prompt
+MAX_QUERIES = 8  # of one request, to one drafter at a time
+
+
+@dataclass
+class DrafterRecord:
+    """One request's experience of a drafter."""
+
+    costs: RowCosts = field(default_factory=RowCosts)  # by the number of queries
+    hit_rate: float = 0.75  # how often it named the token that was written
+    idle: int = 0  # steps since it was last asked
+    patience: int = FIRST_PROBE
+    behind: int = PROMPT  # tokens that it has not seen
+
+    @property
+    def warm(self) -> bool:
+        return self.behind <= 8
+
+    @property
+    def due(self) -> bool:
+        return self.idle >= self.patience
+
+    def asked(self) -> None:
+        if self.due:
+            self.patience = min(2 * self.patience, LAST_PROBE)
+        self.idle = self.behind = 0
+
+    def judged(self, hit: bool) -> None:
+        was_probe = self.patience > FIRST_PROBE
+        self.hit_rate += (0.2 if was_probe else MEMORY) * (hit - self.hit_rate)
+        if hit:
+            self.patience = FIRST_PROBE
+
+
+class Planner:
+    """Serves one request. The costs are the engine's, and outlive it."""
+
+    def __init__(
+        self, target: RowCosts, drafters: Sequence[RowCosts], calibration: Calibration
+    ) -> None:
+        self._target = target
+        self.drafters = [DrafterRecord(costs) for costs in drafters]
+        self.calibration = calibration
+        self._steps = 0
+        self._other_rows = 0
+        self._roots = 1
+        self._tokens, self._time = 2.6, 1.3  # per step, the time in plain passes
+        self._drafting = 0.0
+
+    def begin(self, roots: int, other_rows: int) -> None:
+        """Start a step that scores `roots` rows without any drafts, beside other requests' rows."""
+        self._steps += 1
+        self._roots, self._other_rows, self._drafting = roots, other_rows, 0.0
+        for record in self.drafters:
+            record.idle += 1
+
+    def spent(self, drafter: int, queries: int) -> None:
+        self.drafters[drafter].asked()
+        self._drafting += self.drafters[drafter].costs(queries)
+
+    def end(self, drafts: int, written: int) -> None:
+        for record in self.drafters:
+            record.behind += written
+        if self.ready:
+            time = (self._drafting + self._pass(drafts)) / self._pass(0)
+            self._tokens += MEMORY * (written - self._tokens)
+            self._time += MEMORY * (time - self._time)
+
+    @property
+    def ready(self) -> bool:
+        """The engine's first step has no drafts, and shows what a pass costs."""
+        return self._target.known
+
+    @property
+    def rate(self) -> float:
+        """Tokens per second. Plain decoding is always to be had."""
+        return max(1, self._tokens / self._time) / self._pass(0)
+
+    def row_price(self, drafts: int, more: int = 1) -> float:
+        """In tokens, of verifying `more` drafts beyond the first `drafts`."""
+        return self.rate * (self._pass(drafts + more) - self._pass(drafts))
+
+    def drafts_to_verify(self, reaches: Sequence[float], final: bool = False) -> int:
+        """How many of these drafts, likeliest first, give the most for their rows."""
+        best, best_profit, tokens = 0, 0.0, 0.0
+        rate, bare = self.rate, self._pass(0)
+        for count, reach in enumerate(reaches[: MAX_ROWS - 1], 1):
+            tokens += reach
+            if (profit := tokens - rate * (self._pass(count) - bare)) > best_profit:
+                best, best_profit = count, profit
+        if final and self._steps % ROW_PROBE == 0:
+            return min(len(reaches), best + 2 + best // 4)
+        return best
+
+    def queries_to_ask(self, drafter: int, openings: Sequence[float], row_price: float) -> int:
+        """How many places to ask about. `openings`, largest first, are the chances of getting to
+        each and finding its token not yet guessed."""
+        record = self.drafters[drafter]
+        if record.costs(1) < FREE * self._pass(0) and record.costs.known:
+            return sum(opening > min(2 * row_price, 0.9) for opening in openings[:MAX_QUERIES])
+        best, best_profit, tokens = 0, 0.0, 0.0
+        for count, opening in enumerate(openings[: MAX_QUERIES if record.costs.known else 1], 1):
+            tokens += opening * record.hit_rate - row_price
+            if (profit := tokens - self.rate * record.costs(count)) > best_profit:
+                best, best_profit = count, profit
+        return best
+
+    def _pass(self, drafts: int) -> float:
+        return self._target(self._other_rows + self._roots + drafts)

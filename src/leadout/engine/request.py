@@ -1,0 +1,201 @@
+"""One answer being written: what it asks of each step, and when it ends."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from leadout.drafters.protocol import Drafter, Query
+from leadout.engine import growth
+from leadout.engine.guessing import drawn_guess, ranked_guess
+from leadout.engine.planner import Planner
+from leadout.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
+from leadout.engine.tree import Node
+from leadout.errors import LeadoutError
+from leadout.kernels import Floats, top
+from leadout.models.cached_tokens import CachedTokens
+from leadout.sampling import rules
+from leadout.sampling.noise import Noise
+from leadout.sampling.sampler import Sampler, log_probabilities
+from leadout.text import TextStream
+
+
+@dataclass
+class Session:
+    """The caches of one sequence. A later request may take them over."""
+
+    source: tuple[int, ...]
+    target: CachedTokens | None = None
+    drafter_states: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Team:
+    """A request's drafters, cheapest first."""
+
+    drafters: Sequence[Drafter]
+    for_chains: Sequence[int]  # those that draft a single chain, in order of preference
+    planner: Planner
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        seed: int,
+        text: TextStream,
+        session: Session,
+        team: Team,
+    ) -> None:
+        self.tokens = list(prompt)  # and then the answer
+        self.sampler, self.settings, self.seed = sampler, sampler.settings, seed
+        self.session, self.team = session, team
+        self.stats = Stats(prompt_tokens=len(session.source or prompt))
+        self.finish_reason: FinishReason | None = None
+        self.prefilled = False
+        self._text = text
+        self._logprobs: list[TokenLogprob] = []
+        self._noise = Noise(seed)
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.sampler.prompt_length
+
+    def grow(self, other_rows: int) -> growth.Growth:
+        """Start a step."""
+        root, planner, end = Node(), self.team.planner, self.sampler.rules.end
+        self._noise = Noise(self.seed, self.written)
+        planner.begin(1, other_rows)
+        depth = self._draft_depth()
+        if depth == 0:
+            return growth.no_drafts([root])
+        if self.settings.draft_length is not None:
+            return growth.fixed_chain(root, self.team.for_chains, depth, end)
+        if self.settings.rule == "coupled":
+            return growth.planned_tree(root, planner, depth, end)
+        return growth.planned_chain(root, planner, self.team.for_chains, depth, end)
+
+    def query(self, ask: growth.Ask, node: Node) -> Query:
+        tokens = [*self.tokens, *node.path]
+        if self.settings.rule == "coupled":
+            guess = partial(
+                ranked_guess, self.sampler, self._noise, tokens, len(node.path), ask.branches
+            )
+        else:
+            guess = partial(drawn_guess, self.sampler, self._noise, tokens)
+        return Query(
+            tokens=[*tokens],
+            drafted=len(node.path),
+            prompt_length=self.sampler.prompt_length,
+            limit=ask.limit,
+            source=self.session.source,
+            state=self.session.drafter_states.setdefault(ask.drafter, {}),
+            guess=guess,
+        )
+
+    def advance(self, nodes: Sequence[Node]) -> Chunk:
+        """End a step: commit what the rule accepts of the scored nodes."""
+        node: Node | None = nodes[0]
+        tokens, pieces, accepted, rejected = [], [], 0, []
+        for token in self._verify(nodes):
+            assert node is not None
+            assert node.logits is not None
+            tokens.append(token)
+            if self.settings.logprobs is not None:
+                self._logprobs.append(self._logprob(token, log_probabilities(node.logits)))
+            pieces.append(self._commit(token))
+            self._learn(node, token)
+            if child := node.verified_child(token):
+                accepted += 1
+            else:
+                rejected = node.likeliest_chain()
+            node = child
+            if self.finish_reason:
+                break
+        self.team.planner.end(len(nodes) - 1, len(tokens))
+        self.stats.drafted += len(nodes) - 1
+        self.stats.accepted += accepted
+        logprobs = None if self.settings.logprobs is None else self._logprobs[-len(tokens) :]
+        rejected_ids = tuple(draft.path[-1] for draft in rejected)
+        return Chunk("".join(pieces), tokens, logprobs, len(nodes) - 1, accepted, rejected_ids)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(
+            text=self._text.text,
+            token_ids=self.tokens[self.sampler.prompt_length :],
+            logprobs=None if self.settings.logprobs is None else self._logprobs,
+            finish_reason=self.finish_reason,
+            seed=self.seed,
+            lossy=self.settings.lossy,
+            stats=self.stats,
+        )
+
+    def _draft_depth(self) -> int:
+        """The most drafts in a row. The step's last token is the target's own."""
+        length, room = self.settings.draft_length, self.sampler.max_tokens - self.written - 1
+        if not (self.prefilled and self.team.drafters):
+            return 0
+        if length is None:
+            return room if self.team.planner.ready else 0
+        return min(length, room)
+
+    def _target_probs(self, committed: Sequence[int], node: Node) -> Floats:
+        assert node.logits is not None
+        return self.sampler.distribution([*committed, *node.path], node.logits)
+
+    def _verify(self, nodes: Sequence[Node]) -> Iterable[int]:
+        probs, rule = partial(self._target_probs, [*self.tokens]), self.settings.rule
+        if rule == "coupled":
+            return rules.coupled_walk(nodes[0], Node.verified_child, probs, self._noise)
+        drafts = nodes[-1].path
+        arguments = drafts, list(self._draft_probs(nodes)), list(map(probs, nodes)), self._noise
+        if rule == "rejection":
+            return rules.rejection(*arguments, self.settings.lenience)
+        if isinstance(rule, str):
+            return rules.block(*arguments)
+        tokens = [int(token) for token in rule(*arguments)]
+        if not tokens or tuple(tokens[:-1]) != drafts[: len(tokens) - 1]:
+            raise LeadoutError("a rule must return the drafts that it accepts, then one more token")
+        if not 0 <= tokens[-1] < self.sampler.vocab_size:
+            raise LeadoutError(
+                f"the rule returned {tokens[-1]}; it must return ids of the vocabulary"
+            )
+        return tokens
+
+    def _draft_probs(self, chain: Sequence[Node]) -> Iterator[Floats]:
+        for node in chain[1:]:
+            probs = node.draft_probs
+            if probs is None:
+                probs = np.zeros(self.sampler.vocab_size, np.float32)
+                probs[node.path[-1]] = 1
+            yield probs
+
+    def _commit(self, token: int) -> str:
+        """Add a token to the answer, check the stop conditions, and return the text to show."""
+        self.tokens.append(token)
+        piece = ""
+        if token in self.sampler.rules.end:
+            self.finish_reason = "stop"
+        else:
+            piece = self._text.push(token, may_stop=self.written >= self.settings.min_tokens)
+            if self._text.stopped or self.written == self.sampler.max_tokens:
+                self.finish_reason = "length"
+        if self.finish_reason:
+            piece += self._text.flush()
+        if self._text.stopped:
+            self.finish_reason = "stop"
+        return piece
+
+    def _logprob(self, token: int, logprobs: Floats) -> TokenLogprob:
+        likeliest = zip(*top(logprobs, self.settings.logprobs or 0), strict=True)
+        return TokenLogprob(token, float(logprobs[token]), list(likeliest))
+
+    def _learn(self, node: Node, token: int) -> None:
+        planner = self.team.planner
+        planner.calibration.learn(node.votes, token)
+        for drafter, named in node.votes.items():
+            planner.drafters[drafter].judged(token in named)

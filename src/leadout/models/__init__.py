@@ -1,0 +1,1 @@
+"""Models score tokens against a cache. A file per architecture, from shared blocks."""

@@ -1,0 +1,70 @@
+"""Reads a checkpoint's config, trusting none of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+from leadout.errors import LeadoutError
+
+T = TypeVar("T")
+MAX_SIZE = 1 << 24
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any], model: str) -> None:
+        self._values, self._model = values, model
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 1 <= value <= most:
+            self.invalid(key, f"a whole number from 1 to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not (0 < value < 1e30 and math.isfinite(value)):
+            self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            self.invalid(key, "true or false")
+        return value
+
+    def choice(self, key: str, default: str, known: Mapping[str, T]) -> T:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in known:
+            self.unsupported(key, f"it takes {', '.join(known)}")
+        return known[value]
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            self.invalid(key, "an object")
+        return Config(value, self._model)
+
+    def only(self, **supported: object) -> None:
+        """Refuse features that are set to anything but the one value that is implemented."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                self.unsupported(key, f"it takes only {value}")
+
+    def unsupported(self, key: str, instead: str) -> NoReturn:
+        raise LeadoutError(
+            f"{self._model}: leadout does not implement {key} = {self._shown(key)} in the config "
+            f"({instead}); choose another model"
+        )
+
+    def invalid(self, key: str, wanted: str) -> NoReturn:
+        raise LeadoutError(
+            f"{self._model}: {key} in the config is {self._shown(key)}, but must be {wanted}; "
+            "restore the model's own config"
+        )
+
+    def _shown(self, key: str) -> str:
+        return repr(self._values[key])[:80] if key in self._values else "missing"

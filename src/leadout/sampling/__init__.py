@@ -1,0 +1,1 @@
+"""Pure functions: logits to distributions, noise, and the rules that accept drafts."""

@@ -1,0 +1,55 @@
+"""Randomness that is a function of where it is used, not of what was drawn before."""
+
+from functools import reduce
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from leadout.errors import LeadoutError
+from leadout.kernels import gumbel_top, mix, uniform
+
+_BY_POSITION, _FRESH = range(2)
+
+
+class Noise:
+    """The randomness for one step, which starts `position` tokens into the answer."""
+
+    def __init__(self, seed: int, position: int = 0, choice: int = 0) -> None:
+        self._key = mix(mix(0, seed % 2**64), choice)
+        self._position = position
+        self._draws = 0
+
+    def choose(self, probs: ArrayLike, offset: int = 0) -> int:
+        """argmax(log p + g), with Gumbel noise g that is the same whoever asks, and whenever,
+        for the token `offset` places into the step."""
+        return _winner(probs, self._key_at(offset))
+
+    def draw(self, probs: ArrayLike) -> int:
+        """A token drawn with fresh noise. `probs` need not sum to one."""
+        return _winner(probs, self._fresh_key())
+
+    def uniform(self) -> float:
+        """A fresh number, strictly between 0 and 1."""
+        return uniform(self._fresh_key(), 0)
+
+    def _key_at(self, offset: int) -> int:
+        return mix(mix(self._key, _BY_POSITION), self._position + offset)
+
+    def _fresh_key(self) -> int:
+        # No two steps start at one position, so it names the step.
+        self._draws += 1
+        return reduce(mix, (_FRESH, self._position, self._draws), self._key)
+
+
+def contenders(
+    noise: Noise, probs: ArrayLike, offset: int, count: int
+) -> tuple[list[int], list[float]]:
+    """The token that `choose` picks and the runners-up, with their log p + g."""
+    return gumbel_top(np.ascontiguousarray(probs, np.float32), noise._key_at(offset), count)
+
+
+def _winner(probs: ArrayLike, key: int) -> int:
+    weights = np.ascontiguousarray(probs, np.float32)
+    if weights.ndim != 1 or not (tokens := gumbel_top(weights, key, 1)[0]):
+        raise LeadoutError("cannot draw a token; pass one row of probabilities, not all zero")
+    return tokens[0]

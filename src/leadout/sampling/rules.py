@@ -1,0 +1,92 @@
+"""Acceptance rules. Each takes a step's drafts and returns those it accepts, then one more token.
+
+With γ drafts, `draft_probs` (q) has γ rows and `target_probs` (p) has γ + 1. Row i is the
+distribution of the token that follows the first i drafts.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from leadout.kernels import Floats, total
+from leadout.sampling.noise import Noise
+
+Rows = Sequence[Floats] | Floats
+Node = TypeVar("Node")
+
+
+class Rule(Protocol):
+    def __call__(
+        self, drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise, /
+    ) -> Iterable[int]: ...
+
+
+def coupled_walk(
+    root: Node,
+    child: Callable[[Node, int], Node | None],
+    target_probs: Callable[[Node], Floats],
+    noise: Noise,
+) -> Iterator[int]:
+    """Write the target's own choices, for as long as a tree of drafts has guessed them."""
+    node: Node | None = root
+    offset = 0
+    while node is not None:
+        token = noise.choose(target_probs(node), offset)
+        yield token
+        node, offset = child(node, token), offset + 1
+
+
+def coupled(
+    drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise
+) -> list[int]:
+    """Daliri et al. 2024: accept a draft if the target picks it. Drafts cannot change the text."""
+
+    def child(index: int, token: int) -> int | None:
+        return index + 1 if index < len(drafts) and drafts[index] == token else None
+
+    return list(coupled_walk(0, child, lambda index: target_probs[index], noise))
+
+
+def rejection(
+    drafts: Sequence[int],
+    draft_probs: Rows,
+    target_probs: Rows,
+    noise: Noise,
+    lenience: float = 1.0,
+) -> list[int]:
+    """Algorithm 1 of Leviathan et al. 2022, and Algorithm 2 of Chen et al. 2023.
+
+    A `lenience` (l) below 1 is lossy: a token may be drawn with probability up to p / l.
+    """
+    for index, token in enumerate(drafts):
+        p, q = target_probs[index], draft_probs[index]
+        if noise.uniform() * lenience * float(q[token]) >= float(p[token]):
+            residual = np.maximum(p - lenience * q, 0)
+            return [*drafts[:index], noise.draw(_unless_empty(residual, p))]
+    return [*drafts, noise.draw(target_probs[len(drafts)])]
+
+
+def block(drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise) -> list[int]:
+    """Block verification (Sun et al. 2024): the drafts are judged together, so that a likely token
+    can make up for an unlikely one before it. It accepts at least as many as `rejection`."""
+    accepted, following = 0, None
+    weight = 1.0  # the paper's p_i: the chance that the drafts so far are kept
+    for index in range(len(drafts) + 1):
+        p = target_probs[index]
+        if index < len(drafts):
+            q = draft_probs[index]
+            residual = np.maximum(weight * p - q, 0, dtype=np.float32)
+            mass = total(residual)
+            end_here = noise.uniform() * (mass + 1 - weight) < mass
+            weight = min(1.0, weight * float(p[drafts[index]]) / float(q[drafts[index]]))
+        else:
+            residual, end_here = p, noise.uniform() < weight
+        if end_here:
+            accepted, following = index, residual
+    return [*drafts[:accepted], noise.draw(target_probs[0] if following is None else following)]
+
+
+def _unless_empty(residual: Floats, fallback: Floats) -> Floats:
+    """Where p equals q, only rounding can reject a draft, and it leaves no residual."""
+    return residual if residual.any() else fallback

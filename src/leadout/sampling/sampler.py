@@ -1,0 +1,104 @@
+"""From logits to the distribution that a token is drawn from, for the target and drafts alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from leadout import kernels
+from leadout.errors import LeadoutError
+from leadout.kernels import Floats
+from leadout.sampling.token_rules import TokenRules
+from leadout.settings import Settings
+
+
+class NoTokenError(LeadoutError):
+    """No token can be drawn. For a draft that is no error: it just has no guess."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "no token can be chosen, as the logits are all masked or not finite; "
+            "check logit_bias, logits_processors, min_tokens and the model's weights"
+        )
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Every method is a pure function of the tokens so far, prompt included, and the logits."""
+
+    settings: Settings
+    rules: TokenRules
+    vocab_size: int
+    prompt_length: int
+    max_tokens: int
+
+    def distribution(self, tokens: Sequence[int], logits: Floats) -> Floats:
+        return self.truncated(self.adjusted(tokens, logits))
+
+    def truncated(self, logits: Floats) -> Floats:
+        """Temperature, top-k, top-p and min-p, in that order."""
+        cuts = self.settings
+        try:
+            return kernels.distribution(
+                logits, cuts.temperature, cuts.top_k, cuts.top_p, cuts.min_p
+            )
+        except ValueError:
+            raise NoTokenError from None
+
+    def adjusted(self, tokens: Sequence[int], logits: Floats) -> Floats:
+        """Bias, penalties, the model's own token rules and the user's processors, in that order."""
+        logits = logits.copy()
+        if bias := self.settings.logit_bias:
+            logits[list(bias)] += np.array(list(bias.values()), np.float32)
+        self._penalize(tokens, logits)
+        self._restrict(tokens, logits)
+        for processor in self.settings.logits_processors:
+            result = processor(list(tokens), logits)
+            if np.shape(result) != (self.vocab_size,):
+                raise LeadoutError(
+                    f"a logits processor must return {self.vocab_size} logits in one row, "
+                    f"not {type(result).__name__} of shape {np.shape(result)}"
+                )
+            logits = np.array(result, np.float32)
+        return logits
+
+    def _penalize(self, tokens: Sequence[int], logits: Floats) -> None:
+        settings = self.settings
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = list(set(tokens))
+            values = logits[seen]
+            logits[seen] = np.where(values < 0, values * penalty, values / penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            answer = np.array(tokens[self.prompt_length :], np.int64)
+            written, counts = np.unique(answer, return_counts=True)
+            taken = counts * settings.frequency_penalty + settings.presence_penalty
+            logits[written] -= taken.astype(np.float32)
+
+    def _restrict(self, tokens: Sequence[int], logits: Floats) -> None:
+        rules, written = self.rules, len(tokens) - self.prompt_length
+        masked = [
+            run[-1]
+            for run in rules.banned
+            if len(run) == 1 or tuple(tokens[1 - len(run) :]) == run[:-1]
+        ]
+        if written < self.settings.min_tokens:
+            masked += rules.end
+        # A forced opening token is not the first that the model chooses.
+        if written == (self.prompt_length in rules.forced):
+            masked += rules.suppressed_first
+        if masked:
+            logits[masked] = -math.inf
+        forced = [rules.forced[len(tokens)]] if len(tokens) in rules.forced else []
+        if rules.forced_last and written == self.max_tokens - 1:
+            forced = list(rules.forced_last)
+        if forced:
+            logits.fill(-math.inf)
+            logits[forced] = 0
+
+
+def log_probabilities(logits: Floats) -> Floats:
+    try:
+        return kernels.log_softmax(logits)
+    except ValueError:
+        raise NoTokenError from None
