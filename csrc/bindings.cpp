@@ -110,7 +110,7 @@ void bind_cpu(nb::module_& module) {
       .def(
           "read",
           [](Cpu& self, const Buffer& buffer, unsigned streams, int ahead) {
-            self.read(buffer, int(std::clamp(streams, 1u, 64u)), ahead);
+            self.read(buffer, int(std::min(streams, 64u)), ahead);
           },
           Unlocked())
       .def("move_slots", &move_slots, Unlocked());

@@ -111,8 +111,8 @@ void Program::run_products(Rows in, const std::vector<Product>& products) {
     share(blocks_in(in.width), floats_in(in),
           [&](int first, int last) { kernels_.quantize_rows(in, quantized_, first, last); });
   // Small tasks keep the threads level. Many rows want several panels to share their activations.
-  int together = in.count > 32 ? std::clamp(panels / (4 * cpu_->pool.size()), 1, 8)
-                               : int(std::max<size_t>(1, size_t{32768} * panels / bytes));
+  int together = in.count > kManyRows ? std::clamp(panels / (4 * cpu_->pool.size()), 1, 8)
+                                      : int(std::max<size_t>(1, size_t{32768} * panels / bytes));
   cpu_->pool.run((panels + together - 1) / together, [&](int task, int) {
     int first = task * together;
     for (const Product& product : products) {

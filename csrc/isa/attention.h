@@ -99,22 +99,21 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
            step / pages * cache.half_bytes();
   };
   constexpr int kAhead = 2;
-  for (int page = 0; page < pages; ++page)
-    multiply_float_panel<kFormat>(
-        {visit(page), size, queries.data, stride, scores.block(page, 0), visit(page + kAhead)},
-        count);
+  for (int page = 0; page < pages; ++page) {
+    Along prefetcher(visit(page + kAhead));
+    multiply_float_panel<kFormat>({visit(page), size, queries.data, stride, scores.block(page, 0)},
+                                  count, prefetcher);
+  }
   for (int query = 0; query < count; ++query)
     totals[query] =
         weigh(attention, head_of(query), places[row_of(query)], scores, query, by_position);
   for (int page = 0; page < pages; ++page) {
-    const uint8_t *values = visit(pages + page), *ahead = visit(pages + page + kAhead);
-    for (int block = 0; block < blocks; ++block) {
-      size_t offset = size_t(block) * layout_of(kFormat).block_bytes();
-      multiply_float_panel<kFormat>(
-          {values + offset, least(kBlock, slots - page * kBlock), scores.block(page, 0), stride,
-           mixed.block(block, 0), ahead + offset},
-          count);
-    }
+    Along prefetcher(visit(pages + page + kAhead));
+    for (int block = 0; block < blocks; ++block)
+      multiply_float_panel<kFormat>({visit(pages + page) + block * layout_of(kFormat).block_bytes(),
+                                     least(kBlock, slots - page * kBlock), scores.block(page, 0),
+                                     stride, mixed.block(block, 0)},
+                                    count, prefetcher);
   }
 
   for (int query = 0; query < count; ++query) {

@@ -2,6 +2,7 @@
 // order, so how rows and outputs are cut into tiles cannot change a bit.
 #pragma once
 
+#include "prefetch.h"
 #include "simd.h"
 
 namespace leadout {
@@ -12,8 +13,7 @@ struct FloatPanel {
   int inputs;
   const float* in;  // [block][row][kBlock]
   size_t in_block_stride;
-  float* sums;           // [row][kBlock], added to
-  const uint8_t* ahead;  // as many bytes again as `weights`, to prefetch meanwhile
+  float* sums;  // [row][kBlock], added to
 };
 
 // Outputs j and j + 16 of one input, a vector of each.
@@ -39,8 +39,9 @@ constexpr int pairs_for(int rows) {
   return pairs;
 }
 
-template <Format kFormat, int kRows>
-void float_tile(const FloatPanel& panel, int row, int j, const uint8_t* ahead, size_t ahead_step) {
+template <Format kFormat, int kRows, class Prefetcher>
+[[gnu::noinline]] void float_tile(const FloatPanel& panel, int row, int j, Prefetcher& shared,
+                                  int share) {
   constexpr int kPairs = pairs_for(kRows), kLine = layout_of(kFormat).bits * kBlock / 8;
   float* out = panel.sums + row * kBlock + j;
   Floats sums[kRows][2 * kPairs];
@@ -50,48 +51,60 @@ void float_tile(const FloatPanel& panel, int row, int j, const uint8_t* ahead, s
     sums[i % kRows][i / kRows] = load<Floats>(out + offset(i % kRows, i / kRows));
 
   const uint8_t* line = panel.weights;
-  const float* block = panel.in + row * kBlock;
-  for (int left = panel.inputs; left > 0; left -= kBlock, block += panel.in_block_stride) {
-    const float* end = block + least(left, kBlock);
-#pragma GCC unroll 2
-    for (const float* in = block; in < end; ++in, line += kLine, ahead += ahead_step) {
-      prefetch(ahead);
-      if (kLine > 64) prefetch(ahead + 64);
-      Floats weights[2 * kPairs];
+  auto add_input = [&](const float* in) __attribute__((always_inline)) {
+    Floats weights[2 * kPairs];
 #pragma GCC unroll 4
-      for (int p = 0; p < kPairs; ++p)
-        load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
+    for (int p = 0; p < kPairs; ++p)
+      load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
 #pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        Floats x = splat(in[r * kBlock]);
+    for (int r = 0; r < kRows; ++r) {
+      Floats x = splat(in[r * kBlock]);
 #pragma GCC unroll 8
-        for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
+      for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
+    }
+    line += kLine;
+  };
+  constexpr int kInputsPerSweep = kSweep / kLine;
+  Prefetcher prefetcher = shared;
+  const float* block = panel.in + row * kBlock;
+  for (int left = panel.inputs / kBlock; left > 0; --left, block += panel.in_block_stride) {
+#pragma GCC unroll 1
+    for (const float* in = block; in < block + kBlock; in += kInputsPerSweep) {
+      uintptr_t sweep = prefetcher.step(share);
+#pragma GCC unroll 2  // any further, and the compiler starts to shuffle the sums between registers
+      for (int k = 0; k < kInputsPerSweep; ++k) {
+        for (int i = 0; i < kLine / 64; ++i) Prefetcher::fetch(sweep, k * kLine / 64 + i);
+        add_input(in + k);
       }
     }
   }
+#pragma GCC unroll 1
+  for (int k = 0; k < panel.inputs % kBlock; ++k) add_input(block + k);
+  shared = prefetcher;
 #pragma GCC unroll 24
   for (int i = 0; i < kRows * 2 * kPairs; ++i)
     store(out + offset(i % kRows, i / kRows), sums[i % kRows][i / kRows]);
 }
 
 template <Format kFormat, int kRows = kTileRows, class... Arguments>
-LEADOUT_INLINE void float_tile_of(int rows, const Arguments&... arguments) {
+LEADOUT_INLINE void float_tile_of(int rows, Arguments&... arguments) {
   if (rows == kRows) return float_tile<kFormat, kRows>(arguments...);
   if constexpr (kRows > 1) float_tile_of<kFormat, kRows - 1>(rows, arguments...);
 }
 
-template <Format kFormat>
-void multiply_float_panel(const FloatPanel& panel, int rows) {
+template <Format kFormat, class Prefetcher>
+void multiply_float_panel(const FloatPanel& panel, int rows, Prefetcher& prefetcher) {
   int tiles = (rows + kTileRows - 1) / kTileRows;
-  int pairs = pairs_for((rows + tiles - 1) / tiles);
   // Every pass over the weights prefetches its share, so memory stays busy under the arithmetic.
-  int passes = tiles * kPanelPairs / pairs;
-  size_t ahead_step = (layout_of(kFormat).bits * kBlock / 8 + passes - 1) / passes;
-  const uint8_t* ahead = panel.ahead;
+  int passes = tiles * kPanelPairs / pairs_for(rows / tiles);
+  int bytes = kSweep;
   for (int row = 0; tiles > 0; --tiles) {
     int count = (rows - row + tiles - 1) / tiles;
-    for (int j = 0; j < 16; j += pairs_for(count) * kLanes, ahead += ahead_step * panel.inputs)
-      float_tile_of<kFormat>(count, panel, row, j, ahead, ahead_step);
+    for (int j = 0; j < 16; j += pairs_for(count) * kLanes) {
+      int share = passes > 0 ? bytes / passes-- : 0;
+      bytes -= share;
+      float_tile_of<kFormat>(count, panel, row, j, prefetcher, share);
+    }
     row += count;
   }
 }

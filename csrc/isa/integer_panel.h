@@ -1,6 +1,7 @@
 // Rows times one panel of integer weights. A block's sum is exact, and blocks are added in order.
 #pragma once
 
+#include "prefetch.h"
 #include "simd.h"
 
 namespace leadout {
@@ -42,19 +43,6 @@ struct IntegerBlock {
     }
   }
 
-  LEADOUT_INLINE Floats add_product(const QuantizedBlock& in, Floats sum) const {
-    constexpr int kBits = kLayout.bits;
-    if constexpr (kLayout.split_scales()) {
-      Ints first = dot<kBits, 4>(codes, in.codes, in.half_zero_terms[0]);
-      Ints last = dot<kBits, 4>(codes + 4, in.codes + 16, in.half_zero_terms[1]);
-      return fma(fma(to_floats(last), second, to_floats(first) * scale), splat(in.scale), sum);
-    } else {
-      int32_t zero_term = kLayout.zero ? in.zero_terms[least(kBits - 4, 3)] : 0;
-      sum = fma(to_floats(dot<kBits, 8>(codes, in.codes, zero_term)), scale * in.scale, sum);
-      return kLayout.has_minimum ? fma(second, splat(in.total), sum) : sum;
-    }
-  }
-
   LEADOUT_INLINE float weight(int input, int lane) const {
     int code = int(codes[input / 4][lane] >> (input % 4 * 8) & 0xff) - kLayout.zero;
     if (kLayout.split_scales()) return (input < 16 ? scale : second)[lane] * float(code);
@@ -62,33 +50,77 @@ struct IntegerBlock {
   }
 };
 
-// One run of blocks. `in` is [block][row], and `sums` is [row][kBlock], added to.
-template <Format kFormat>
-void multiply_integer_panel(const uint8_t* run, int blocks, const QuantizedBlock* in, int rows,
-                            float* sums, const uint8_t* ahead) {
+// Two vectors of outputs share their broadcasts, and several rows hide the latency of a dot
+// product, where the registers allow.
+constexpr int kIntegerVectors = kSums >= 24 ? 2 : 1, kIntegerRows = kSums >= 24 ? 4 : 1;
+
+template <Format kFormat, int kRows>
+LEADOUT_INLINE void integer_tile(const IntegerBlock<kFormat>* weights, const QuantizedBlock* in,
+                                 float* sums) {
   constexpr Layout kLayout = layout_of(kFormat);
-  constexpr int kVectors = kSums >= 24 ? 2 : 1;  // two share their broadcasts, if registers allow
-  constexpr int kPasses = kPanelVectors / kVectors;
-  constexpr int kLines = (int(kLayout.run_bytes()) / 64 + kRun * kPasses - 1) / (kRun * kPasses);
+  constexpr int kParts = kLayout.split_scales() ? 2 : 1, kCells = kRows * kIntegerVectors;
+#pragma GCC unroll 2
+  for (int part = 0; part < kParts; ++part) {
+    Dot<kLayout.bits> dots[kCells];
+#pragma GCC unroll 8
+    for (int cell = 0; cell < kCells; ++cell) {
+      const QuantizedBlock& row = in[cell / kIntegerVectors];
+      dots[cell].start(kParts == 2    ? row.half_zero_terms[part]
+                       : kLayout.zero ? row.zero_terms[least(kLayout.bits - 4, 3)]
+                                      : 0);
+    }
+#pragma GCC unroll 8
+    for (int step = 0; step < 8 / kParts; ++step) {
+      int group = 4 * part + step;
+#pragma GCC unroll 8
+      for (int cell = 0; cell < kCells; ++cell)
+        dots[cell].add(group, weights[cell % kIntegerVectors].codes[group],
+                       Ints{} + load<int32_t>(in[cell / kIntegerVectors].codes + 4 * group));
+    }
+    Floats updated[kCells];
+    auto at = [&](int cell) {
+      return sums + cell / kIntegerVectors * kBlock + cell % kIntegerVectors * kLanes;
+    };
+#pragma GCC unroll 8
+    for (int cell = 0; cell < kCells; ++cell) {
+      const QuantizedBlock& row = in[cell / kIntegerVectors];
+      const IntegerBlock<kFormat>& block = weights[cell % kIntegerVectors];
+      Floats scale = (part ? block.second : block.scale) * row.scale;
+      updated[cell] = fma(to_floats(dots[cell].sum), scale, load<Floats>(at(cell)));
+      if (kLayout.has_minimum) updated[cell] = fma(block.second, splat(row.total), updated[cell]);
+    }
+#pragma GCC unroll 8
+    for (int cell = 0; cell < kCells; ++cell) store(at(cell), updated[cell]);
+  }
+}
+
+// One run of blocks. `in` is [block][row], and `sums` is [row][kBlock], added to.
+template <Format kFormat, class Prefetcher>
+[[gnu::noinline]] void multiply_integer_panel(const uint8_t* run, int blocks,
+                                              const QuantizedBlock* in, int rows, float* sums,
+                                              Prefetcher& shared) {
+  constexpr Layout kLayout = layout_of(kFormat);
   const uint8_t* block = run + kLayout.header_bytes();
+  Prefetcher prefetcher = shared;
+  fetch_next(prefetcher, kLayout.header_bytes());
   for (; blocks > 0; --blocks, block += kLayout.block_bytes(), in += rows) {
-    for (int j = 0; j < kBlock; j += kVectors * kLanes) {
-#pragma GCC unroll 32
-      for (int line = 0; line < kLines; ++line, ahead += 64) prefetch(ahead);
-      IntegerBlock<kFormat> weights[kVectors];
+    fetch_next(prefetcher, kLayout.block_bytes());
+    for (int j = 0; j < kBlock; j += kIntegerVectors * kLanes) {
+      IntegerBlock<kFormat> weights[kIntegerVectors];
 #pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v) weights[v].unpack(run, block, j + v * kLanes);
-      for (int row = 0; row < rows; ++row) {
-        float* out = sums + row * kBlock + j;
-        Floats updated[kVectors];
-#pragma GCC unroll 2
-        for (int v = 0; v < kVectors; ++v)
-          updated[v] = weights[v].add_product(in[row], load<Floats>(out + v * kLanes));
-#pragma GCC unroll 2
-        for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, updated[v]);
+      for (int v = 0; v < kIntegerVectors; ++v) weights[v].unpack(run, block, j + v * kLanes);
+      int row = 0;
+      if constexpr (kIntegerRows == 4) {
+        for (; row + 4 <= rows; row += 4)
+          integer_tile<kFormat, 4>(weights, in + row, sums + row * kBlock + j);
+        if (rows & 2)
+          integer_tile<kFormat, 2>(weights, in + row, sums + row * kBlock + j), row += 2;
       }
+      for (; row < rows; ++row)
+        integer_tile<kFormat, 1>(weights, in + row, sums + row * kBlock + j);
     }
   }
+  shared = prefetcher;
 }
 
 }  // namespace

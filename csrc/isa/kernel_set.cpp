@@ -10,13 +10,22 @@
 namespace leadout {
 namespace {
 
+// No streams means the way that the matrix products read.
 uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, int ahead) {
-  size_t length = bytes / streams / 64 * 64;
   Words seen{};
+  if (streams == 0) {
+    Across prefetcher(data);
+    for (size_t offset = 0; offset + kSweep <= bytes; offset += kSweep) {
+      fetch_next(prefetcher, kSweep);
+      for (int line = 0; line < kSweep; line += 64) seen ^= load<Words>(data + offset + line);
+    }
+    return seen[0];
+  }
+  size_t length = bytes / streams / 64 * 64;
   for (size_t offset = 0; offset < length; offset += 64) {
     for (int stream = 0; stream < streams; ++stream) {
       const uint8_t* line = data + stream * length + offset;
-      if (ahead) prefetch(line + ahead);
+      if (ahead) __builtin_prefetch(line + ahead);
       seen ^= load<Words>(line);
     }
   }

@@ -1,6 +1,7 @@
 // Matrix products, cut into pieces that stay in cache.
 #pragma once
 
+#include "../kernel_set.h"
 #include "float_panel.h"
 #include "integer_panel.h"
 
@@ -18,30 +19,35 @@ void multiply_as(const Weights& weights, Rows in, const QuantizedBlock* quantize
                  int first, int last) {
   constexpr Layout kLayout = layout_of(kFormat);
   int blocks = blocks_in(weights.inputs);
-  // A few rows are bound by memory and read the weights straight through. Many rows are bound by
-  // arithmetic, and reuse each run of activations for all the panels while it is in cache.
-  int together = in.count > 32 ? last - first : 1;
-  for (int group = first; group < last; group += together) {
-    for (int block = 0; block < blocks; block += kRun) {
-      int count = least(kRun, blocks - block);
-      for (int panel = group; panel < group + together; ++panel) {
-        auto run_at = [&](int index, int start) {
-          return weights.data + index * weights.panel_bytes + start / kRun * kLayout.run_bytes();
-        };
-        const uint8_t* run = run_at(panel, block);
-        const uint8_t* ahead = together == 1                  ? run + kLayout.run_bytes()
-                               : panel + 1 < group + together ? run_at(panel + 1, block)
-                               : block + kRun < blocks        ? run_at(group, block + kRun)
-                                                              : run_at(last, 0);
-        if constexpr (kLayout.integer()) {
-          multiply_integer_panel<kFormat>(run, count, quantized + size_t(block) * in.count,
-                                          in.count, out.block(panel, 0), ahead);
-        } else {
-          multiply_float_panel<kFormat>({run, count * kBlock, in.block(block, 0),
-                                         size_t(in.count) * kBlock, out.block(panel, 0), ahead},
-                                        in.count);
-        }
-      }
+  auto run_at = [&](int panel, int block) {
+    return weights.data + panel * weights.panel_bytes + block / kRun * kLayout.run_bytes();
+  };
+  auto multiply_run = [&](int panel, int block, auto& prefetcher) {
+    int count = least(kRun, blocks - block);
+    if constexpr (kLayout.integer()) {
+      multiply_integer_panel<kFormat>(run_at(panel, block), count,
+                                      quantized + size_t(block) * in.count, in.count,
+                                      out.block(panel, 0), prefetcher);
+    } else {
+      multiply_float_panel<kFormat>({run_at(panel, block), count * kBlock, in.block(block, 0),
+                                     size_t(in.count) * kBlock, out.block(panel, 0)},
+                                    in.count, prefetcher);
+    }
+  };
+  auto straight_through = [&](auto prefetcher) {
+    for (int panel = first; panel < last; ++panel)
+      for (int block = 0; block < blocks; block += kRun) multiply_run(panel, block, prefetcher);
+  };
+  if (in.count <= (kLayout.integer() ? 24 : kTileRows))
+    return straight_through(Across(run_at(first, 0)));
+  if (in.count <= kManyRows) return straight_through(Along(run_at(first, kRun)));
+  // Each run of activations serves all the panels while it is in cache.
+  for (int block = 0; block < blocks; block += kRun) {
+    for (int panel = first; panel < last; ++panel) {
+      Along prefetcher(panel + 1 < last        ? run_at(panel + 1, block)
+                       : block + kRun < blocks ? run_at(first, block + kRun)
+                                               : run_at(last, 0));
+      multiply_run(panel, block, prefetcher);
     }
   }
 }

@@ -95,45 +95,43 @@ LEADOUT_INLINE Floats load_bytes(const void* from) {
 #endif
 }
 
-// Exactly sum((code - zero) * activation) over kGroups groups, each four bytes to a lane.
-// `zero_term` is -zero * sum(activations).
-template <int kBits, int kGroups>
-LEADOUT_INLINE Ints dot(const Words* codes, const int8_t* activations, int32_t zero_term) {
-  Ints sum = Ints{} + zero_term;
+// Exactly sum((code - zero) * activation) over four or eight groups, each four bytes to a lane.
+template <int kBits>
+struct Dot {
+  Ints sum;
 #if defined(LEADOUT_AVX2)
-  // maddubs sums pairs into 16 bits and saturates. Eight-bit codes go in as magnitudes, and
-  // narrower ones are widened before 16 bits could overflow.
-  constexpr int kSafe = least(kGroups, kBits == 8 ? 1 : 128 >> kBits);
-  if (kBits == 8) sum = Ints{};
-  __m256i pairs{};
-#elif defined(LEADOUT_NEON)
-  if (kBits == 8) sum = Ints{};  // sdot is signed, so the zero comes off the codes instead
+  __m256i pairs;
 #endif
-#pragma GCC unroll 8
-  for (int group = 0; group < kGroups; ++group) {
-    Ints four = Ints{} + load<int32_t>(activations + 4 * group);
+
+  // `zero_term` is -zero * sum(activations).
+  LEADOUT_INLINE void start(int32_t zero_term) {
+#if defined(LEADOUT_AVX2) || defined(LEADOUT_NEON)
+    if (kBits == 8) zero_term = 0;  // there the zero comes off the codes instead
+#endif
+    sum = Ints{} + zero_term;
+  }
+
+  LEADOUT_INLINE void add([[maybe_unused]] int group, Words codes, Ints four) {
 #if defined(LEADOUT_AVX512)
-    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[group]), __m512i(four)));
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(four)));
 #elif defined(LEADOUT_AVX2)
-    __m256i centred = __m256i(codes[group] ^ 0x80808080u);
+    // maddubs sums pairs into 16 bits and saturates. Eight-bit codes go in as magnitudes, and
+    // narrower ones are widened before 16 bits could overflow.
+    constexpr int kSafe = kBits == 8 ? 1 : 128 >> kBits;
+    __m256i centred = __m256i(codes ^ 0x80808080u);
     __m256i products = kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(centred),
                                                          _mm256_sign_epi8(__m256i(four), centred))
-                                  : _mm256_maddubs_epi16(__m256i(codes[group]), __m256i(four));
+                                  : _mm256_maddubs_epi16(__m256i(codes), __m256i(four));
     pairs = group % kSafe == 0 ? products : _mm256_add_epi16(pairs, products);
     if (group % kSafe == kSafe - 1) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #elif defined(LEADOUT_NEON)
-    Words centred = kBits == 8 ? codes[group] ^ 0x80808080u : codes[group];
-    sum = vdotq_s32(sum, int8x16_t(centred), int8x16_t(four));
+    sum = vdotq_s32(sum, int8x16_t(kBits == 8 ? codes ^ 0x80808080u : codes), int8x16_t(four));
 #else
     for (int shift = 0; shift < 32; shift += 8)
-      sum += Ints(codes[group] >> shift & 0xff) * (four << (24 - shift) >> 24);
+      sum += Ints(codes >> shift & 0xff) * (four << (24 - shift) >> 24);
 #endif
   }
-  return sum;
-}
-
-// Into the second-level cache: the first is too small to run far enough ahead of memory.
-LEADOUT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+};
 
 }  // namespace
 }  // namespace leadout
