@@ -41,7 +41,7 @@ constexpr int pairs_for(int rows) {
 
 template <Format kFormat, int kRows, class Prefetcher>
 [[gnu::noinline]] void float_tile(const FloatPanel& panel, int row, int j, Prefetcher& shared,
-                                  int share) {
+                                  int pace) {
   constexpr int kPairs = pairs_for(kRows), kLine = layout_of(kFormat).bits * kBlock / 8;
   float* out = panel.sums + row * kBlock + j;
   Floats sums[kRows][2 * kPairs];
@@ -50,36 +50,28 @@ template <Format kFormat, int kRows, class Prefetcher>
   for (int i = 0; i < kRows * 2 * kPairs; ++i)
     sums[i % kRows][i / kRows] = load<Floats>(out + offset(i % kRows, i / kRows));
 
-  const uint8_t* line = panel.weights;
-  auto add_input = [&](const float* in) __attribute__((always_inline)) {
-    Floats weights[2 * kPairs];
-#pragma GCC unroll 4
-    for (int p = 0; p < kPairs; ++p)
-      load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      Floats x = splat(in[r * kBlock]);
-#pragma GCC unroll 8
-      for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
-    }
-    line += kLine;
-  };
-  constexpr int kInputsPerSweep = kSweep / kLine;
   Prefetcher prefetcher = shared;
+  const uint8_t* line = panel.weights;
   const float* block = panel.in + row * kBlock;
-  for (int left = panel.inputs / kBlock; left > 0; --left, block += panel.in_block_stride) {
-#pragma GCC unroll 1
-    for (const float* in = block; in < block + kBlock; in += kInputsPerSweep) {
-      uintptr_t sweep = prefetcher.step(share);
-#pragma GCC unroll 2  // any further, and the compiler starts to shuffle the sums between registers
-      for (int k = 0; k < kInputsPerSweep; ++k) {
-        for (int i = 0; i < kLine / 64; ++i) Prefetcher::fetch(sweep, k * kLine / 64 + i);
-        add_input(in + k);
+  for (int left = panel.inputs; left > 0; left -= kBlock, block += panel.in_block_stride) {
+    auto ahead = prefetcher.lines(kBlock * kLine, pace);
+    prefetcher.position += pace * (kBlock * kLine / 64);
+    const float* end = block + least(left, kBlock);
+#pragma GCC unroll 2
+    for (const float* in = block; in < end; ++in, line += kLine) {
+      for (int i = 0; i < kLine; i += 64) ahead.fetch();
+      Floats weights[2 * kPairs];
+#pragma GCC unroll 4
+      for (int p = 0; p < kPairs; ++p)
+        load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        Floats x = splat(in[r * kBlock]);
+#pragma GCC unroll 8
+        for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
       }
     }
   }
-#pragma GCC unroll 1
-  for (int k = 0; k < panel.inputs % kBlock; ++k) add_input(block + k);
   shared = prefetcher;
 #pragma GCC unroll 24
   for (int i = 0; i < kRows * 2 * kPairs; ++i)
@@ -97,13 +89,13 @@ void multiply_float_panel(const FloatPanel& panel, int rows, Prefetcher& prefetc
   int tiles = (rows + kTileRows - 1) / kTileRows;
   // Every pass over the weights prefetches its share, so memory stays busy under the arithmetic.
   int passes = tiles * kPanelPairs / pairs_for(rows / tiles);
-  int bytes = kSweep;
+  int bytes = 64;
   for (int row = 0; tiles > 0; --tiles) {
     int count = (rows - row + tiles - 1) / tiles;
     for (int j = 0; j < 16; j += pairs_for(count) * kLanes) {
-      int share = passes > 0 ? bytes / passes-- : 0;
-      bytes -= share;
-      float_tile_of<kFormat>(count, panel, row, j, prefetcher, share);
+      int pace = passes > 0 ? bytes / passes-- : 0;
+      bytes -= pace;
+      float_tile_of<kFormat>(count, panel, row, j, prefetcher, pace);
     }
     row += count;
   }

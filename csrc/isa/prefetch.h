@@ -6,26 +6,27 @@
 namespace leadout {
 namespace {
 
-// Lines are fetched in sweeps of eight.
-constexpr int kSweepLines = 8, kSweep = kSweepLines * 64;
+// A prefetcher's `position` moves with the reader. `lines` gives a cursor over what lies there,
+// in a piece whose size is a power of two, for a reader that gets `pace` bytes on per line.
 
 // For work that is bound by memory. A core's own prefetcher follows each 4 KB page by itself, and
-// one page at a time leaves a quarter of the bandwidth unused. So a window of pages is fetched
-// across, a line of each in turn, one window ahead of the reader.
+// one page at a time leaves a quarter of the bandwidth unused. So a window of eight pages is
+// fetched across, a line of each in turn, one window ahead of the reader.
 struct Across {
-  static constexpr uintptr_t kPage = 4096, kWindow = kSweepLines * kPage;
+  static constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage;
   uintptr_t position;
 
-  LEADOUT_INLINE explicit Across(const void* reader) : position(uintptr_t(reader) + kWindow) {}
+  struct Cursor {
+    uintptr_t window, offset;
+    LEADOUT_INLINE void fetch() {
+      __builtin_prefetch(reinterpret_cast<const void*>(window + (offset & (kWindow - 64))));
+      offset += kPage + 8;  // to the next page, and after eight of them to the next line
+    }
+  };
 
-  // Moves on by `bytes`, and returns the sweep that it was in.
-  LEADOUT_INLINE uintptr_t step(int bytes) {
-    uintptr_t at = position;
-    position += bytes;
-    return at / kWindow * kWindow + at % kWindow / kSweep * 64;
-  }
-  LEADOUT_INLINE static void fetch(uintptr_t sweep, int line) {
-    __builtin_prefetch(reinterpret_cast<const void*>(sweep + line * kPage));
+  LEADOUT_INLINE explicit Across(const void* reader) : position(uintptr_t(reader) + kWindow) {}
+  LEADOUT_INLINE Cursor lines(uintptr_t piece, int) const {
+    return {position / kWindow * kWindow, position % kWindow / piece * piece / 8};
   }
 };
 
@@ -33,22 +34,28 @@ struct Across {
 struct Along {
   uintptr_t position;
 
-  LEADOUT_INLINE explicit Along(const void* start) : position(uintptr_t(start)) {}
+  struct Cursor {
+    uintptr_t address, pace;
+    LEADOUT_INLINE void fetch() {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+      address += pace;
+    }
+  };
 
-  LEADOUT_INLINE uintptr_t step(int bytes) { return (position += bytes) - bytes; }
-  LEADOUT_INLINE static void fetch(uintptr_t sweep, int line) {
-    __builtin_prefetch(reinterpret_cast<const void*>(sweep + line * 64), 0, 2);
-  }
+  LEADOUT_INLINE explicit Along(const void* start) : position(uintptr_t(start)) {}
+  LEADOUT_INLINE Cursor lines(uintptr_t, int pace) const { return {position, uintptr_t(pace)}; }
 };
 
-// Moves on by `bytes`, fetching a sweep for each that it leaves.
+constexpr int kSweep = 8 * 64;
+
+// Moves on by `bytes`, fetching eight lines for each eight that it leaves.
 template <class Prefetcher>
 LEADOUT_INLINE void fetch_next(Prefetcher& prefetcher, int bytes) {
   for (int left = int(prefetcher.position % kSweep) + bytes; left >= kSweep; left -= kSweep) {
-    uintptr_t sweep = prefetcher.step(kSweep);
+    auto cursor = prefetcher.lines(kSweep, 64);
 #pragma GCC unroll 8
-    for (int line = 0; line < kSweepLines; ++line) Prefetcher::fetch(sweep, line);
-    bytes -= kSweep;
+    for (int line = 0; line < 8; ++line) cursor.fetch();
+    prefetcher.position += kSweep, bytes -= kSweep;
   }
   prefetcher.position += bytes;
 }

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from leadout.errors import LeadoutError
 
@@ -225,7 +225,7 @@ def _whole(settings: object, name: str, low: int, high: int, optional: bool = Fa
 def _number(settings: object, name: str, low: float, high: float, above: bool = False) -> None:
     value: Any = getattr(settings, name)
     is_number = not isinstance(value, bool) and isinstance(value, Real)
-    if not is_number or not low <= value <= high or (above and value == low):
+    if not is_number or not low <= cast(float, value) <= high or (above and value == low):
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         _refuse(settings, name, f"a number {bounds}")
     object.__setattr__(settings, name, float(value))
