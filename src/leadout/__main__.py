@@ -1,0 +1,7 @@
+"""`python -m leadout`."""
+
+import sys
+
+from leadout.cli import main
+
+sys.exit(main())

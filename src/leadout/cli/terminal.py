@@ -1,0 +1,65 @@
+"""Showing text that nobody has vetted: a model's, a file's, an argument's."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.text import Text
+
+# Strings are never markup here. Pass a rich Text for style.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+# C0 and C1 controls but tab and newline, the marks that reorder text, and undecodable bytes.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with whatever could drive a terminal spelled out, as in \\x1b."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def write(text: str) -> None:
+    """Put text on stdout at once: verbatim in a pipe or a file, and harmless on a terminal."""
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def note(message: str, style: str = "dim") -> None:
+    """One line on stderr. Losing it is no reason to lose the answer."""
+    if sys.stderr is not None:
+        with suppress(OSError):
+            console.print(Text(printable(re.sub(r"\s*\n\s*", " ", message)), style))
+
+
+def complain(message: str) -> None:
+    note(f"leadout: {message}", "red")
+
+
+def tolerate_any_text() -> None:
+    """A terminal escapes what its encoding lacks. A pipe or a file gets UTF-8 in any locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+
+
+@contextmanager
+def notes_on_stderr() -> Iterator[None]:
+    """Show what the library logs."""
+    log, handler = logging.getLogger("leadout"), _NoteHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
