@@ -4,12 +4,14 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from leadout.api.families import sibling_for
 from leadout.api.memory import require_memory
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.drafters.lookup import LookupDrafter
 from leadout.drafters.model import ModelDrafter
+from leadout.drafters.ngram import is_table, load_table
 from leadout.drafters.protocol import Drafter
 from leadout.errors import LeadoutError
 from leadout.kernels import Cpu
@@ -52,12 +54,16 @@ class DraftLoader:
         if not isinstance(draft, str | os.PathLike):
             raise LeadoutError(
                 f"draft cannot be a {type(draft).__name__}; pass auto, lookup, None, a model's id "
-                "or path, or an object with a propose() method"
+                "or path, an n-gram table's path, or an object with a propose() method"
             )
         if draft == "auto":
             return self._automatic()
         if draft == "lookup":
             return Drafts([LookupDrafter()], "lookup")
+        path = Path(os.path.expanduser(draft))  # noqa: PTH111 - Path's raises for an unknown user
+        if is_table(path):
+            table = load_table(path, self.tokenizer)
+            return Drafts([table], f"{os.fspath(draft)} ({table.order}-gram table)", table.nbytes)
         return self._model(open_checkpoint(draft))
 
     def _automatic(self) -> Drafts:

@@ -1,0 +1,1 @@
+"""Makes drafters from a user's own text."""
