@@ -1,7 +1,7 @@
 """Tiny random models, saved as Hugging Face folders with a tokenizer (vocab 300, eos 2).
 
 Their output is varied, depends on the context and rarely ends. With the same `seed`,
-`noise=0.1` gives a draft whose greedy token agrees about two times in three.
+`noise=0.05` (0.12 for GPT-2) gives a draft whose greedy token agrees about two times in three.
 Keyword arguments override the config.
 """
 
