@@ -12,7 +12,7 @@ from leadout.errors import LeadoutError
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error."""
     with _reporting(path):
         if _is_stream(path):
@@ -26,7 +26,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
                     temporary.chmod(stat.S_IMODE(target.stat().st_mode))
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             temporary.replace(target)
 
 

@@ -6,14 +6,18 @@ import numpy as np
 
 MAX_ROWS = 64
 KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, MAX_ROWS])
-# How far each count of rows reaches into each stretch between knots, after a 1 for the level.
-BASIS = np.array([[1, *np.clip(n - KNOTS[:-1], 0, np.diff(KNOTS))] for n in range(MAX_ROWS + 1)])
+# For each count of rows: a 1 for the level, then log(rows) split over the stretches between knots.
+BASIS = np.array(
+    [[1, *np.log(np.clip(n, KNOTS[:-1], KNOTS[1:]) / KNOTS[:-1])] for n in range(MAX_ROWS + 1)]
+)
+# A slope is 0 where rows are free, and 1 where they cost in proportion. Start hopeful.
+FIRST_SLOPES = (0.02, 0.04, 0.15, 0.35, 0.55, 0.7, 0.8, 0.9)
+SLOPE_DOUBT = 0.25
+LEAST_SLOPE = 0.01
 
 NOISE = 0.06  # of one timing
-LEVEL_DRIFT = 0.02  # per pass, as the context grows and neighbours come and go
-SLOPE_DRIFT = 0.0005
-FIRST_SLOPE = 0.015  # hopeful, so that more rows get tried
-LEAST_SLOPE = 0.002
+LEVEL_DRIFT = 0.015  # per pass, as the context grows and neighbours come and go
+SLOPE_DRIFT = 0.005
 
 
 class RowCosts:
@@ -22,12 +26,12 @@ class RowCosts:
 
     def __init__(self) -> None:
         self.known = False
-        self._state = np.array([0.0] + [FIRST_SLOPE] * (len(KNOTS) - 1))
+        self._state = np.array([0.0, *FIRST_SLOPES])
         # Neighbouring slopes are alike: a machine that pays for row 3 will pay for row 5.
-        index, spread = np.arange(len(KNOTS) - 1), 0.08 / np.sqrt(KNOTS[:-1])
+        index = np.arange(len(FIRST_SLOPES))
         self._covariance = np.zeros((len(KNOTS), len(KNOTS)))
         self._covariance[0, 0] = 1.0
-        self._covariance[1:, 1:] = np.outer(spread, spread) * 0.6 ** abs(index[:, None] - index)
+        self._covariance[1:, 1:] = SLOPE_DOUBT**2 * 0.6 ** abs(index[:, None] - index)
         self._drift = np.diag([LEVEL_DRIFT**2] + [SLOPE_DRIFT**2] * (len(KNOTS) - 1))
         self._seconds = [0.0] * (MAX_ROWS + 1)
 

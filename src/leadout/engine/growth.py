@@ -48,6 +48,8 @@ def planned_chain(
     """A chain for the rules that take no trees. Whether a draft is verified is settled before it
     is drawn: dropping a drawn one for looking unsure would bias the text."""
     chain = [root]
+    if planner.explore(depth, depth) == 0:
+        return chain
     for drafter in drafters:
         record = planner.drafters[drafter]
         while len(chain) <= depth and not _ends(tip := chain[-1], root, end):
@@ -93,8 +95,8 @@ def planned_tree(root: Node, planner: Planner, depth: int, end: frozenset[int]) 
                 places.sort(key=lambda node: len(node.path))
                 yield Ask(drafter, places, min(depth - len(places[-1].path), LOOKAHEAD), BRANCHES)
                 ranked, asking = _weigh(root, planner), True
-    count = planner.drafts_to_verify([node.reach for node in ranked[1:]], final=True)
-    chosen = set(ranked[: count + 1])
+    count = planner.drafts_to_verify([node.reach for node in ranked[1:]])
+    chosen = set(ranked[: planner.explore(count, len(ranked) - 1) + 1])
     return [node for node in root.walk() if node in chosen]
 
 

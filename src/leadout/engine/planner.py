@@ -14,6 +14,7 @@ MEMORY = 0.06  # the weight of the newest step in a running average
 FREE = 0.01  # of a pass: a drafter this cheap is asked without further thought
 FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another chance
 ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
+THIN_GAIN = 1.5  # under this speed-up, a plain step now and then loses little
 PROMPT = 1000  # stands for the length of a prompt
 MAX_QUERIES = 8  # of one request, to one drafter at a time
 
@@ -37,15 +38,14 @@ class DrafterRecord:
         return self.idle >= self.patience
 
     def asked(self) -> None:
-        if self.due:
-            self.patience = min(2 * self.patience, LAST_PROBE)
+        self.patience = min(2 * self.patience, LAST_PROBE) if self.due else FIRST_PROBE
         self.idle = self.behind = 0
 
     def judged(self, hit: bool) -> None:
         was_probe = self.patience > FIRST_PROBE
-        self.hit_rate += (0.2 if was_probe else MEMORY) * (hit - self.hit_rate)
-        if hit:
-            self.patience = FIRST_PROBE
+        if hit and self.hit_rate < 0.5:  # a surprise: look again soon
+            self.patience = max(self.patience // 8, FIRST_PROBE)
+        self.hit_rate += (0.25 if was_probe else MEMORY) * (hit - self.hit_rate)
 
 
 class Planner:
@@ -96,7 +96,7 @@ class Planner:
         """In tokens, of verifying `more` drafts beyond the first `drafts`."""
         return self.rate * (self._pass(drafts + more) - self._pass(drafts))
 
-    def drafts_to_verify(self, reaches: Sequence[float], final: bool = False) -> int:
+    def drafts_to_verify(self, reaches: Sequence[float]) -> int:
         """How many of these drafts, likeliest first, give the most for their rows."""
         best, best_profit, tokens = 0, 0.0, 0.0
         rate, bare = self.rate, self._pass(0)
@@ -104,9 +104,16 @@ class Planner:
             tokens += reach
             if (profit := tokens - rate * (self._pass(count) - bare)) > best_profit:
                 best, best_profit = count, profit
-        if final and self._steps % ROW_PROBE == 0:
-            return min(len(reaches), best + 2 + best // 4)
         return best
+
+    def explore(self, drafts: int, available: int) -> int:
+        """Now and then, verify more or fewer drafts than seem best. Timings at one count of rows
+        cannot tell a steep curve from a slow machine."""
+        if self._steps % ROW_PROBE == 0:
+            return min(available, drafts + 2 + drafts // 4)
+        if self._steps % (ROW_PROBE // 4) == 3 and self._tokens < THIN_GAIN * self._time:
+            return 0
+        return drafts
 
     def queries_to_ask(self, drafter: int, openings: Sequence[float], row_price: float) -> int:
         """How many places to ask about. `openings`, largest first, are the chances of getting to

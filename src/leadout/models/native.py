@@ -54,6 +54,7 @@ class NativeModel:
         decoder, encoder = Graph(cpu, self._shape), Graph(cpu, self._shape)
         self._decoder = decoder.finish(plan.record(loaded, decoder, encoder))
         self._encoder = encoder.finish(None) if plan.has_encoder else None
+        loaded.finish()
 
         sizes = loaded.bytes_by_format
         self.weight_format = max(sizes, key=sizes.__getitem__)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from leadout.checkpoints import Checkpoint, StoredTensor
 from leadout.errors import LeadoutError
 from leadout.kernels import Arena, Cpu, Format, Linear, Matrix, Norm
+from leadout.models.packed_store import PackedStore, store_path
 
 # For layers, and for the tables of tokens, which are small and hurt most when coarse.
 QUANTIZED = MappingProxyType(
@@ -31,6 +32,8 @@ class Weights:
         """With `keep_quantized`, tensors that are quantized already are exempt from `weights`."""
         self._checkpoint, self._cpu, self._arena = checkpoint, cpu, Arena()
         self._weights, self._keep_quantized = weights, keep_quantized
+        path = store_path(checkpoint, weights)
+        self._store = PackedStore(path, checkpoint.fingerprint) if path else None
         self.bytes_by_format: dict[str, int] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -48,27 +51,48 @@ class Weights:
         return Norm(self.vector(f"{name}.weight", size), epsilon, bias, centered)
 
     def table(self, name: str, rows: int, width: int) -> Matrix:
-        tensor = self._checkpoint.tensor(f"{name}.weight", (rows, width))
-        return self._pack(tensor, tensor.data, width, is_table=True)
+        return self._matrix(f"{name}.weight", (rows, width), is_table=True)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        tensor = self._checkpoint.tensor(f"{name}.weight", (outputs, inputs))
-        matrix = self._pack(tensor, tensor.data, inputs)
+        matrix = self._matrix(f"{name}.weight", (outputs, inputs))
         return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else ())
 
     def transposed(self, name: str, outputs: int, inputs: int, parts: int = 1) -> list[Linear]:
         """Layers with biases, stored side by side as [inputs, parts * outputs]."""
-        tensor = self._checkpoint.tensor(f"{name}.weight", (inputs, parts * outputs))
-        rows = np.ascontiguousarray(tensor.data.view(f"u{FLOAT_BYTES[tensor.type]}").T)
         biases = self.array(f"{name}.bias", parts * outputs).reshape(parts, outputs)
+        shape = inputs, parts * outputs
         return [
-            Linear(self._pack(tensor, part.view(np.uint8), inputs), bias.tolist())
-            for part, bias in zip(np.split(rows, parts), biases, strict=True)
+            Linear(
+                self._matrix(f"{name}.weight", shape, range(start, start + outputs)), bias.tolist()
+            )
+            for start, bias in zip(range(0, shape[1], outputs), biases, strict=True)
         ]
 
-    def _pack(
-        self, tensor: StoredTensor, rows: NDArray[np.uint8], inputs: int, is_table: bool = False
+    def finish(self) -> None:
+        if self._store:
+            self._store.save()
+
+    def _matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        columns: range | None = None,
+        is_table: bool = False,
     ) -> Matrix:
+        """The tensor's rows as outputs, or else these columns."""
+        key, sides = f"{name} {shape} {columns}", (len(columns), shape[0]) if columns else shape
+        restored = self._store.restore(key, self._arena, *sides) if self._store else None
+        held, matrix = restored or self._pack(
+            self._checkpoint.tensor(name, shape), columns, is_table
+        )
+        if self._store:
+            self._store.add(key, held, matrix)
+        self.bytes_by_format[held.name] = self.bytes_by_format.get(held.name, 0) + matrix.nbytes
+        return matrix
+
+    def _pack(
+        self, tensor: StoredTensor, columns: range | None, is_table: bool
+    ) -> tuple[Format, Matrix]:
         held = stored = Format[tensor.type]
         if self._weights and tensor.type in FLOAT_BYTES:
             held = QUANTIZED[self._weights][is_table]
@@ -77,11 +101,16 @@ class Weights:
                 f"{tensor.file} is quantized already ({tensor.type}), and quantizing twice loses "
                 f"accuracy; leave out weights={self._weights}"
             )
+        else:
+            self._store = None  # what is only copied loads as fast from its own file
+        rows, inputs = tensor.data, tensor.shape[1]
+        if columns:
+            values = rows.view(f"u{FLOAT_BYTES[tensor.type]}")[:, columns.start : columns.stop]
+            rows, inputs = np.ascontiguousarray(values.T).view(np.uint8), tensor.shape[0]
         matrix = Matrix(self._arena, held, len(rows), inputs)
         if not matrix.pack(self._cpu, stored, rows):
             raise LeadoutError(
                 f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
                 "download or convert the model again"
             )
-        self.bytes_by_format[held.name] = self.bytes_by_format.get(held.name, 0) + matrix.nbytes
-        return matrix
+        return held, matrix

@@ -1,0 +1,100 @@
+"""Keeps quantized weights on disk, so that a second start need not quantize them again."""
+
+import hashlib
+import logging
+import os
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from leadout.atomic import atomic_write
+from leadout.checkpoints import Checkpoint
+from leadout.errors import LeadoutError
+from leadout.kernels import Arena, Format, Matrix, _native
+
+MIN_STORED_BYTES = 100 << 20  # a smaller model is quantized in a blink
+UNUSED_SECONDS = 30 * 24 * 3600
+# A file is a list of records, in the order of loading: this header, then the matrix's bytes.
+HEADER = struct.Struct("<32s4sQ")  # hash of what the matrix was made from, its format, checksum
+
+log = logging.getLogger("leadout")
+
+
+def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
+    folder = os.environ.get("LEADOUT_CACHE")
+    if folder == "off" or weights is None or checkpoint.stored_bytes < MIN_STORED_BYTES:
+        return None
+    if not folder:
+        from platformdirs import user_cache_dir
+
+        folder = user_cache_dir("leadout")
+    model = str(Path(checkpoint.name).resolve()) if checkpoint.is_local else checkpoint.name
+    name = hashlib.sha256(os.fsencode(model)).hexdigest()[:24]
+    return Path(folder) / "packed" / f"{name}.{weights}.packed"
+
+
+class PackedStore:
+    """Gives matrices back until a record is missing, stale or damaged; `save` then rewrites all."""
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self._path = path
+        kernels = Path(_native.__file__).stat()  # another build may pack another way
+        self._origin = f"{fingerprint} {kernels.st_size} {kernels.st_mtime_ns}"
+        self._offset: int | None = 0  # None once the file has failed us
+        self._records: list[tuple[bytes, Format, Matrix]] = []
+
+    def restore(
+        self, key: str, arena: Arena, rows: int, inputs: int
+    ) -> tuple[Format, Matrix] | None:
+        if self._offset is None:
+            return None
+        offset, self._offset = self._offset, None
+        with suppress(OSError, KeyError, ValueError, struct.error), self._path.open("rb") as file:
+            file.seek(offset)
+            origin, name, checksum = HEADER.unpack(file.read(HEADER.size))
+            if origin == self._hash(key):
+                held = Format[name.decode().strip()]
+                matrix = Matrix(arena, held, rows, inputs)
+                file.readinto(matrix.view().data)
+                if checksum == _checksum(held, matrix):
+                    self._offset = file.tell()
+                    return held, matrix
+        return None
+
+    def add(self, key: str, held: Format, matrix: Matrix) -> None:
+        self._records.append((self._hash(key), held, matrix))
+
+    def save(self) -> None:
+        """The store only saves time, so failing to write it is no error."""
+        try:
+            if self._offset is not None:
+                self._path.touch()
+                return
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for entry in self._path.parent.iterdir():
+                is_ours = entry.suffix == ".packed" or entry.name.startswith(".leadout-")
+                if is_ours and time.time() - entry.stat().st_mtime > UNUSED_SECONDS:
+                    entry.unlink()
+            with atomic_write(self._path, sync=False) as file:  # a torn file fails its checksums
+                self._write(file)
+        except (OSError, LeadoutError) as error:
+            log.info("the quantized weights are not kept for the next start: %s", error)
+
+    def _write(self, file: BinaryIO) -> None:
+        for origin, held, matrix in self._records:
+            file.write(HEADER.pack(origin, held.name.ljust(4).encode(), _checksum(held, matrix)))
+            file.write(matrix.view().data)
+
+    def _hash(self, key: str) -> bytes:
+        return hashlib.sha256(f"{self._origin} {key}".encode()).digest()
+
+
+def _checksum(held: Format, matrix: Matrix) -> int:
+    """Sums, because a CRC would take as long as quantizing again."""
+    words = matrix.view().view(np.uint64)
+    sums = np.add.reduceat(words, np.arange(0, len(words), 512))
+    return int.from_bytes(hashlib.sha256(held.name.encode() + sums.tobytes()).digest()[:8])
