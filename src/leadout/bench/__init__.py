@@ -1,0 +1,1 @@
+"""Measures what speculation gives. Private to the package; see docs/measuring.md."""

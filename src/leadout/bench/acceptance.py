@@ -1,0 +1,153 @@
+"""How often a drafter is right, at every position of the target's own text."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from leadout.api.drafts import Drafts
+from leadout.api.llm import LLM, Target
+from leadout.bench.passages import Passage, passage
+from leadout.bench.runs import Clock, exact_settings, timed_run
+from leadout.drafters.model import ModelDrafter
+from leadout.drafters.protocol import Drafter
+from leadout.engine.guessing import graft
+from leadout.engine.tree import Node
+from leadout.errors import LeadoutError
+from leadout.files import Prompt
+from leadout.kernels import Floats
+from leadout.models.cached_tokens import CachedTokens, score_together
+from leadout.models.protocol import Model
+from leadout.sampling import rules
+from leadout.sampling.noise import Noise
+
+BULK = 32  # positions that a model scores in one pass
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One drafter on one answer. The sequences have an item for each of its tokens."""
+
+    accepted: Sequence[bool | None]  # under the rule in use; None where nothing was drafted
+    overlaps: Sequence[float]  # Σ min(p, q); 0 where nothing was drafted
+    max_tokens: int
+    prefill_seconds: float  # for the drafter to read the prompt
+
+
+def alpha(traces: Sequence[Trace]) -> float:
+    """The papers' α = E[Σ min(p, q)], over all positions."""
+    return float(np.mean([overlap for trace in traces for overlap in trace.overlaps]))
+
+
+def acceptance(traces: Sequence[Trace]) -> float:
+    """The share of all positions at which the rule in use accepts a draft."""
+    return float(np.mean([bool(verdict) for trace in traces for verdict in trace.accepted]))
+
+
+def trace_prompts(
+    target: Target,
+    candidates: Sequence[Drafts],
+    prompts: Sequence[Prompt],
+    *,
+    raw: bool = False,
+    **settings: Any,
+) -> list[list[Trace]]:
+    """For each candidate's chain drafter, a trace per prompt. Each answer is written once, with
+    the first candidate's help, and by default with the prompt's index as its seed."""
+    llm, drafters = LLM(target, candidates[0]), [drafts.drafters[-1] for drafts in candidates]
+    traces = []
+    for index, prompt in enumerate(prompts):
+        run = timed_run(llm, prompt, raw=raw, **{"seed": index, **exact_settings(settings)})
+        text = passage(target, prompt, run, raw=raw, **settings)
+        traces.append(trace_passage(target.model, drafters, text))
+    return [list(row) for row in zip(*traces, strict=True)]
+
+
+def trace_passage(
+    model: Model, drafters: Sequence[Drafter], text: Passage, clock: Clock = time.perf_counter
+) -> list[Trace]:
+    """A trace for each drafter. The target reads the text once, and not at all if it is greedy."""
+    guesses = [_Guesses(drafter, text, clock) for drafter in drafters]
+    verdicts = [
+        [_judge(text, position, target_probs, draft) for draft in drafts]
+        for position, (target_probs, *drafts) in enumerate(
+            zip(_target_probs(model, text), *guesses, strict=True)
+        )
+    ]
+    return [
+        Trace([v[0] for v in row], [v[1] for v in row], text.sampler.max_tokens, g.prefill_seconds)
+        for g, row in zip(guesses, zip(*verdicts, strict=True), strict=True)
+    ]
+
+
+class _Guesses:
+    """A drafter's first guess at each position."""
+
+    def __init__(self, drafter: Drafter, text: Passage, clock: Clock) -> None:
+        self._drafter, self._text, self._state = drafter, text, dict[str, Any]()
+        # Under this rule, graft() checks and keeps a draft's distribution.
+        settings = replace(text.sampler.settings, rule="rejection")
+        self._sampler = replace(text.sampler, settings=settings)
+        start = clock()
+        self._first = self._at(range(1))
+        self.prefill_seconds = clock() - start
+
+    def __iter__(self) -> Iterator[Node | None]:
+        yield from self._first
+        # Any other drafter might learn a position's token from the queries after it.
+        bulk = BULK if isinstance(self._drafter, ModelDrafter) else 1
+        positions = range(1, len(self._text.answer))
+        for start in range(0, len(positions), bulk):
+            yield from self._at(positions[start : start + bulk])
+
+    def _at(self, positions: range) -> list[Node | None]:
+        queries = [self._text.query(at, self._state, at - positions[0]) for at in positions]
+        drafts = self._drafter.propose(queries)
+        if not isinstance(drafts, Sequence) or len(drafts) != len(queries):
+            raise LeadoutError("a drafter's propose() must return a list, with a Draft per query")
+        roots = [Node() for _ in drafts]
+        for draft, root in zip(drafts, roots, strict=True):
+            graft(draft, 0, root, 1, self._sampler, chain=True)
+        return [next(iter(root.children.values()), None) for root in roots]
+
+
+def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
+    if text.sampler.settings.temperature == 0:
+        yield from (_one_hot(token, model.vocab_size) for token in text.answer)
+        return
+    cache = CachedTokens(model, text.source)
+    while cache.missing(text.prompt) > BULK:
+        model.forward([cache.prefill(text.prompt)])
+    for start in range(0, len(text.answer), BULK):
+        positions = range(start, min(start + BULK, len(text.answer)))
+        job = cache.score(text.before(start), [tuple(text.answer[start:at]) for at in positions])
+        for at, logits in zip(positions, score_together(model, [job])[0], strict=True):
+            yield text.sampler.distribution(text.before(at), logits)
+
+
+def _judge(
+    text: Passage, position: int, p: Floats, draft: Node | None
+) -> tuple[bool | None, float]:
+    if draft is None:
+        return None, 0.0
+    settings, written, token = text.sampler.settings, text.answer[position], draft.path[-1]
+    q = _one_hot(token, len(p)) if draft.draft_probs is None else draft.draft_probs
+    noise = Noise(text.seed, position, choice=1)  # apart from the noise that drew the draft
+    if settings.rule == "coupled":
+        accepted = token == written
+    elif callable(settings.rule):
+        accepted = len(list(settings.rule([token], [q], [p, p], noise))) > 1
+    elif settings.lossy:
+        accepted = len(rules.rejection([token], [q], [p, p], noise, settings.lenience)) > 1
+    else:
+        # A token x is written with chance p(x), and as an accepted draft with min(p(x), q(x)).
+        accepted = noise.uniform() * float(p[written]) < float(q[written])
+    return accepted, float(np.minimum(p, q).sum())
+
+
+def _one_hot(token: int, size: int) -> Floats:
+    probs = np.zeros(size, np.float32)
+    probs[token] = 1
+    return probs

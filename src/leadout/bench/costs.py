@@ -1,0 +1,107 @@
+"""What a pass of the target and a draft token cost on this machine."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+
+from leadout.bench.passages import Passage
+from leadout.bench.runs import Clock, alternate
+from leadout.drafters.protocol import Drafter
+from leadout.models.cached_tokens import PREFILL_ROWS
+from leadout.models.protocol import Model, Span
+
+ROUNDS = 3
+DRAFT_BURST = 4  # tokens in a row, as in a step
+
+
+@dataclass(frozen=True)
+class Costs:
+    context: int
+    pass_seconds: dict[int, float]  # by rows
+    draft_seconds: Sequence[float]  # per token, for each drafter
+
+    def c(self, drafter: int = 0) -> float:
+        """The papers' c: a draft token over a pass of one row."""
+        return self.draft_seconds[drafter] / self.pass_seconds[1]
+
+
+def pass_costs(
+    model: Model,
+    rows: Iterable[int],
+    context: int,
+    *,
+    source: Sequence[int] = (),
+    rounds: int = ROUNDS,
+    clock: Clock = time.perf_counter,
+) -> dict[int, float]:
+    """Seconds for a pass of each number of rows, and of 1, after `context` tokens."""
+    passes = _passes(model, rows, [i % model.vocab_size for i in range(context)], source)
+    return dict(zip(passes, _medians([*passes.values()], rounds, clock), strict=True))
+
+
+def measure_costs(
+    model: Model,
+    drafters: Sequence[Drafter],
+    passages: Sequence[Passage],
+    rows: Iterable[int],
+    *,
+    rounds: int = ROUNDS,
+    clock: Clock = time.perf_counter,
+) -> Costs:
+    """Passes and draft tokens by turns, half-way through the passage of median length."""
+    ranked = sorted(passages, key=lambda text: len(text.source) + len(text.prompt))
+    text = ranked[(len(ranked) - 1) // 2]
+    middle = len(text.answer) // 2
+    passes = _passes(model, rows, text.before(middle), text.source)
+    bursts = [_burst(drafter, text, middle) for drafter in drafters]
+    seconds = _medians([*passes.values(), *bursts], rounds, clock)
+    return Costs(
+        len(text.before(middle)),
+        dict(zip(passes, seconds, strict=False)),
+        [burst / DRAFT_BURST for burst in seconds[len(passes) :]],
+    )
+
+
+def _passes(
+    model: Model, rows: Iterable[int], context: list[int], source: Sequence[int]
+) -> dict[int, Callable[[], None]]:
+    counts = sorted(count for count in {1, *rows} if count <= model.context_length)
+    context, cache = context[: model.context_length - counts[-1]], model.new_cache(source)
+
+    def read(start: int, tokens: Sequence[int], scored: int) -> None:
+        model.forward([Span(cache, tokens, range(start - 1, start + len(tokens) - 1), scored)])
+
+    def one_pass(count: int) -> None:
+        read(len(context), [row % model.vocab_size for row in range(count)], count)
+        cache.keep(len(context))
+
+    for start in range(0, len(context), PREFILL_ROWS):
+        read(start, context[start : start + PREFILL_ROWS], 0)
+    one_pass(counts[-1])  # the first one maps pages
+    return {count: partial(one_pass, count) for count in counts}
+
+
+def _burst(drafter: Drafter, text: Passage, start: int) -> Callable[[], None]:
+    state: dict[str, Any] = {}
+
+    def burst() -> None:
+        for position in range(start, start + DRAFT_BURST):
+            drafter.propose([text.query(min(position, len(text.answer) - 1), state)])
+
+    burst()  # reads the prompt
+    return burst
+
+
+def _medians(jobs: Sequence[Callable[[], None]], rounds: int, clock: Clock) -> list[float]:
+    """The jobs take turns, so that a slow spell of the machine falls on all alike."""
+
+    def timed(job: Callable[[], None]) -> float:
+        start = clock()
+        job()
+        return clock() - start
+
+    timings = [alternate([partial(timed, job) for job in jobs], turn) for turn in range(rounds)]
+    return [median(seconds) for seconds in zip(*timings, strict=True)]

@@ -1,0 +1,69 @@
+"""A prompt with the target's own answer, to be read again one position at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from leadout.api.llm import Target
+from leadout.bench.runs import Run, messages, raw_text
+from leadout.drafters.protocol import Draft, Query
+from leadout.engine.guessing import drawn_guess, ranked_guess
+from leadout.files import Prompt
+from leadout.sampling.noise import Noise
+from leadout.sampling.sampler import Sampler
+from leadout.settings import Settings, from_keywords
+
+
+@dataclass(frozen=True)
+class Passage:
+    prompt: Sequence[int]  # for an encoder-decoder, the decoder's start token
+    source: Sequence[int]  # an encoder-decoder's prompt
+    answer: Sequence[int]
+    sampler: Sampler
+    seed: int
+
+    def before(self, position: int) -> list[int]:
+        return [*self.prompt, *self.answer[:position]]
+
+    def query(self, position: int, state: dict[str, Any], drafted: int = 0) -> Query:
+        """What the engine would ask a drafter for this position of the answer."""
+        tokens = self.before(position)
+        guess = self._guesser(tokens, Noise(self.seed, position))
+        return Query([*tokens], drafted, len(self.prompt), 1, self.source, state, guess)
+
+    def _guesser(self, tokens: Sequence[int], noise: Noise) -> Callable[[ArrayLike], Draft]:
+        def guess(logits: ArrayLike) -> Draft:
+            drawn = drawn_guess(self.sampler, noise, tokens, logits)
+            if self.sampler.settings.rule != "coupled" or drawn.probs is None:
+                return drawn
+            # The coupled rule has no use for q, but α has.
+            coupled = ranked_guess(self.sampler, noise, tokens, 0, 1, logits)
+            return replace(coupled, probs=drawn.probs)
+
+        return guess
+
+
+def passage(
+    target: Target, prompt: Prompt, run: Run, *, raw: bool = False, **settings: Any
+) -> Passage:
+    """`run` answered `prompt` under `exact_settings(settings)` or `plain_settings(settings)`."""
+    checked, rules, model = from_keywords(Settings, settings), target.rules, target.model
+    tokens, source = prompt_tokens(target, prompt, raw) or [rules.start or 0], list[int]()
+    if rules.decoder_start is not None:
+        tokens, source = [rules.decoder_start], tokens
+    room = model.context_length - len(tokens)
+    sampler = Sampler(
+        checked, rules, model.vocab_size, len(tokens), min(room, checked.max_tokens or room)
+    )
+    return Passage(tokens, source, run.token_ids, sampler, run.seed)
+
+
+def prompt_tokens(target: Target, prompt: Prompt, raw: bool) -> list[int]:
+    tokenizer, limit = target.tokenizer, target.model.context_length
+    if raw:
+        return tokenizer.encode(raw_text(prompt), limit=limit)
+    has_encoder = target.rules.decoder_start is not None
+    text = tokenizer.render_chat(messages(prompt))
+    return tokenizer.encode(text, special_tokens=has_encoder, limit=limit)
