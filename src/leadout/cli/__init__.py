@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from leadout import __version__
 from leadout.cli.terminal import complain, notes_on_stderr, tolerate_any_text
@@ -57,6 +57,7 @@ def _app() -> App:
         version=__version__,
         help_format="plaintext",
         default_parameter=Parameter(negative=False, json_dict=False, json_list=False),
+        group_parameters=Group("Options", sort_key=0),
         result_action="return_value",
         suppress_keyboard_interrupt=False,
     )

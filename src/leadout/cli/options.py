@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from leadout.api.drafts import DraftChoice
+from leadout.cli.terminal import typed_text
 from leadout.cli.user_code import load_object, names_code, running
 from leadout.drafters.protocol import Drafter
 from leadout.errors import LeadoutError
@@ -23,9 +24,10 @@ from leadout.settings import LoadSettings, Settings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_TEXT_BYTES = 16 * 2**20
 
-MODEL_GROUP = Group("Model", sort_key=1)
-ANSWER_GROUP = Group("Answer", sort_key=2)
+MODEL_GROUP = Group("Model", sort_key=2)
+ANSWER_GROUP = Group("Answer", sort_key=3)
 
+PathOrDash = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 ModelFlag = Annotated[
     str,
     Parameter(
@@ -61,7 +63,7 @@ class _FlagSettings(Settings):
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)] = ()
     logit_bias: Annotated[  # type: ignore[assignment]
         tuple[str, ...], Parameter(metavar="ID=VALUE", show_default=False)
-    ] = ()  # type: ignore[assignment]
+    ] = ()
     logits_processors: Annotated[Sequence[Callable[..., Any]], Parameter(parse=False)] = ()
     speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
     rule: Annotated[
@@ -81,6 +83,9 @@ class _FlagSettings(Settings):
             if not callable(rule):
                 raise LeadoutError(f"{name} is not a function; name a rule that is one")
             object.__setattr__(self, "rule", rule)
+        object.__setattr__(self, "stop", tuple(typed_text(stop, "--stop") for stop in self.stop))
+        if self.prediction is not None:
+            object.__setattr__(self, "prediction", typed_text(self.prediction, "--prediction"))
         if self.prediction_file is not None:
             if self.prediction is not None:
                 raise LeadoutError("give --prediction or --prediction-file, not both")

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.text import Text
 
+from leadout.errors import LeadoutError
+
 # Strings are never markup here. Pass a rich Text for style.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -63,3 +65,11 @@ def notes_on_stderr() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def typed_text(text: str, what: str) -> str:
+    """An argument as text. Python hands over the bytes that it cannot decode as surrogates."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise LeadoutError(f"{what} is not valid UTF-8; convert it, as with iconv") from None

@@ -1,0 +1,139 @@
+"""Shows an answer as it is written: text on stdout, figures on stderr."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.text import Text
+
+from leadout.api.llm import Messages
+from leadout.cli.framing import Framing
+from leadout.cli.progress import Bar
+from leadout.cli.startup import Loaded
+from leadout.cli.terminal import console, note, write
+from leadout.cli.trace import Trace, legend
+from leadout.engine.results import Chunk, Completion
+from leadout.errors import LeadoutError
+from leadout.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """How an answer is shown.
+
+    Parameters
+    ----------
+    json
+        Print one JSON object for an answer, with its tokens and figures.
+    show_drafts
+        Mark accepted, rejected and corrected tokens.
+    """
+
+    json: bool = False
+    show_drafts: bool = False
+
+    def check(self, settings: Settings) -> None:
+        if self.json and self.show_drafts:
+            raise LeadoutError("--json and --show-drafts both need stdout; choose one")
+        if self.show_drafts and settings.num_beams > 1:
+            raise LeadoutError("--show-drafts cannot trace beams; leave it out, or --num-beams")
+        if settings.logprobs is not None and not self.json:
+            raise LeadoutError("log-probabilities show only in JSON; add --json")
+
+
+OutputFlags = Annotated[Output, Parameter(name="*")]
+DEFAULT_OUTPUT = Output()
+
+
+@dataclass(frozen=True)
+class Answerer:
+    loaded: Loaded
+    framing: Framing
+    settings: Settings
+    output: Output
+    whole_lines: bool = False  # end the text with a newline in a pipe too
+
+    def show_legend(self) -> None:
+        if self.output.show_drafts:
+            console.print(Text.from_ansi(legend(_has_colour())))
+
+    def answer(
+        self, messages: Messages, between_steps: Callable[[], None] = lambda: None
+    ) -> Completion:
+        bar = Bar("reading the prompt")
+
+        def prefilling(read: int, total: int) -> None:
+            between_steps()
+            bar.update(read, total)
+
+        stream = self.framing.start(self.loaded.llm, messages, self.settings, prefilling)
+        with closing(stream):
+            self._show(stream, bar, between_steps)
+            completion = stream.result()
+        if self.output.json:
+            # JSON has no infinity, which a log-probability can be.
+            finite = json.loads(json.dumps(asdict(completion)), parse_constant=lambda _: None)
+            write(json.dumps(finite) + "\n")
+        return completion
+
+    def _show(self, chunks: Iterable[Chunk], bar: Bar, between_steps: Callable[[], None]) -> None:
+        trace = Trace(self.loaded.tokenizer, _has_colour()) if self.output.show_drafts else None
+        last = ""
+        try:
+            for chunk in chunks:
+                bar.hide()
+                if trace:
+                    print(text := trace.add(chunk), end="", flush=True)
+                else:
+                    write(text := "" if self.output.json else chunk.text)
+                last = text or last
+                between_steps()
+        finally:
+            bar.hide()
+            if last and not last.endswith("\n"):
+                self._end_line()
+
+    def _end_line(self) -> None:
+        if self.whole_lines or sys.stdout.isatty():
+            write("\n")
+        else:
+            note("")  # a pipe gets the text exactly, but the figures may land beside it
+
+
+def is_cut_by_context(completion: Completion, settings: Settings) -> bool:
+    return completion.finish_reason == "length" and len(completion.token_ids) != settings.max_tokens
+
+
+def closing_line(
+    completion: Completion, settings: Settings, start_up: Mapping[str, float] | None = None
+) -> str:
+    stats, count = completion.stats, len(completion.token_ids)
+    parts = ["LOSSY"] if completion.lossy else []
+    parts.append(f"{count} token{'s' * (count != 1)}")
+    if completion.finish_reason == "length":
+        limit = "the context" if is_cut_by_context(completion, settings) else "--max-tokens"
+        parts[-1] += f" (cut off by {limit})"
+    if stats.target_calls:  # the first token comes with the prefill
+        parts.append(f"{(count - 1) / stats.decode_seconds:.1f} tokens/s")
+        if stats.drafted:
+            parts.append(f"{stats.accepted / stats.drafted:.0%} of {stats.drafted} drafts accepted")
+        parts.append(f"{(count - 1) / stats.target_calls:.2f} tokens per target pass")
+    if settings.temperature > 0:
+        parts.append(f"seed {completion.seed}")
+    if stats.cached_tokens:
+        parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
+    if start_up is not None:
+        stages = {**start_up, "prefill": stats.prefill_seconds}
+        shares = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.items())
+        parts.append(f"start-up {sum(stages.values()):.1f} s ({shares})")
+    return " | ".join(parts)
+
+
+def _has_colour() -> bool:
+    stdout = Console()
+    return stdout.color_system is not None and not stdout.no_color
