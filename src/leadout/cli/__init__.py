@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 from leadout import __version__
 from leadout.cli.terminal import complain, notes_on_stderr, tolerate_any_text
@@ -32,6 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with notes_on_stderr():
             status = _app()(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()
+    except UnusedCliTokensError as error:
+        extra = " ".join(error.unused_tokens or ())[:80]
+        complain(f"there is no place for {extra!r}; put quotes around text of several words")
+        return 2
     except CycloptsError as error:
         error.verbose = False
         complain(f"{str(error).strip()} See --help.")

@@ -61,9 +61,7 @@ class _FlagSettings(Settings):
     """Settings, with the few that a command line spells differently."""
 
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)] = ()
-    logit_bias: Annotated[  # type: ignore[assignment]
-        tuple[str, ...], Parameter(metavar="ID=VALUE", show_default=False)
-    ] = ()
+    logit_bias: Annotated[tuple[str, ...], Parameter(metavar="ID=VALUE", show_default=False)] = ()  # type: ignore[assignment]
     logits_processors: Annotated[Sequence[Callable[..., Any]], Parameter(parse=False)] = ()
     speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
     rule: Annotated[

@@ -12,8 +12,14 @@ from rich.text import Text
 
 from leadout.errors import LeadoutError
 
+
+class _Notes(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit, though stdout may still have a reader
+
+
 # Strings are never markup here. Pass a rich Text for style.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = _Notes(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
