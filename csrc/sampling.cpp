@@ -96,6 +96,7 @@ std::vector<int> nucleus(Values logits, Values weights, double mass, double shar
 }  // namespace
 
 double total(Values values) {
+  StandardFloatMode mode;
   double lanes[8] = {};
   size_t whole = values.size() / 8 * 8;
   for (size_t i = 0; i < whole; i += 8)
@@ -145,6 +146,7 @@ void log_softmax(const KernelSet& kernels, Values logits, float* out) {
 }
 
 Ranked top(Values values, int count) {
+  StandardFloatMode mode;
   if (count < 1) return {};
   Leaders leaders(count);
   for_each_above(
@@ -169,6 +171,7 @@ double uniform(uint64_t key, uint64_t counter) {
 
 Ranked gumbel_top(Values weights, uint64_t key, int count) {
   StandardFloatMode mode;
+  if (count < 1) return {};
   // The largest log(w) - log(-log u) is the earliest arrival -log(u) / w. Since -log(u) is at
   // least 1 - u, most tokens are proved late without a logarithm.
   Leaders leaders(count);

@@ -1,8 +1,6 @@
 // Threads that share out numbered tasks.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -52,7 +50,7 @@ class ThreadPool {
   alignas(128) std::mutex one_caller_;
   std::unique_ptr<Signal> started_, finished_;
   std::unique_ptr<std::vector<std::thread>> workers_;
-  pid_t process_;
+  int generation_;
 };
 
 }  // namespace leadout
