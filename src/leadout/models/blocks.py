@@ -76,6 +76,10 @@ def rotary_frequencies(config: Config, head_size: int) -> list[float]:
     for part in (config, rope):
         part.only(partial_rotary_factor=1)
     theta = rope.number("rope_theta", config.get("rope_theta", 10000))
+    if theta < 1:
+        (rope if rope.get("rope_theta") else config).invalid("rope_theta", "at least 1")
+    if rope.number("factor", 1) < 1:
+        rope.invalid("factor", "at least 1")
     key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.choice(key, "default", {name: name for name in ("default", "linear", "llama3")})
     # Decimal's powers are the same on every platform, and libm's are not.

@@ -65,9 +65,7 @@ class T5(Architecture):
             *inputs, output = self._projections(weights, f"{name}.0.SelfAttention", "qkvo")
             normed = self._normed(weights, graph, x, f"{name}.0.layer_norm")
             queries, keys, values = graph.multiply(normed, *inputs)
-            graph.store(
-                keys, values, layer=0
-            )  # needed for a moment only, so every layer's go there
+            graph.store(keys, values, layer=0)  # needed for a moment only, so all layers share it
             attended = graph.attend(queries, 0, 1, Sees.SOURCE, bias)
             x = graph.add(x, project(graph, attended, output))
             x = self._feed_forward(weights, graph, x, f"{name}.1")
