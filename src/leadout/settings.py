@@ -184,7 +184,11 @@ class Settings:
             raise LeadoutError("length_penalty acts only on beam search; set num_beams above 1")
         conflicts = {
             "temperature": self.temperature > 0,
+            "top_k": self.top_k > 0,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
             "stop": bool(self.stop),
+            "prediction": bool(self.prediction),
             "rule": self.rule != "coupled",
         }
         for name, is_set in conflicts.items():
@@ -204,7 +208,12 @@ def from_keywords(kind: type[T], keywords: Mapping[str, Any]) -> T:
 
 
 def _refuse(settings: object, name: str, wanted: str) -> NoReturn:
-    raise LeadoutError(f"{name} must be {wanted}, not {repr(getattr(settings, name))[:80]}")
+    value = getattr(settings, name)
+    try:
+        shown = " ".join(repr(value)[:80].split())
+    except ValueError:  # Python will not print an integer of thousands of digits
+        shown = "so large a number"
+    raise LeadoutError(f"{name} must be {wanted}, not {shown}")
 
 
 def _one_of(settings: object, name: str, choices: Sequence[object]) -> None:

@@ -31,10 +31,13 @@ def load(
     A Model of your own needs `tokenizer`: the id or folder of a model that has its tokens.
     The settings are weights, draft_weights, cache, backend, threads and context.
     """
-    target, drafts = load_target(model, from_keywords(LoadSettings, settings), tokenizer)
-    llm = LLM(target, drafts.load(draft))
-    log.info("draft: %s", llm.draft)
-    return llm
+    checked = from_keywords(LoadSettings, settings)
+    target, loader = load_target(model, checked, tokenizer)
+    drafts = loader.load(draft)
+    log.info("draft: %s", drafts.description)
+    if checked.draft_weights != LoadSettings.draft_weights and not drafts.weight_bytes:
+        log.warning("draft_weights has nothing to act on, as no draft model is loaded")
+    return LLM(target, drafts)
 
 
 def load_target(
@@ -43,6 +46,10 @@ def load_target(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> tuple[Target, DraftLoader]:
     """The target alone, and the means to load any number of drafts for it."""
+    if not isinstance(tokenizer, str | os.PathLike | None):
+        raise LeadoutError(
+            f"tokenizer cannot be a {type(tokenizer).__name__}; pass a model's id or folder"
+        )
     cpu = open_cpu(settings.threads)
     if isinstance(model, Model):
         if tokenizer is None:

@@ -1,7 +1,7 @@
 """Turns a drafter's logits into drafts, and a drafter's drafts into nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from numbers import Integral
 
 import numpy as np
@@ -97,6 +97,11 @@ def graft(
 def _check(draft: object) -> None:
     if not isinstance(draft, Draft):
         raise LeadoutError(f"a drafter must propose leadout.Draft, not {type(draft).__name__}")
+    if not isinstance(draft.tokens, Sized):
+        raise LeadoutError("a draft's tokens must be a list of ids, which may be empty")
     for name in ("confidence", "parents", "probs"):
-        if (values := getattr(draft, name)) is not None and len(values) != len(draft.tokens):
+        values = getattr(draft, name)
+        if values is not None and not (
+            isinstance(values, Sized) and len(values) == len(draft.tokens)
+        ):
             raise LeadoutError(f"a draft's {name} must have one entry for each of its tokens")

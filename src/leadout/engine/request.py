@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from leadout.kernels import Floats, top
 from leadout.models.cached_tokens import CachedTokens
 from leadout.sampling import rules
 from leadout.sampling.noise import Noise
-from leadout.sampling.sampler import Sampler, log_probabilities
+from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
 from leadout.text import TextStream
 
 
@@ -148,23 +149,37 @@ class Request:
         return self.sampler.distribution([*committed, *node.path], node.logits)
 
     def _verify(self, nodes: Sequence[Node]) -> Iterable[int]:
-        probs, rule = partial(self._target_probs, [*self.tokens]), self.settings.rule
-        if rule == "coupled":
+        probs = partial(self._target_probs, [*self.tokens])
+        if self.settings.rule == "coupled":
             return rules.coupled_walk(nodes[0], Node.verified_child, probs, self._noise)
-        drafts = nodes[-1].path
-        arguments = drafts, list(self._draft_probs(nodes)), list(map(probs, nodes)), self._noise
+        rows, usable = [probs(nodes[0])], len(nodes)
+        for index, node in enumerate(nodes[1:], 1):
+            try:
+                rows.append(probs(node))
+            except NoTokenError:
+                # Nothing may follow this draft. That is an error only if the answer goes on from
+                # it, which the next step finds out. Till then any distribution can stand in.
+                rows.append(rows[-1])
+                usable = min(usable, index)
+        return self._apply_rule(nodes[-1].path, list(self._draft_probs(nodes)), rows)[:usable]
+
+    def _apply_rule(
+        self, drafts: Sequence[int], draft_probs: rules.Rows, target_probs: rules.Rows
+    ) -> list[int]:
+        rule, arguments = self.settings.rule, (drafts, draft_probs, target_probs, self._noise)
         if rule == "rejection":
             return rules.rejection(*arguments, self.settings.lenience)
         if isinstance(rule, str):
             return rules.block(*arguments)
-        tokens = [int(token) for token in rule(*arguments)]
-        if not tokens or tuple(tokens[:-1]) != drafts[: len(tokens) - 1]:
+        result = rule(*arguments)
+        tokens = list(result) if isinstance(result, Iterable) else []
+        if not tokens or tokens[:-1] != list(drafts[: len(tokens) - 1]):
             raise LeadoutError("a rule must return the drafts that it accepts, then one more token")
-        if not 0 <= tokens[-1] < self.sampler.vocab_size:
+        if not isinstance(tokens[-1], Integral) or not 0 <= tokens[-1] < self.sampler.vocab_size:
             raise LeadoutError(
                 f"the rule returned {tokens[-1]}; it must return ids of the vocabulary"
             )
-        return tokens
+        return [int(token) for token in tokens]
 
     def _draft_probs(self, chain: Sequence[Node]) -> Iterator[Floats]:
         for node in chain[1:]:
@@ -191,7 +206,8 @@ class Request:
         return piece
 
     def _logprob(self, token: int, logprobs: Floats) -> TokenLogprob:
-        likeliest = zip(*top(logprobs, self.settings.logprobs or 0), strict=True)
+        count = min(self.settings.logprobs or 0, len(logprobs))
+        likeliest = zip(*top(logprobs, count), strict=True)
         return TokenLogprob(token, float(logprobs[token]), list(likeliest))
 
     def _learn(self, node: Node, token: int) -> None:

@@ -55,7 +55,7 @@ class Sampler:
         self._restrict(tokens, logits)
         for processor in self.settings.logits_processors:
             result = processor(list(tokens), logits)
-            if np.shape(result) != (self.vocab_size,):
+            if np.shape(result) != (self.vocab_size,) or np.asarray(result).dtype.kind not in "fi":
                 raise LeadoutError(
                     f"a logits processor must return {self.vocab_size} logits in one row, "
                     f"not {type(result).__name__} of shape {np.shape(result)}"

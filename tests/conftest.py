@@ -1,0 +1,25 @@
+import pytest
+
+from tests.engine.rig import Rig
+from tests.tiny_models import write_gpt2, write_llama, write_t5
+
+
+@pytest.fixture(scope="session")
+def tiny_pairs(tmp_path_factory):
+    """By architecture, the folders of a tiny model and of a draft that mostly agrees with it."""
+    root = tmp_path_factory.mktemp("pairs")
+    writers = {"llama": write_llama, "gpt2": write_gpt2, "t5": write_t5}
+    return {
+        name: (write(root / name), write(root / f"{name}-draft", noise=0.1))
+        for name, write in writers.items()
+    }
+
+
+@pytest.fixture
+def tiny_llama(tiny_pairs):
+    return tiny_pairs["llama"][0]
+
+
+@pytest.fixture
+def rig(tiny_pairs):
+    return Rig(*tiny_pairs["llama"])
