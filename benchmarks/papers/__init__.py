@@ -1,0 +1,1 @@
+"""The experiments of the two speculative decoding papers. See docs/papers.md."""
