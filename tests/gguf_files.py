@@ -1,4 +1,4 @@
-"""Convert a Hugging Face Llama folder to a GGUF file that llama.cpp loads."""
+"""Write GGUF files that llama.cpp loads: a Hugging Face Llama folder, or random weights."""
 
 import json
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import safe_open
 
 _CHUNK_ROWS = 1024
+_RANDOM_BLOCKS = 65521  # a prime, so that rows do not repeat in step with it
 
 
 def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
@@ -135,3 +136,81 @@ def _add_tokenizer(writer, folder, config):
     )
     if template:
         writer.add_chat_template(template)
+
+
+def write_random_gguf(folder: Path, out: Path, mix: str = "Q8_0", **changes: object) -> None:
+    """Random weights in Q8_0 or Q4_K_M, with `folder`'s tokenizer and its config with `changes`.
+
+    Each matrix repeats one run of random blocks, so gigabytes take seconds.
+    """
+    config = _read_json(folder / "config.json") | changes
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_config(writer, config)
+    _add_tokenizer(writer, folder, config)
+    tensors = []
+    for name, shape in _llama_shapes(config).items():
+        kind = gguf.GGMLQuantizationType[_mixed_type(mix, name, config["num_hidden_layers"])]
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(f"{name}.weight", shape, np.float32, size, raw_dtype=kind)
+        tensors.append((shape, kind, size))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for shape, kind, size in tensors:
+        if len(shape) == 1:
+            writer.write_tensor_data(np.ones(shape, np.float32))
+        else:
+            writer.write_tensor_data(np.resize(_random_blocks(random, kind, shape[1]), size))
+    writer.close()
+
+
+def _llama_shapes(config):
+    width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries = config["num_attention_heads"] * _head_dim(config)
+    keys = config["num_key_value_heads"] * _head_dim(config)
+    layer = {
+        "attn_norm": (width,),
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_output": (width, queries),
+        "ffn_norm": (width,),
+        "ffn_gate": (inner, width),
+        "ffn_up": (inner, width),
+        "ffn_down": (width, inner),
+    }
+    shapes = {"token_embd": (vocab, width), "output_norm": (width,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["output"] = (vocab, width)
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes
+
+
+def _mixed_type(mix, name, layers):
+    """llama.cpp's Q4_K_M gives six bits to the output, and to two matrices in half the layers."""
+    if name.endswith("norm"):
+        return "F32"
+    if mix != "Q4_K_M":
+        return mix
+    if name.endswith(("attn_v", "ffn_down")):
+        layer, edge = int(name.split(".")[1]), layers // 8
+        finer = layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
+        return "Q6_K" if finer else "Q4_K"
+    return "Q6_K" if name == "output" else "Q4_K"
+
+
+def _random_blocks(random, kind, inputs):
+    """Random bytes, but for each block's float scales: those give outputs of about unit size."""
+    offset, scales = {
+        "Q8_0": (0, [1 / 74]),
+        "Q4_K": (0, [1 / 260, 7.5 / 260]),  # the minimum's scale centres the values on zero
+        "Q6_K": (208, [1 / 1370]),
+    }[kind.name]
+    blocks = random.integers(256, size=(_RANDOM_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype="u1")
+    halves = (np.array(scales) / inputs**0.5).astype(np.float16)
+    blocks[:, offset : offset + halves.nbytes] = halves.view(np.uint8)
+    return blocks

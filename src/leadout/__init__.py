@@ -6,6 +6,7 @@ The names here, `leadout.rules` and `leadout.theory` are the public interface.
 from leadout import rules, theory
 from leadout.api.llm import LLM, Stream
 from leadout.api.loading import load
+from leadout.checking.check import CheckReport, check
 from leadout.drafters.protocol import Draft, Drafter, Query
 from leadout.engine.results import Chunk, Completion, Stats, TokenLogprob
 from leadout.errors import LeadoutError
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Cache",
+    "CheckReport",
     "Chunk",
     "Completion",
     "Draft",
@@ -27,6 +29,7 @@ __all__ = [
     "Stats",
     "Stream",
     "TokenLogprob",
+    "check",
     "load",
     "rules",
     "theory",

@@ -169,7 +169,7 @@ class Settings:
         if not isinstance(bias, Mapping) or not all(
             isinstance(token, Integral)
             and isinstance(value, Real)
-            and (abs(value) <= 1e30 or value == -math.inf)
+            and (-1e30 <= cast(float, value) <= 1e30 or value == -math.inf)
             for token, value in bias.items()
         ):
             _refuse(self, "logit_bias", "a mapping from token ids to numbers")

@@ -1,5 +1,6 @@
 """Randomness that is a function of where it is used, not of what was drawn before."""
 
+import operator
 from functools import reduce
 
 import numpy as np
@@ -15,7 +16,11 @@ class Noise:
     """The randomness for one step, which starts `position` tokens into the answer."""
 
     def __init__(self, seed: int, position: int = 0, choice: int = 0) -> None:
-        self._key = mix(mix(0, seed % 2**64), choice)
+        try:
+            seed, position, choice = (operator.index(n) % 2**64 for n in (seed, position, choice))
+        except TypeError:
+            raise LeadoutError("Noise takes whole numbers: a seed, and a position") from None
+        self._key = mix(mix(0, seed), choice)
         self._position = position
         self._draws = 0
 
@@ -33,7 +38,7 @@ class Noise:
         return uniform(self._fresh_key(), 0)
 
     def _key_at(self, offset: int) -> int:
-        return mix(mix(self._key, _BY_POSITION), self._position + offset)
+        return mix(mix(self._key, _BY_POSITION), (self._position + int(offset)) % 2**64)
 
     def _fresh_key(self) -> int:
         # No two steps start at one position, so it names the step.

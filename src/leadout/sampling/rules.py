@@ -5,12 +5,17 @@ distribution of the token that follows the first i drafts.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral, Real
 from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from leadout.errors import LeadoutError
 from leadout.kernels import Floats, total
 from leadout.sampling.noise import Noise
+
+SUM_TOLERANCE = 1e-3  # far above float32's rounding, far below a missing softmax
 
 Rows = Sequence[Floats] | Floats
 Node = TypeVar("Node")
@@ -41,11 +46,12 @@ def coupled(
     drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise
 ) -> list[int]:
     """Daliri et al. 2024: accept a draft if the target picks it. Drafts cannot change the text."""
+    drafts, _, target_rows = _checked(drafts, draft_probs, target_probs)
 
     def child(index: int, token: int) -> int | None:
         return index + 1 if index < len(drafts) and drafts[index] == token else None
 
-    return list(coupled_walk(0, child, lambda index: target_probs[index], noise))
+    return list(coupled_walk(0, child, lambda index: target_rows[index], noise))
 
 
 def rejection(
@@ -59,6 +65,9 @@ def rejection(
 
     A `lenience` (l) below 1 is lossy: a token may be drawn with probability up to p / l.
     """
+    drafts, draft_probs, target_probs = _checked(drafts, draft_probs, target_probs)
+    if not (isinstance(lenience, float | Real) and 0 < lenience <= 1):
+        raise LeadoutError(f"lenience must be above 0 and at most 1, not {repr(lenience)[:40]}")
     for index, token in enumerate(drafts):
         p, q = target_probs[index], draft_probs[index]
         if noise.uniform() * lenience * float(q[token]) >= float(p[token]):
@@ -69,7 +78,8 @@ def rejection(
 
 def block(drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise) -> list[int]:
     """Block verification (Sun et al. 2024): the drafts are judged together, so that a likely token
-    can make up for an unlikely one before it. It accepts at least as many as `rejection`."""
+    can make up for an unlikely one before. On average it accepts no fewer than `rejection`."""
+    drafts, draft_probs, target_probs = _checked(drafts, draft_probs, target_probs)
     accepted, following = 0, None
     weight = 1.0  # the paper's p_i: the chance that the drafts so far are kept
     for index in range(len(drafts) + 1):
@@ -78,13 +88,52 @@ def block(drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: N
             q = draft_probs[index]
             residual = np.maximum(weight * p - q, 0, dtype=np.float32)
             mass = total(residual)
-            end_here = noise.uniform() * (mass + 1 - weight) < mass
+            end_here = noise.uniform() * (mass + (1 - weight)) < mass
             weight = min(1.0, weight * float(p[drafts[index]]) / float(q[drafts[index]]))
         else:
             residual, end_here = p, noise.uniform() < weight
         if end_here:
             accepted, following = index, residual
     return [*drafts[:accepted], noise.draw(target_probs[0] if following is None else following)]
+
+
+def _checked(
+    drafts: Sequence[int], draft_probs: Rows, target_probs: Rows
+) -> tuple[list[int], list[Floats], list[Floats]]:
+    """The arguments as ints and rows of float32, from lists or arrays of any precision."""
+    try:
+        tokens, q, p = list(drafts), _rows(draft_probs), _rows(target_probs)
+    except (TypeError, ValueError):
+        raise LeadoutError(
+            "a rule takes a list of token ids, then two lists of rows of probabilities"
+        ) from None
+    if (len(q), len(p)) != (len(tokens), len(tokens) + 1):
+        raise LeadoutError(
+            f"{len(tokens)} drafts need {len(tokens)} rows of draft_probs and {len(tokens) + 1} "
+            f"of target_probs, not {len(q)} and {len(p)}"
+        )
+    for name, rows in ("target_probs", p), ("draft_probs", q):
+        for index, row in enumerate(rows):
+            if row.ndim != 1 or row.shape != p[0].shape:
+                raise LeadoutError(
+                    f"row {index} of {name} has shape {row.shape}; "
+                    "every row needs one probability for each token of the vocabulary"
+                )
+            if not (abs(total(row) - 1) <= SUM_TOLERANCE and row.min() >= 0):
+                raise LeadoutError(
+                    f"row {index} of {name} must be probabilities that sum to 1; normalize it"
+                )
+    for token, row in zip(tokens, q, strict=True):
+        if not (isinstance(token, int | Integral) and 0 <= token < len(row) and row[token] > 0):
+            raise LeadoutError(
+                f"the draft {repr(token)[:40]} has no chance in its row of draft_probs; "
+                "pass the distribution that it was drawn from"
+            )
+    return [int(token) for token in tokens], q, p
+
+
+def _rows(rows: Iterable[ArrayLike]) -> list[Floats]:
+    return [np.asarray(row, np.float32, order="C") for row in rows]
 
 
 def _unless_empty(residual: Floats, fallback: Floats) -> Floats:

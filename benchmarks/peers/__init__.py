@@ -1,0 +1,1 @@
+"""leadout beside llama.cpp, transformers and CTranslate2."""

@@ -1,0 +1,1 @@
+"""Tells whether a drafter or a rule keeps the target's distribution."""

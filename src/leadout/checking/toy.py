@@ -1,0 +1,80 @@
+"""A target and a draft with five tokens, cheap enough to sample thousands of times."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from leadout.api.drafts import Drafts
+from leadout.api.llm import LLM, Target
+from leadout.drafters.model import ModelDrafter
+from leadout.kernels import Floats, uniform
+from leadout.models.protocol import Span
+from leadout.sampling.token_rules import TokenRules
+from leadout.text import Tokenizer
+from leadout.text.vocabulary import TokenizerParts, Vocabulary
+
+LETTERS = "abcd."  # the last ends an answer
+PROMPT = "abacadbbcbdccddaab"  # each letter follows each, so that lookup has something to find
+SIZE = len(LETTERS)
+ROW_COST = 0.08  # of a target pass; at this price the planner's lengths vary
+
+
+@dataclass
+class PairCache:
+    pairs: list[tuple[int, int]] = field(default_factory=list)  # a slot's parent's token, its own
+
+    def keep(self, length: int, slots: Sequence[int] = ()) -> None:
+        self.pairs[length:] = [self.pairs[slot] for slot in slots]
+
+
+@dataclass
+class PairModel:
+    """Its logits depend on the last two tokens. It counts the time that a real model would take."""
+
+    logits: Floats  # [token before last, last token, next token]
+    pass_cost: float
+    seconds: float = 0.0
+    vocab_size: int = SIZE
+    context_length: int = 4096
+
+    def new_cache(self, source: Sequence[int]) -> PairCache:
+        return PairCache()
+
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        scored = []
+        for span in spans:
+            pairs = cast(PairCache, span.cache).pairs
+            for token, parent in zip(span.tokens, span.parents, strict=True):
+                pairs.append((pairs[parent][1] if parent >= 0 else 0, token))
+            scored += pairs[len(pairs) - span.scored :]
+        self.seconds += self.pass_cost * (1 + ROW_COST * len(scored))
+        return np.array([self.logits[pair] for pair in scored], np.float32).reshape(-1, SIZE)
+
+
+def toy_llm(drafts: Drafts | None = None) -> LLM:
+    """Its clock is the models' own count, so that even the planner's choices repeat."""
+    logits = _noise(0, 1, SIZE, SIZE) + _noise(1, SIZE, SIZE, SIZE) / 2
+    logits[..., -1] -= 2  # most answers should run their length
+    # The draft errs alike after a token, so that a bias adds up instead of cancelling.
+    target, draft = PairModel(logits, 1), PairModel(logits + _noise(2, 1, SIZE, SIZE) * 1.5, 0.05)
+    return LLM(
+        Target("the built-in model", target, toy_tokenizer(), TokenRules(frozenset({SIZE - 1}))),
+        drafts or Drafts([ModelDrafter(draft)], "the built-in draft"),
+        clock=lambda: target.seconds + draft.seconds,
+    )
+
+
+def toy_tokenizer() -> Tokenizer:
+    def encode(text: str, _: bool) -> list[int]:
+        return [LETTERS.find(letter) for letter in text]
+
+    vocabulary = Vocabulary(dict(enumerate(LETTERS)), frozenset(), frozenset(), byte_level=False)
+    return Tokenizer(TokenizerParts(vocabulary, encode, {}))
+
+
+def _noise(key: int, *shape: int) -> Floats:
+    """Between -1 and 1, and the same with any version of NumPy."""
+    values = [2 * uniform(key, index) - 1 for index in range(np.prod(shape))]
+    return np.array(values, np.float32).reshape(shape)

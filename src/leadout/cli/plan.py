@@ -1,0 +1,157 @@
+"""`leadout plan`."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from leadout.api.drafts import Drafts
+from leadout.api.loading import load_target
+from leadout.bench.benchmark import fitting, require_measurable
+from leadout.bench.forecast import Forecast, Outlook, forecast
+from leadout.bench.prompts import choose_prompts
+from leadout.bench.tables import Table
+from leadout.cli.bench import format_table, one_line
+from leadout.cli.options import (
+    DEFAULT_LOADING,
+    DEFAULT_MODEL,
+    DEFAULT_SETTINGS,
+    MODEL_GROUP,
+    AnswerFlags,
+    LoadFlags,
+    ModelFlag,
+    keywords,
+    resolve_draft,
+)
+from leadout.cli.terminal import note, write
+from leadout.errors import LeadoutError
+from leadout.machine import format_bytes
+from leadout.settings import Settings
+
+MAX_TOKENS = 64
+
+
+def plan(
+    *,
+    model: ModelFlag = DEFAULT_MODEL,
+    draft: Annotated[tuple[str, ...], Parameter(group=MODEL_GROUP, show_default=False)] = (),
+    prompts: Path | None = None,
+    column: str | None = None,
+    limit: int = 6,
+    raw: bool = False,
+    loading: LoadFlags = DEFAULT_LOADING,
+    settings: AnswerFlags = DEFAULT_SETTINGS,
+) -> None:
+    """Predict which draft pays on this machine. Here --max-tokens is 64 by default.
+
+    Parameters
+    ----------
+    draft
+        A candidate: auto, lookup, a model, an n-gram table, or your Drafter as module:object.
+        Repeat it to compare several. By default, auto and lookup.
+    prompts
+        A text, JSON Lines, JSON or CSV file. By default, six built-in prompts.
+    column
+        The field that holds the prompt.
+    limit
+        Use this many prompts in all, spread evenly over the categories.
+    raw
+        Continue each prompt as it is, without the chat template.
+    """
+    default_tokens = max(MAX_TOKENS, settings.min_tokens)
+    settings = replace(settings, max_tokens=settings.max_tokens or default_tokens)
+    require_measurable(settings, draft)
+    if settings.prediction or settings.draft_length == 0:
+        raise LeadoutError("plan cannot weigh --prediction or --draft-length 0; use leadout bench")
+    chosen = choose_prompts(prompts, column=column, limit=limit)
+    choices = {name: resolve_draft(name) for name in draft or ("auto", "lookup")}
+
+    target, loader = load_target(model, loading)
+    candidates = {name: loader.load(choice) for name, choice in choices.items()}
+    if not draft and candidates["auto"].description == "lookup":
+        del candidates["auto"]
+    chosen = fitting(target, chosen, raw)
+    found = forecast(
+        target,
+        [*candidates.values()],
+        chosen,
+        keywords(settings),
+        raw=raw,
+        progress=lambda done: note(f"answering prompt {done + 1} of {len(chosen)}"),
+    )
+
+    drafts = [*candidates.values()]
+    opening = (
+        f"{target.name}: a plain pass takes {found.costs.pass_seconds[1] * 1000:.1f} ms. "
+        f"Acceptance rests on {found.tokens} tokens."
+    )
+    closing = [*_advice([*candidates], found), *_caveats(found, settings, len(chosen))]
+    parts = [one_line(opening), *map(format_table, _tables(drafts, found))]
+    write("\n\n".join([*parts, "\n".join(map(one_line, closing))]) + "\n")
+
+
+def _tables(candidates: Sequence[Drafts], found: Forecast) -> Iterator[Table]:
+    # One chain comes from the draft model alone.
+    names = [drafts.description.removesuffix(" and lookup") for drafts in candidates]
+    yield Table(
+        "Candidates, each at its best fixed length",
+        ["", "α", "accepted", "c", "length", "predicted", "formula", "memory"],
+        [
+            [f"{number} {name}", *_figures(outlook), _memory(drafts)]
+            for number, (name, drafts, outlook) in enumerate(
+                zip(names, candidates, found.outlooks, strict=True), 1
+            )
+        ],
+    )
+    seconds, rows = found.costs.pass_seconds, []
+    for predictions in zip(*(outlook.predictions for outlook in found.outlooks), strict=True):
+        length = predictions[0].length
+        cost = f"{seconds[length + 1] / seconds[1]:.2f}" if length + 1 in seconds else "-"
+        rows.append([str(length), cost, *(f"{item.speedup:.2f}×" for item in predictions)])
+    numbers = [f"draft {number}" for number in range(1, len(names) + 1)]
+    yield Table("Predicted decoding speed-up", ["length", "pass cost", *numbers], rows)
+
+
+def _figures(outlook: Outlook) -> list[str]:
+    best = outlook.best
+    shares = [f"{outlook.alpha:.2f}", f"{outlook.acceptance:.2f}", f"{outlook.c:.3f}"]
+    return [*shares, str(best.length), f"{best.speedup:.2f}×", f"{best.formula:.2f}×"]
+
+
+def _memory(drafts: Drafts) -> str:
+    return format_bytes(drafts.weight_bytes) if drafts.weight_bytes else "-"
+
+
+def _advice(names: Sequence[str], found: Forecast) -> Iterator[str]:
+    name, outlook = max(
+        zip(names, found.outlooks, strict=True), key=lambda item: item[1].best.speedup
+    )
+    best = outlook.best
+    if not outlook.pays:
+        yield (
+            f"Nothing pays here: the best prediction is {best.speedup:.2f}×. "
+            "Use --no-speculate, or try a cheaper or closer draft."
+        )
+        return
+    yield (
+        f"Best: --draft {shlex.quote(name)} --draft-length {best.length}, "
+        f"predicted to decode {best.speedup:.2f}× as fast."
+    )
+    yield (
+        "That is one chain from one drafter. Leaving --draft-length out usually does better: "
+        "the planner then varies the length, and under the coupled rule adds trees and lookup."
+    )
+
+
+def _caveats(found: Forecast, settings: Settings, prompts: int) -> Iterator[str]:
+    if found.looping == prompts:
+        yield "Every answer ends in a loop, which flatters any drafter."
+    elif found.looping:
+        yield f"Answers that end in a loop ({found.looping}) are left out."
+    if settings.temperature and settings.rule not in ("coupled", "rejection"):
+        yield "Drafts were judged one at a time, so a rule that judges blocks may accept more."
+    if settings.lossy:
+        yield f"LOSSY: lenience {settings.lenience:g} changes the distribution."
