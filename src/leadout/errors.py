@@ -7,3 +7,13 @@ class LeadoutError(Exception):
 
 class PromptTooLongError(LeadoutError):
     """The prompt leaves no room in the context."""
+
+
+class NotNativeError(LeadoutError):
+    """The kernels do not implement this model, though the torch backend may."""
+
+
+def missing_extra(what: str, extra: str) -> LeadoutError:
+    return LeadoutError(
+        f"{what} needs the {extra} extra; in leadout's folder, run: pip install '.[{extra}]'"
+    )

@@ -31,7 +31,9 @@ class LoadSettings:
     cache
         The format of keys and values: f16, or f32 to compare with another implementation.
     backend
-        What runs the model: auto or native.
+        What runs the model: native, torch, or auto for torch only where native cannot.
+    device
+        A torch device, such as cuda, cuda:1, mps or cpu.
     threads
         By default, the least of the CPU affinity, the cgroup quota and the performance cores.
     context
@@ -42,6 +44,7 @@ class LoadSettings:
     draft_weights: str = "int8"
     cache: str = "f16"
     backend: str = "auto"
+    device: str | None = None
     threads: int | None = None
     context: int | None = None
 
@@ -49,9 +52,39 @@ class LoadSettings:
         _one_of(self, "weights", (None, *WEIGHTS))
         _one_of(self, "draft_weights", (*WEIGHTS, "stored"))
         _one_of(self, "cache", ("f16", "f32"))
-        _one_of(self, "backend", ("auto", "native"))
+        _one_of(self, "backend", ("auto", "native", "torch"))
+        if not isinstance(self.device, str | None):
+            _refuse(self, "device", "a name such as cuda, mps or cpu")
         _whole(self, "threads", 1, MAX_THREADS, optional=True)
         _whole(self, "context", 2, 1 << 24, optional=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchLimits:
+    """How requests share a model. None of this changes a text.
+
+    Parameters
+    ----------
+    max_batch
+        The most requests in one pass. The rest wait.
+    cache_memory
+        Megabytes for the caches of running requests. By default, most of the free memory.
+    prefix_memory
+        Megabytes for the caches of finished requests, whose prefixes later ones reuse. 0 is off.
+    share_text
+        Draft from other requests' answers too. A client could then learn of those from its speed.
+    """
+
+    max_batch: int = 16
+    cache_memory: int | None = None
+    prefix_memory: int | None = 1024  # None keeps the last request's, whatever its size
+    share_text: bool = False
+
+    def __post_init__(self) -> None:
+        _whole(self, "max_batch", 1, 1024)
+        _whole(self, "cache_memory", 1, 1 << 30, optional=True)
+        _whole(self, "prefix_memory", 0, 1 << 30, optional=True)
+        _one_of(self, "share_text", (True, False))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +119,12 @@ class Settings:
         Added to the logits, by token id.
     logits_processors
         Pure functions of (tokens, logits) that return logits.
+    json_schema
+        Write JSON that fits this schema.
+    regex
+        Write text that matches this regular expression.
+    grammar
+        Write text in this grammar.
     logprobs
         Report each token's log-probability, and this many of the likeliest tokens'.
     num_beams
@@ -117,6 +156,9 @@ class Settings:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logits_processors: Sequence[Callable[..., Any]] = ()
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
     logprobs: int | None = None
     num_beams: int = 1
     length_penalty: float = 1.0
@@ -145,8 +187,11 @@ class Settings:
         _one_of(self, "speculate", (True, False))
         if not callable(self.rule):
             _one_of(self, "rule", RULES)
-        if not isinstance(self.prediction, str | None):
-            _refuse(self, "prediction", "text")
+        for name in ("prediction", "regex", "grammar"):
+            if not isinstance(getattr(self, name), str | None):
+                _refuse(self, name, "text")
+        if not isinstance(self.json_schema, Mapping | str | None):
+            _refuse(self, "json_schema", "a mapping, or JSON text")
         self._check_collections()
         self._check_combinations()
 
@@ -176,6 +221,8 @@ class Settings:
         object.__setattr__(self, "logit_bias", {int(k): float(v) for k, v in bias.items()})
 
     def _check_combinations(self) -> None:
+        if sum(item is not None for item in (self.json_schema, self.regex, self.grammar)) > 1:
+            raise LeadoutError("json_schema, regex and grammar exclude each other; set only one")
         if self.lossy and (self.rule != "rejection" or self.temperature == 0):
             raise LeadoutError("lenience needs rule=rejection and a temperature above 0; set both")
         if self.lossy and not self.speculate:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from leadout import LLM, Draft
 from leadout.api.loading import load_target
-from leadout.settings import LoadSettings
+from leadout.api.writer import Writer
+from leadout.settings import BatchLimits, LoadSettings
 
 PROMPT = "the rain in the north, the rain in the south"
 
@@ -21,8 +22,10 @@ class TimedModel:
     def __init__(self, model, clock, seconds):
         self._model, self._clock, self._seconds = model, clock, seconds
         self.vocab_size, self.context_length = model.vocab_size, model.context_length
+        self.cache_bytes_per_token = model.cache_bytes_per_token
         self.caches = weakref.WeakSet()
         self.branched = 0  # spans that were trees
+        self.widest = 0  # the most spans in a pass
         self.longest = 0  # the most slots in a cache
         self.failure = None  # raised once, after the next pass has changed the caches
 
@@ -32,6 +35,8 @@ class TimedModel:
 
     def forward(self, spans):
         self._clock.now += self._seconds * (1 + 0.01 * sum(len(span.tokens) for span in spans))
+        self.caches.update(span.cache for span in spans)  # forks too
+        self.widest = max(self.widest, len(spans))
         self.branched += sum(len(set(span.parents)) < len(span.parents) for span in spans)
         logits = self._model.forward(spans)
         self.longest = max(self.longest, *(len(span.cache) for span in spans))
@@ -51,6 +56,9 @@ class Rig(LLM):
         if hasattr(draft, "is_dir"):
             draft = self.drafter = TimedModel(load_target(draft, settings)[0].model, clock, 0.02)
         super().__init__(replace(target, model=self.target), drafts.load(draft), clock)
+
+    def writer(self, **limits):
+        return Writer(self._target, self._drafts, BatchLimits(**limits), self.target._clock)
 
     def same(self, prompt=PROMPT, **settings):
         """The speculative answer, once it is checked against plain decoding from a cold cache."""

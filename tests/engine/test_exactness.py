@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import leadout
 from leadout import Draft, LeadoutError
 from leadout.engine.request import Request
+from leadout.settings import Settings
 from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
 from tests.tiny_models import write_llama
 from tests.tiny_tokenizer import write_tokenizer
@@ -178,11 +179,13 @@ def test_each_member_of_a_batch_equals_its_run_alone(tiny_pairs, family):
         ("d", {"max_tokens": 12, "num_beams": 3}),
         ("e", {"max_tokens": 50, "stop": "e", "prediction": "anything"}),
     ]
-    streams = [llm.generate(prompt, seed=3, stream=True, **own) for prompt, own in members]
-    batch = [stream._request for stream in streams]
-    while batch := [request for request in batch if request.finish_reason is None]:
-        llm._engine.step(batch)
-    outs = [stream.result() for stream in streams]
+    writer = llm.writer()
+    batch = [writer.requests.for_text(prompt, Settings(seed=3, **own)) for prompt, own in members]
+    for request in batch:
+        writer.scheduler.add(request)
+    while writer.scheduler.busy:
+        writer.scheduler.step()
+    outs = [request.completion() for request in batch]
     for out, (prompt, own) in zip(outs, members, strict=True):
         assert outcome(out) == outcome(llm.generate(prompt, seed=3, **own))
     assert len({out.stats.target_calls for out in outs}) > 3

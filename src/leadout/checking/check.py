@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.api.drafts import DraftChoice, DraftLoader
-from leadout.api.llm import LLM, Prompt, Target
+from leadout.api.llm import LLM
+from leadout.api.requests import Prompt, Target
 from leadout.checking import toy
 from leadout.checking.tally import Tally
 from leadout.errors import LeadoutError
@@ -92,7 +93,7 @@ def check(
         answer = llm.generate(tokens, **settings | {"seed": seed})
         answers[tuple(answer.token_ids)] += 1
         drafted, accepted = drafted + answer.stats.drafted, accepted + answer.stats.accepted
-    tally = _tally(llm._target, llm._checked(tokens), checked, answers)
+    tally = _tally(llm._target, llm._writer.requests.prompt_tokens(tokens), checked, answers)
     written = sum(map(len, answers.elements()))
     return CheckReport(written, drafted, accepted, *tally.least_likely())
 

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from leadout.api.llm import Messages
+from leadout.api.requests import Messages
 from leadout.cli.framing import Framing
 from leadout.cli.progress import Bar
 from leadout.cli.startup import Loaded

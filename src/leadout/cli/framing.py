@@ -8,7 +8,9 @@ from typing import Annotated, Any, Self
 
 from cyclopts import Group, Parameter
 
-from leadout.api.llm import LLM, Messages, Progress, Stream
+from leadout.api.llm import LLM
+from leadout.api.requests import Messages
+from leadout.api.streams import Progress, Stream
 from leadout.cli.options import MAX_TEXT_BYTES, keywords
 from leadout.cli.terminal import note, typed_text
 from leadout.errors import LeadoutError

@@ -36,11 +36,11 @@ class BeamRequest(Request):
     def written(self) -> int:
         return len(self._beams[0].node.path) if self._beams else super().written
 
-    def grow(self, other_rows: int) -> growth.Growth:
+    def grow(self) -> growth.Growth:
         beams = self._beams or [Beam(Node(), 0.0)]
         self._beams = [Beam(Node(beam.node.path), beam.score, beam.logprobs) for beam in beams]
         scores = {beam.node: beam.score for beam in self._beams}
-        self.team.planner.begin(len(scores), other_rows)
+        self.team.planner.begin(len(scores))
         if (depth := self._draft_depth()) == 0:
             return growth.no_drafts(list(scores))
         fixed = self.settings.draft_length is not None

@@ -45,7 +45,7 @@ class Calibration:
     def for_new_request(self) -> "Calibration":
         """A copy that starts from what is known, but is quick to change its mind."""
         copy = Calibration()
-        for pattern, curve in self._curves.items():
+        for pattern, curve in self._curves.copy().items():  # a step may be adding one
             copy._curves[pattern] = replace(curve, shift_variance=curve.shift_variance + 0.05)
         return copy
 

@@ -1,7 +1,7 @@
 """The one loop: draft, score everything in one pass of the target, keep what the rule accepts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from leadout.drafters.protocol import Drafter
 from leadout.engine.calibration import Calibration
@@ -14,7 +14,10 @@ from leadout.engine.results import Chunk
 from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
 from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
-from leadout.models.protocol import Model, Span
+from leadout.models.protocol import Abilities, Model, Span, abilities
+
+# Of prompts, in a pass that others' streams wait for: about the fewest that run at full speed.
+ROWS_BESIDE_STREAMS = 48
 
 
 class Engine:
@@ -30,57 +33,80 @@ class Engine:
         self.model, self.drafters, self._clock = model, drafters, clock
         self._target_costs = RowCosts()
         self._drafter_costs = [RowCosts() for _ in drafters]
-        self._calibrations: dict[tuple[bool, bool], Calibration] = {}
+        self._calibrations: dict[Hashable, Calibration] = {}
+        self._shortest_first = False
+        models = [model, *(getattr(drafter, "model", None) for drafter in drafters)]
+        each = [abilities(model) for model in models if isinstance(model, Model)]
+        self.abilities = Abilities(  # of the target and its draft models together
+            trees=all(own.trees for own in each),
+            rolls_back=each[0].rolls_back,
+            cache_bytes_per_token=sum(own.cache_bytes_per_token for own in each),
+        )
 
-    def team(self, kind: tuple[bool, bool], speculate: bool, own: Drafter | None = None) -> Team:
-        """The drafters for a new request, with `own` if it brings one. Requests of one `kind`
-        hand on their calibration."""
-        drafters = [*self.drafters, *([own] if own else [])] if speculate else []
-        costs = [*self._drafter_costs, RowCosts()][: len(drafters)]
+    def team(self, kind: Hashable, speculate: bool, own: Sequence[Drafter] = ()) -> Team:
+        """The drafters for a new request, with those that it brings. Requests of one `kind` hand
+        on their calibration. Any thread may call this."""
+        drafters = [*self.drafters, *own] if speculate and self.abilities.rolls_back else []
+        costs = [*self._drafter_costs, *(RowCosts() for _ in own)][: len(drafters)]
+        kind = kind, *map(type, own)
         calibration = self._calibrations.get(kind, Calibration()).for_new_request()
         if drafters:
             self._calibrations[kind] = calibration
         for_chains = range(len(drafters) - 1, max(len(self.drafters) - 2, -1), -1)
-        return Team(drafters, for_chains, Planner(self._target_costs, costs, calibration))
+        planner = Planner(self._target_costs, costs, calibration)
+        return Team(drafters, for_chains, planner, self.abilities.trees)
 
-    def step(self, requests: Sequence[Request]) -> list[Chunk | None]:
-        """One pass of the target. A request that is still reading its prompt gets None."""
+    def step(self, requests: Sequence[Request]) -> list[tuple[Request, Chunk | Exception]]:
+        """One pass of the target. Returns what it added to each answer, or why that one failed."""
         start = self._clock()
-        caches = {request: self._cache(request) for request in requests}
         for request in requests:
+            request.unread = self._cache(request).missing(request.tokens)
             if not request.prefilled and not request.stats.prefill_seconds:
-                request.stats.cached_tokens = len(request.tokens) - 1 - self.unread(request)
-        writing = [r for r in requests if r.prefilled or self.unread(r) < PREFILL_ROWS]
-        trees = self._draft(writing)
+                request.stats.cached_tokens = len(request.tokens) - 1 - request.unread
+        reading = self._share_prefill([request for request in requests if request.unread], requests)
+        writing = [request for request in requests if request.unread == reading.get(request, 0)]
+        trees = self._draft(writing, beside_prefill=bool(reading))
 
         drafted = self._clock()
+        batch = [request for request in requests if request in trees or request in reading]
         jobs: list[tuple[Span, Sequence[int]]] = [
-            cache.score(request.tokens, [node.path for node in trees[request]])
+            self._cache(request).score(request.tokens, [node.path for node in trees[request]])
             if request in trees
-            else (cache.prefill(request.tokens), ())
-            for request, cache in caches.items()
+            else (self._cache(request).prefill(request.tokens, reading[request]), ())
+            for request in batch
         ]
-        for request, logits in zip(requests, score_together(self.model, jobs), strict=True):
+        for request, logits in zip(batch, score_together(self.model, jobs), strict=True):
+            request.unread -= reading.get(request, 0)
             for node, row in zip(trees.get(request, ()), logits, strict=True):
                 node.logits = row
-        if all(request.prefilled for request in requests):
+        if not reading and all(request.prefilled for request in batch):
             rows = sum(len(span.tokens) for span, _ in jobs)
             self._target_costs.observe(rows, self._clock() - drafted)
 
-        chunks = [r.advance(trees[r]) if r in trees else None for r in requests]
+        outcomes = [(request, _advance(request, trees[request])) for request in writing]
         seconds = self._clock() - start
         for request in requests:
             if request.prefilled:
-                request.stats.target_calls += 1
+                request.stats.target_calls += request in trees
                 request.stats.decode_seconds += seconds
             else:
                 request.stats.prefill_seconds += seconds
-            request.prefilled = request in trees
-        return chunks
+            request.prefilled |= request in trees
+        return outcomes
 
-    def unread(self, request: Request) -> int:
-        """Tokens that the target must read before it comes to the request's last."""
-        return self._cache(request).missing(request.tokens)
+    def _share_prefill(
+        self, readers: list[Request], requests: Sequence[Request]
+    ) -> dict[Request, int]:
+        """Rows for each reader. The oldest and the shortest go first by turns, so none starves."""
+        self._shortest_first ^= True
+        if self._shortest_first:
+            readers.sort(key=lambda request: request.unread)
+        left, shares = PREFILL_ROWS if len(readers) == len(requests) else ROWS_BESIDE_STREAMS, {}
+        for request in readers:
+            if left:
+                shares[request] = min(left, request.unread)
+                left -= shares[request]
+        return shares
 
     def _cache(self, request: Request) -> CachedTokens:
         session = request.session
@@ -88,13 +114,19 @@ class Engine:
             session.target = CachedTokens(self.model, session.source)
         return session.target
 
-    def _draft(self, requests: Sequence[Request]) -> dict[Request, list[Node]]:
+    def _draft(
+        self, requests: Sequence[Request], beside_prefill: bool
+    ) -> dict[Request, list[Node]]:
         """Grow every request's drafts side by side, so that they share the drafters' passes."""
-        growing = {request: request.grow(len(requests) - 1) for request in requests}
+        for request in requests:
+            planner = request.team.planner
+            planner.writers, planner.beside_prefill = len(requests), beside_prefill
+        growing = {request: request.grow() for request in requests}
         trees = {}
         while growing:
             rounds: dict[int, list[tuple[Request, Ask]]] = {}
             for request, growth in list(growing.items()):
+                request.team.planner.askers = len(growing)
                 try:
                     ask = next(growth)
                 except StopIteration as finished:
@@ -124,3 +156,10 @@ class Engine:
             team.planner.drafters[index].costs.observe(len(places), seconds)
         for request, ask in asks:
             request.team.planner.spent(index, len(ask.nodes))
+
+
+def _advance(request: Request, nodes: Sequence[Node]) -> Chunk | Exception:
+    try:
+        return request.advance(nodes)
+    except Exception as error:
+        return error

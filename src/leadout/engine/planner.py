@@ -2,6 +2,9 @@
 
 A second is worth `rate` tokens: the speed at which the answer is being written. A row is verified,
 or a drafter asked, only while the tokens expected of it exceed the worth of the time it takes.
+
+In a batch, a request plans as if the others did what it does, and pays its share of the whole. So
+the cheap rows are split among them, and a full pass takes no drafts.
 """
 
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another cha
 ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
 THIN_GAIN = 1.5  # under this speed-up, a plain step now and then loses little
 PROMPT = 1000  # stands for the length of a prompt
+DEAR_ROW = 0.8  # in a batch, of a plain token's time: no draft is sure enough to pay for that
 MAX_QUERIES = 8  # of one request, to one drafter at a time
 
 
@@ -58,21 +62,23 @@ class Planner:
         self.drafters = [DrafterRecord(costs) for costs in drafters]
         self.calibration = calibration
         self._steps = 0
-        self._other_rows = 0
+        self.writers = 1  # requests that share the target's pass
+        self.askers = 1  # those of them that are still drafting
+        self.beside_prefill = False  # a prompt has taken the pass's cheap rows
         self._roots = 1
         self._tokens, self._time = 2.6, 1.3  # per step, the time in plain passes
         self._drafting = 0.0
 
-    def begin(self, roots: int, other_rows: int) -> None:
-        """Start a step that scores `roots` rows without any drafts, beside other requests' rows."""
+    def begin(self, roots: int) -> None:
+        """Start a step that scores `roots` rows without any drafts."""
         self._steps += 1
-        self._roots, self._other_rows, self._drafting = roots, other_rows, 0.0
+        self._roots, self._drafting = roots, 0.0
         for record in self.drafters:
             record.idle += 1
 
     def spent(self, drafter: int, queries: int) -> None:
         self.drafters[drafter].asked()
-        self._drafting += self.drafters[drafter].costs(queries)
+        self._drafting += self._asking(drafter, queries)
 
     def end(self, drafts: int, written: int) -> None:
         for record in self.drafters:
@@ -86,6 +92,12 @@ class Planner:
     def ready(self) -> bool:
         """The engine's first step has no drafts, and shows what a pass costs."""
         return self._target.known
+
+    @property
+    def may_draft(self) -> bool:
+        if not self.ready or self.beside_prefill:
+            return False
+        return self.writers == 1 or self._pass(1) < (1 + DEAR_ROW) * self._pass(0)
 
     @property
     def rate(self) -> float:
@@ -119,14 +131,17 @@ class Planner:
         """How many places to ask about. `openings`, largest first, are the chances of getting to
         each and finding its token not yet guessed."""
         record = self.drafters[drafter]
-        if record.costs(1) < FREE * self._pass(0) and record.costs.known:
+        if self._asking(drafter, 1) < FREE * self._pass(0) and record.costs.known:
             return sum(opening > min(2 * row_price, 0.9) for opening in openings[:MAX_QUERIES])
         best, best_profit, tokens = 0, 0.0, 0.0
         for count, opening in enumerate(openings[: MAX_QUERIES if record.costs.known else 1], 1):
             tokens += opening * record.hit_rate - row_price
-            if (profit := tokens - self.rate * record.costs(count)) > best_profit:
+            if (profit := tokens - self.rate * self._asking(drafter, count)) > best_profit:
                 best, best_profit = count, profit
         return best
 
     def _pass(self, drafts: int) -> float:
-        return self._target(self._other_rows + self._roots + drafts)
+        return self._target(self.writers * (self._roots + drafts)) / self.writers
+
+    def _asking(self, drafter: int, queries: int) -> float:
+        return self.drafters[drafter].costs(self.askers * queries) / self.askers

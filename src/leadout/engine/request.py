@@ -39,6 +39,7 @@ class Team:
     drafters: Sequence[Drafter]
     for_chains: Sequence[int]  # those that draft a single chain, in order of preference
     planner: Planner
+    trees: bool  # whether the target and the draft models take them
 
 
 class Request:
@@ -50,6 +51,7 @@ class Request:
         text: TextStream,
         session: Session,
         team: Team,
+        choice: int = 0,
     ) -> None:
         self.tokens = list(prompt)  # and then the answer
         self.sampler, self.settings, self.seed = sampler, sampler.settings, seed
@@ -57,25 +59,27 @@ class Request:
         self.stats = Stats(prompt_tokens=len(session.source or prompt))
         self.finish_reason: FinishReason | None = None
         self.prefilled = False
+        self.unread = len(prompt)  # tokens that the target has yet to read
+        self._choice = choice  # among several answers with one seed
         self._text = text
         self._logprobs: list[TokenLogprob] = []
-        self._noise = Noise(seed)
+        self._noise = Noise(seed, 0, choice)
 
     @property
     def written(self) -> int:
         return len(self.tokens) - self.sampler.prompt_length
 
-    def grow(self, other_rows: int) -> growth.Growth:
+    def grow(self) -> growth.Growth:
         """Start a step."""
         root, planner, end = Node(), self.team.planner, self.sampler.rules.end
-        self._noise = Noise(self.seed, self.written)
-        planner.begin(1, other_rows)
+        self._noise = Noise(self.seed, self.written, self._choice)
+        planner.begin(1)
         depth = self._draft_depth()
         if depth == 0:
             return growth.no_drafts([root])
         if self.settings.draft_length is not None:
             return growth.fixed_chain(root, self.team.for_chains, depth, end)
-        if self.settings.rule == "coupled":
+        if self.settings.rule == "coupled" and self.team.trees:
             return growth.planned_tree(root, planner, depth, end)
         return growth.planned_chain(root, planner, self.team.for_chains, depth, end)
 
@@ -141,7 +145,7 @@ class Request:
         if not (self.prefilled and self.team.drafters):
             return 0
         if length is None:
-            return room if self.team.planner.ready else 0
+            return room if self.team.planner.may_draft else 0
         return min(length, room)
 
     def _target_probs(self, committed: Sequence[int], node: Node) -> Floats:

@@ -1,10 +1,12 @@
 """Keeps a model's cache in step with a text and the guesses that branch from it."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.models.protocol import Model, Span
+from leadout.models.protocol import Model, Span, abilities
 
 Path = tuple[int, ...]
 
@@ -20,6 +22,7 @@ class CachedTokens:
 
     def __init__(self, model: Model, source: Sequence[int]) -> None:
         self._cache = model.new_cache(source)
+        self._rolls_back = abilities(model).rolls_back
         self._trunk: list[int] = []
         self._branches: dict[tuple[int, int], int] = {}  # (parent's slot, token): slot
         self._length = 0
@@ -33,11 +36,25 @@ class CachedTokens:
             shared += sum(1 for _ in self._follow(shared - 1, base[shared:]))
         return len(base) - shared
 
-    def prefill(self, text: Sequence[int]) -> Span:
+    def reusable(self, text: Sequence[int]) -> int:
+        """How many tokens of a new text this cache would save."""
+        shared = len(text) - 1 - self.missing(text)
+        return shared if self._rolls_back or shared == self._length else 0
+
+    def fork(self) -> Self | None:
+        """An independent copy, if the model can make one."""
+        if not hasattr(self._cache, "fork"):
+            return None
+        twin = copy.copy(self)
+        twin._cache = self._cache.fork()
+        twin._trunk, twin._branches = [*self._trunk], {**self._branches}
+        return twin
+
+    def prefill(self, text: Sequence[int], rows: int = PREFILL_ROWS) -> Span:
         """The next chunk of what is missing."""
         self._keep(list(text[:-1]), ())
         start = len(self._trunk)
-        tokens = text[start : min(start + PREFILL_ROWS, len(text) - 1)]
+        tokens = text[start : min(start + rows, len(text) - 1)]
         self._trunk += tokens
         self._length = self._live = len(self._trunk)
         return Span(self._cache, tokens, range(start - 1, self._length - 1), scored=0)

@@ -1,14 +1,17 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Protocol, runtime_checkable
 
 from leadout.kernels import Floats
 
 
 class Cache(Protocol):
-    """One sequence's tokens so far. Each takes the next slot, counting from 0."""
+    """One sequence's tokens so far. Each takes the next slot, counting from 0.
+
+    With a method `fork()`, which returns an independent copy, it can serve many requests' prefixes.
+    """
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> None:
         """Keep the first `length` slots, then `slots` (rising, with ancestors), renumbered."""
@@ -37,3 +40,17 @@ class Model(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         """Add the spans to their caches, and return [scored rows of all spans, vocab_size]."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a model may say of itself, in attributes of these names."""
+
+    trees: bool = True  # whether a span may branch
+    rolls_back: bool = True  # whether `Cache.keep` may drop slots
+    cache_bytes_per_token: int = 0
+
+
+def abilities(model: Model) -> Abilities:
+    stated = (item.name for item in fields(Abilities) if hasattr(model, item.name))
+    return Abilities(**{name: getattr(model, name) for name in stated})

@@ -1,7 +1,7 @@
 """From logits to the distribution that a token is drawn from, for the target and drafts alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,7 @@ class Sampler:
     vocab_size: int
     prompt_length: int
     max_tokens: int
+    constraint: Callable[[Sequence[int], Floats], None] | None = None  # masks logits in place
 
     def distribution(self, tokens: Sequence[int], logits: Floats) -> Floats:
         return self.truncated(self.adjusted(tokens, logits))
@@ -47,7 +48,7 @@ class Sampler:
             raise NoTokenError from None
 
     def adjusted(self, tokens: Sequence[int], logits: Floats) -> Floats:
-        """Bias, penalties, the model's own token rules and the user's processors, in that order."""
+        """Bias, penalties, the model's own token rules, the user's processors, the grammar."""
         logits = logits.copy()
         if bias := self.settings.logit_bias:
             logits[list(bias)] += np.array(list(bias.values()), np.float32)
@@ -61,6 +62,8 @@ class Sampler:
                     f"not {type(result).__name__} of shape {np.shape(result)}"
                 )
             logits = np.array(result, np.float32)
+        if self.constraint:
+            self.constraint(tokens, logits)
         return logits
 
     def _penalize(self, tokens: Sequence[int], logits: Floats) -> None:
