@@ -3,17 +3,21 @@
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from leadout.drafters.forced import ForcedDrafter
 from leadout.drafters.prediction import PredictionDrafter
 from leadout.drafters.protocol import Drafter
 from leadout.engine.beams import BeamRequest
+from leadout.engine.constrained import ConstrainedBeamRequest, ConstrainedRequest
 from leadout.engine.loop import Engine
 from leadout.engine.request import Request, Session, Team
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.models.protocol import Model
+from leadout.sampling.constraint import Constraint
+from leadout.sampling.constraint_compiler import ConstraintCompiler
 from leadout.sampling.sampler import Sampler
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
@@ -39,6 +43,9 @@ class RequestMaker:
     def __init__(self, target: Target, engine: Engine) -> None:
         self._target, self._engine = target, engine
         self.context = target.model.context_length
+        self._constraints = ConstraintCompiler(
+            target.tokenizer, target.model.vocab_size, target.rules.end
+        )
 
     def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Request:
         if isinstance(prompt, str):
@@ -79,18 +86,24 @@ class RequestMaker:
                 f"min_tokens is {settings.min_tokens}, but the context leaves {room}; lower it"
             )
         max_tokens = min(room, settings.max_tokens or room)
-        sampler = Sampler(settings, rules, target.model.vocab_size, len(tokens), max_tokens)
-        return (BeamRequest if settings.num_beams > 1 else Request)(
+        text = TextStream(target.tokenizer, tokens if continues else (), settings.stop)
+        # The grammar starts after any opening tokens that the generation config forces.
+        start = max(len(tokens), max(rules.forced, default=0) + 1)
+        kind = BeamRequest if settings.num_beams > 1 else Request
+        if constraint := self._constraints.compile(settings, start, text.drops_space):
+            kind = ConstrainedBeamRequest if settings.num_beams > 1 else ConstrainedRequest
+            rules = replace(rules, forced_last=())  # it would pass a cut text off as whole
+        return kind(
             tokens,
-            sampler,
+            Sampler(settings, rules, target.model.vocab_size, len(tokens), max_tokens, constraint),
             secrets.randbits(31) if settings.seed is None else settings.seed,
-            TextStream(target.tokenizer, tokens if continues else (), settings.stop),
+            text,
             Session(source),
-            self._team(settings),
+            self._team(settings, constraint),
             choice,
         )
 
-    def _team(self, settings: Settings) -> Team:
+    def _team(self, settings: Settings, constraint: Constraint | None) -> Team:
         own: list[Drafter] = []
         if settings.prediction:
             try:
@@ -100,6 +113,9 @@ class RequestMaker:
             except LeadoutError as error:
                 raise LeadoutError(str(error).replace("the prompt", "the prediction")) from None
             own.append(PredictionDrafter(guess))
+        # Beams take one drafter only, and a draft model's masked guesses hold the forced tokens.
+        if constraint and (settings.num_beams == 1 or not self._engine.drafters):
+            own.append(ForcedDrafter(constraint))
         # A processor with state would be shown drafts that never come to be.
         stateful = any(getattr(item, "stateful", False) for item in settings.logits_processors)
         kind = settings.temperature == 0, settings.rule == "coupled"

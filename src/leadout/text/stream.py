@@ -21,7 +21,7 @@ class TextStream:
         if not all(isinstance(text, str) and text for text in self._stops):
             raise LeadoutError("each stop string must be a non-empty string")
         self._output = tokenizer.vocabulary.output
-        self._drop_space = tokenizer.vocabulary.space_prefix and not any(
+        self.drops_space = tokenizer.vocabulary.space_prefix and not any(
             map(self._output, context_ids)
         )
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -41,8 +41,8 @@ class TextStream:
         A stop string that this token completes is ordinary text unless `may_stop`.
         """
         data = self._output(token)
-        if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
+        if self.drops_space and data:
+            data, self.drops_space = data.removeprefix(b" "), False
         self._may_stop = may_stop
         return self._advance(data, final=False)
 

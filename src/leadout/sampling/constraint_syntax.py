@@ -1,0 +1,145 @@
+"""Turns a JSON schema, a regex or a grammar into llguidance's form of Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from leadout.errors import LeadoutError
+from leadout.settings import Settings
+from leadout.text import Tokenizer
+
+MAX_CHARS = 2**20
+# As json.dumps writes it. Models have read much of that, and it leaves no whitespace to loop on.
+LAYOUT = MappingProxyType(
+    {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+)
+
+_MARKER = re.compile(r"<\S+>|\[\S+\]")
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# Comments, strings and regexes are matched only so that nothing is found inside them.
+_LARK_PARTS = re.compile(
+    r"""(?://|\#).* | "(?:\\.|[^"\\\n])*"? | <[^<>\s]+> | /(?:\\.|[^/\\\n])*/?
+      | (?P<json>%json\s*(?=\{)) | \b(?P<option>stop|max_tokens|temperature)[ \t]*=""",
+    re.VERBOSE,
+)
+
+
+def constraint_name(settings: Settings) -> str | None:
+    """Which of the three is set, if any."""
+    names = ("json_schema", "regex", "grammar")
+    return next((name for name in names if getattr(settings, name) is not None), None)
+
+
+def as_lark(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        _check_text(name, value)
+    if name == "json_schema":
+        return f"start: %json {_schema_text(_parsed(value) if isinstance(value, str) else value)}"
+    if name == "regex":
+        from llguidance import regex_to_lark
+
+        return f"start: /{regex_to_lark(value, 'd')}/" if value else 'start: ""'
+    return _checked_lark(_from_gbnf(value) if _GBNF_RULE.search(value) else value)
+
+
+def markers(tokenizer: Tokenizer) -> dict[str, int]:
+    """The tokens that a grammar must name, as no text in it stands for them."""
+    vocabulary = tokenizer.vocabulary
+    return {
+        text: token
+        for token in sorted(vocabulary.added)
+        if _MARKER.fullmatch(text := vocabulary.tokens[token]) or token in vocabulary.special
+    }
+
+
+def marker(tokenizer: Tokenizer, text: str) -> str:
+    """Lark for a marker such as <tool_call>: its token if it has one, or else its text."""
+    token = markers(tokenizer).get(text)
+    return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+
+
+def _check_text(name: str, text: str) -> None:
+    if len(text) > MAX_CHARS:
+        raise LeadoutError(f"{name} is over the limit of {MAX_CHARS:,} characters; shorten it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LeadoutError(f"{name} holds a lone surrogate; pass valid Unicode text") from None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LeadoutError(f"json_schema is not valid JSON ({error}); correct it") from None
+
+
+def _schema_text(schema: Any) -> str:
+    schema = {} if schema is True else schema
+    if not isinstance(schema, Mapping):
+        raise LeadoutError('json_schema must be an object, such as {"type": "integer"}')
+    # Unknown keywords are ignored, so a wrapper would allow any JSON at all.
+    for wrapper in ("schema", "json_schema", "parameters"):
+        if wrapper in schema and "type" not in schema and "properties" not in schema:
+            raise LeadoutError(f'json_schema wraps a schema; pass the part under "{wrapper}"')
+    options = schema.get("x-guidance", {})
+    if isinstance(options, Mapping) and not {*LAYOUT, "whitespace_pattern"} & options.keys():
+        schema = {**schema, "x-guidance": {**LAYOUT, **options}}
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_dict)
+    pieces, length = [], 0
+    try:
+        # Piece by piece, as a few objects that share their parts can spell out to gigabytes.
+        for piece in encoder.iterencode(schema):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_CHARS:
+                break
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LeadoutError(f"json_schema must be plain JSON data: {error}") from None
+    _check_text("json_schema", text := "".join(pieces))
+    return text
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _from_gbnf(text: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # it raises nothing narrower
+        raise LeadoutError(f"grammar is not valid GBNF ({one_line(error)}); correct it") from None
+
+
+def _checked_lark(lark: str) -> str:
+    """With each %json laid out as json_schema is."""
+    pieces, copied, position = [], 0, 0
+    while part := _LARK_PARTS.search(lark, position):
+        position = part.end()
+        if part["option"]:
+            raise LeadoutError(
+                f"grammar cannot take {part['option']}= on a rule; use lazy or suffix=, or the "
+                f"{part['option']} setting of the whole answer"
+            )
+        if part["json"]:
+            try:
+                schema, position = json.JSONDecoder().raw_decode(lark, position)
+            except (ValueError, RecursionError) as error:
+                raise LeadoutError(f"grammar has a %json that is not JSON ({error})") from None
+            # The same count of lines, so that errors further on give the right one.
+            lines = "\n" * lark.count("\n", part.end(), position)
+            pieces += [lark[copied : part.end()], "{", lines, _schema_text(schema)[1:]]
+            copied = position
+    return "".join(pieces) + lark[copied:]
+
+
+def one_line(problem: object) -> str:
+    """llguidance's message without the lines that quote the source."""
+    lines = (line for line in str(problem).splitlines() if not line.startswith((" ", "<")))
+    text = " ".join("".join(c if c.isprintable() else " " for c in " ".join(lines)).split())
+    return text if len(text) <= 240 else f"{text[:120]} ... {text[-115:]}"
