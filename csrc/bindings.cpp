@@ -121,13 +121,15 @@ void bind_program(nb::module_& module) {
       .value("SILU", Activation::Silu)
       .value("RELU", Activation::Relu)
       .value("GELU", Activation::Gelu)
-      .value("GELU_TANH", Activation::GeluTanh);
+      .value("GELU_TANH", Activation::GeluTanh)
+      .value("TANH", Activation::Tanh);
   nb::enum_<Sees>(module, "Sees").value("ANCESTORS", Sees::Ancestors).value("SOURCE", Sees::Source);
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Cpu>, CacheShape>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed)
       .def("normalize", &Program::normalize)
+      .def("normalize_heads", &Program::normalize_heads)
       .def("multiply",
            [](Program& self, int in, const std::vector<ProductTuple>& tuples) {
              std::vector<Program::Product> products;
@@ -136,7 +138,7 @@ void bind_program(nb::module_& module) {
            })
       .def("activate", &Program::activate)
       .def("add", &Program::add)
-      .def("set_frequencies", &Program::set_frequencies)
+      .def("scale", &Program::scale)
       .def("rotate", &Program::rotate)
       .def("store", &Program::store)
       .def("attend", &Program::attend)

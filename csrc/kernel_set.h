@@ -6,7 +6,7 @@
 
 namespace leadout {
 
-enum class Activation { Silu, Relu, Gelu, GeluTanh };
+enum class Activation { Silu, Relu, Gelu, GeluTanh, Tanh };
 
 // Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
 struct Place {
@@ -21,6 +21,7 @@ struct Attention {
   float scale;
   const float* bias;  // [query head][2 * bias_reach + 1] by key minus query position, or null
   int bias_reach;
+  int window;  // how many positions a row sees, its own being the last; 0 for all
 };
 
 struct KernelSet {
@@ -37,8 +38,11 @@ struct KernelSet {
 
   void (*normalize)(Rows in, Rows out, int row, const float* weight, const float* bias,
                     float epsilon, bool centered);
+  void (*normalize_heads)(Rows in, Rows out, int row, int head_size, const float* weight,
+                          float epsilon);
   void (*activate)(Activation, const float* in, const float* times, float* out, size_t count);
   void (*add)(const float* a, const float* b, float* out, size_t count);
+  void (*scale)(const float* in, float factor, float* out, size_t count);
   // `turns` holds head_size / 2 cosines, then as many sines.
   void (*rotate)(Rows in, Rows out, int row, int head_size, const float* turns);
 

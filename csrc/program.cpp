@@ -87,6 +87,19 @@ void Program::normalize(Register out, Register in, Vector weight, Vector bias, f
   });
 }
 
+void Program::normalize_heads(Register out, Register in, Vector weight, float epsilon) {
+  require(width(in) % cache_.head_size == 0, "these rows are not whole heads");
+  expect_alike(out, in);
+  pad(weight, cache_.head_size, false);
+  steps_.push_back([=, this](const Batch&) {
+    share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
+      for (int row = first; row < last; ++row)
+        kernels_.normalize_heads(rows(in), rows(out), row, cache_.head_size, weight.data(),
+                                 epsilon);
+    });
+  });
+}
+
 void Program::multiply(Register in, std::vector<Product> products) {
   for (Product& product : products) {
     const Weights& weights = product.matrix->weights();
@@ -149,19 +162,28 @@ void Program::add(Register out, Register a, Register b) {
   });
 }
 
-void Program::set_frequencies(Vector frequencies) {
-  require(int(frequencies.size()) * 2 == cache_.head_size, "a head needs a frequency per pair");
-  frequencies_ = std::move(frequencies);
+void Program::scale(Register out, Register in, float factor) {
+  expect_alike(out, in);
+  steps_.push_back([=, this](const Batch&) {
+    share(blocks_in(width(in)), floats_in(rows(in)), [&](int first, int last) {
+      kernels_.scale(rows(in).block(first, 0), factor, rows(out).block(first, 0),
+                     size_t(last - first) * rows(in).count * kBlock);
+    });
+  });
 }
 
-void Program::rotate(Register out, Register in) {
-  require(!frequencies_.empty() && width(in) % cache_.head_size == 0, "these rows cannot rotate");
+void Program::rotate(Register out, Register in, Vector frequencies) {
+  require(int(frequencies.size()) * 2 == cache_.head_size, "a head needs a frequency per pair");
+  require(width(in) % cache_.head_size == 0, "these rows are not whole heads");
   expect(in, width(out), false), expect_alike(out, in);
+  size_t table = 0;  // steps with the same frequencies share their turns
+  while (table < rotaries_.size() && rotaries_[table].frequencies != frequencies) ++table;
+  if (table == rotaries_.size()) rotaries_.push_back({std::move(frequencies), {}});
   steps_.push_back([=, this](const Batch&) {
     share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
       for (int row = first; row < last; ++row)
         kernels_.rotate(rows(in), rows(out), row, cache_.head_size,
-                        turns_.data() + size_t(row) * cache_.head_size);
+                        rotaries_[table].turns.data() + size_t(row) * cache_.head_size);
     });
   });
 }
@@ -177,8 +199,9 @@ void Program::store(Register keys, Register values, int layer) {
   });
 }
 
-void Program::attend(Register out, Register queries, int layer, Sees sees, float scale,
-                     Vector bias) {
+void Program::attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias,
+                     int window) {
+  require(window == 0 || (window > 0 && sees == Sees::Ancestors), "a window is over ancestors");
   require(width(queries) % (cache_.heads * cache_.head_size) == 0, "queries must be whole heads");
   expect(queries, width(out), false), expect_alike(out, queries);
   expect_layer(layer);
@@ -186,7 +209,7 @@ void Program::attend(Register out, Register queries, int layer, Sees sees, float
   require(bias.empty() || (bias.size() % heads == 0 && per_head % 2), "a bias has the wrong shape");
   steps_.push_back([=, this](const Batch& batch) {
     require(sees == Sees::Ancestors || batch.has_sources, "a span has no source to attend to");
-    run_attention(batch, {cache_, layer, heads, scale, or_null(bias), per_head / 2}, sees,
+    run_attention(batch, {cache_, layer, heads, scale, or_null(bias), per_head / 2, window}, sees,
                   rows(queries), rows(out));
   });
 }
@@ -238,12 +261,14 @@ void Program::prepare(const Batch& batch) {
   for (Slot& slot : registers_) slot.rows.data = next, next += floats_in(slot.rows);
   quantized_ = reinterpret_cast<QuantizedBlock*>(next);
 
-  size_t pairs = frequencies_.size();
-  turns_.resize(batch.own.size() * 2 * pairs);
-  for (size_t row = 0; row < batch.own.size(); ++row)
-    for (size_t i = 0; i < pairs; ++i)  // the angle is rounded to f32, as it was in training
-      cosine_and_sine(float(batch.own[row].position) * frequencies_[i], turns_[2 * row * pairs + i],
-                      turns_[(2 * row + 1) * pairs + i]);
+  for (auto& [frequencies, turns] : rotaries_) {
+    size_t pairs = frequencies.size();
+    turns.resize(batch.own.size() * 2 * pairs);
+    for (size_t row = 0; row < batch.own.size(); ++row)
+      for (size_t i = 0; i < pairs; ++i)  // the angle is rounded to f32, as it was in training
+        cosine_and_sine(float(batch.own[row].position) * frequencies[i], turns[2 * row * pairs + i],
+                        turns[(2 * row + 1) * pairs + i]);
+  }
 }
 
 void Program::run(const Batch& batch, Register result, float* out) {

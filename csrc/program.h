@@ -32,13 +32,15 @@ class Program {
   void embed(Register out, std::shared_ptr<Matrix> table, bool by_position);
   void normalize(Register out, Register in, Vector weight, Vector bias, float epsilon,
                  bool centered);
+  void normalize_heads(Register out, Register in, Vector weight, float epsilon);
   void multiply(Register in, std::vector<Product> products);
   void activate(Register out, Register in, Register times, Activation kind);
   void add(Register out, Register a, Register b);
-  void set_frequencies(Vector frequencies);
-  void rotate(Register out, Register in);
+  void scale(Register out, Register in, float factor);
+  void rotate(Register out, Register in, Vector frequencies);
   void store(Register keys, Register values, int layer);
-  void attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias);
+  void attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias,
+              int window);
   void select(Register out, Register in);
 
   const CacheShape& cache() const { return cache_; }
@@ -51,6 +53,11 @@ class Program {
     int width;
     bool scored;
     Rows rows;
+  };
+
+  struct Rotary {
+    Vector frequencies;
+    Vector turns;  // for each row of this pass, the cosines and then the sines
   };
 
   void expect(Register index, int width, bool scored) const;
@@ -69,7 +76,7 @@ class Program {
   CacheShape cache_;
   std::vector<Slot> registers_;
   std::vector<std::function<void(const Batch&)>> steps_;
-  Vector frequencies_, turns_;
+  std::vector<Rotary> rotaries_;
   std::vector<Vector> scratch_;  // by thread
   std::unique_ptr<Buffer> workspace_;
   QuantizedBlock* quantized_ = nullptr;

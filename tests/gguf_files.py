@@ -1,4 +1,4 @@
-"""Write GGUF files that llama.cpp loads: a Hugging Face Llama folder, or random weights."""
+"""Write GGUF files that llama.cpp loads: a Hugging Face folder, or random weights."""
 
 import json
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import safe_open
 
 _CHUNK_ROWS = 1024
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}  # where GGUF's name differs
 _RANDOM_BLOCKS = 65521  # a prime, so that rows do not repeat in step with it
 
 
@@ -17,7 +18,8 @@ def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
     """Matrices take `tensor_type`; vectors stay F32, as in llama.cpp's own files."""
     config = _read_json(folder / "config.json")
     matrix_type = gguf.GGMLQuantizationType[tensor_type]
-    writer = gguf.GGUFWriter(out, "llama")
+    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    writer = gguf.GGUFWriter(out, architecture)
     writer.add_name(folder.name)
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if tensor_type == "F32" else f"MOSTLY_{tensor_type}"]
@@ -33,7 +35,9 @@ def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
     else:
         divisors = []
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"]
+    )
     tensors = []
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, "numpy") as source:
@@ -53,7 +57,9 @@ def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
     for file, name, kind in tensors:
         with safe_open(file, "numpy") as source:  # reopened so that its pages are let go
             values = source.get_tensor(name)
-        if ".q_proj." in name or ".k_proj." in name:
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            values = values.astype(np.float32) + 1
+        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
             halves = values.reshape(-1, 2, _head_dim(config) // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         chunks = [
@@ -107,6 +113,15 @@ def _add_config(writer, config):
     if rope["rope_type"] not in ("default", "llama3"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if config["model_type"] == "gemma3_text":
+        writer.add_sliding_window(config["sliding_window"])
+        writer.add_rope_freq_base_swa(config["rope_local_base_freq"])
+        if config["sliding_window_pattern"] != 6:
+            writer.add_sliding_window_pattern(config["sliding_window_pattern"])
+        if cap := config.get("final_logit_softcapping"):
+            writer.add_final_logit_softcapping(cap)
 
 
 def _add_tokenizer(writer, folder, config):

@@ -6,11 +6,12 @@ Keyword arguments override the config.
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tests.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
 
@@ -72,6 +73,9 @@ def write_llama(folder, *, seed=0, noise=0.0, dtype="F32", **config) -> Path:
     attention["o"] = width, queries
     mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
 
+    kind = config["model_type"]
+    biased = "qkv" if kind == "qwen2" else "qkvo" if config.get("attention_bias") else ""
+
     tensors = _Tensors(seed, noise)
     tensors.tokens("model.embed_tokens", config["vocab_size"], width)
     if not config["tie_word_embeddings"]:
@@ -82,11 +86,70 @@ def write_llama(folder, *, seed=0, noise=0.0, dtype="F32", **config) -> Path:
         tensors.norm(f"{name}.input_layernorm", width)
         tensors.norm(f"{name}.post_attention_layernorm", width)
         for part, shape in attention.items():
-            bias = config.get("attention_bias")
-            tensors.linear(f"{name}.self_attn.{part}_proj", *shape, bias=bias)
+            tensors.linear(f"{name}.self_attn.{part}_proj", *shape, bias=part in biased)
         for part, shape in mlp.items():
             tensors.linear(f"{name}.mlp.{part}_proj", *shape, bias=config.get("mlp_bias"))
+        for part in "qk" if kind in ("qwen3", "gemma3_text") else "":
+            tensors.norm(f"{name}.self_attn.{part}_norm", head_size)
+        for part in ("pre", "post") if kind == "gemma3_text" else ():
+            tensors.norm(f"{name}.{part}_feedforward_layernorm", width)
+    if kind == "gemma3_text":
+        for name in tensors:
+            # Its norms are stored less one. The layers must outweigh the scaled embedding.
+            if name.endswith("norm.weight"):
+                tensors[name] = tensors[name] * (8 if ".post_" in name else 1) - 1
     return tensors.save(folder, config, dtype)
+
+
+def _variant(model_type, architecture, **usual):
+    names = {"model_type": model_type, "architectures": [architecture]}
+    return partial(write_llama, **names, **usual)
+
+
+write_mistral = _variant("mistral", "MistralForCausalLM", sliding_window=40)
+write_qwen2 = _variant(
+    "qwen2", "Qwen2ForCausalLM", rope_theta=1e6, sliding_window=40, use_sliding_window=False
+)
+write_qwen3 = _variant("qwen3", "Qwen3ForCausalLM", rope_theta=1e6, head_dim=32)
+write_gemma3 = _variant(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    head_dim=32,
+    query_pre_attn_scalar=32,
+    num_hidden_layers=3,
+    sliding_window=40,
+    sliding_window_pattern=2,
+    rope_theta=1e6,
+    rope_local_base_freq=1e4,
+    tie_word_embeddings=True,
+)
+
+
+def write_multimodal_gemma3(folder, **config) -> Path:
+    """Laid out as Google's are, but for a vision tower of one tensor."""
+    folder = write_gemma3(folder, **config)
+    text = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    del text["architectures"], text["tie_word_embeddings"]
+    vision = {"model_type": "siglip_vision_model", "image_size": 28, "patch_size": 14}
+    vision |= {"hidden_size": 64, "intermediate_size": 96, "vision_use_head": False}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "eos_token_id": text.pop("eos_token_id"),
+        "mm_tokens_per_image": 4,
+        "text_config": text,
+        "vision_config": vision,
+    }
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    file = folder / "model.safetensors"
+    tensors = {f"language_model.{name}": x.copy() for name, x in load_file(file).items()}
+    tensors["vision_tower.vision_model.post_layernorm.weight"] = np.ones(64, np.float32)
+    tensors["multi_modal_projector.mm_input_projection_weight"] = np.ones(
+        (64, text["hidden_size"]), np.float32
+    )
+    save_file(tensors, file, {"format": "pt"})
+    return folder
 
 
 def write_gpt2(folder, *, seed=0, noise=0.0, dtype="F32", **config) -> Path:

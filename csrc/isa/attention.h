@@ -44,24 +44,51 @@ void store_keys(const CacheShape& cache, int layer, int head, Rows keys, Rows va
                                                                     values, places);
 }
 
-// Turns one query's scores into weights, in place, and returns their sum.
-float weigh(const Attention& attention, int query_head, const Place& place, Rows scores, int query,
-            float* by_position) {
-  auto at = [&](int slot) -> float& { return scores.block(slot / kBlock, query)[slot % kBlock]; };
-  int seen = place.prefix + place.branch_length;
-  gather(scores, query, 0, place.prefix, by_position);
-  for (int i = 0; i < place.branch_length; ++i) by_position[place.prefix + i] = at(place.branch[i]);
+// The slots that a row sees, in order of position: a run of its prefix, then the end of its branch.
+struct View {
+  int first_position, run_length, branch_length;
+  const int* branch;
+
+  LEADOUT_INLINE View(const Place& place, int window) {
+    int length = place.prefix + place.branch_length;
+    first_position = window && length > window ? length - window : 0;
+    run_length = place.prefix - least(place.prefix, first_position);
+    branch_length = length - first_position - run_length;
+    branch = place.branch + (place.branch_length - branch_length);
+  }
+  LEADOUT_INLINE int first_slot() const { return run_length ? first_position : branch[0]; }
+  LEADOUT_INLINE int end_slot() const {
+    return branch_length ? branch[branch_length - 1] + 1 : first_position + run_length;
+  }
+};
+
+// Turns one query's scores into weights, in place, and returns their sum. The scores start at the
+// slot `skipped`.
+float weigh(const Attention& attention, int query_head, const Place& place, Rows scores,
+            int skipped, int query, float* by_position) {
+  auto at = [&](int slot) -> float& {
+    return scores.block((slot - skipped) / kBlock, query)[slot % kBlock];
+  };
+  auto clear = [&](int block) {
+    std::memset(scores.block(block, query), 0, kBlock * sizeof(float));
+  };
+  View view(place, attention.window);
+  int start = view.first_slot() - skipped, seen = view.run_length + view.branch_length;
+  float* of_branch = by_position + view.run_length;
+  gather(scores, query, start, view.run_length, by_position);
+  for (int i = 0; i < view.branch_length; ++i) of_branch[i] = at(view.branch[i]);
   if (attention.bias) {
-    int reach = attention.bias_reach;
+    int reach = attention.bias_reach, own = place.position - view.first_position;
     const float* bias = attention.bias + query_head * (2 * reach + 1) + reach;
     for (int key = 0; key < seen; ++key)
-      by_position[key] += bias[-least(reach, -least(reach, key - place.position))];
+      by_position[key] += bias[-least(reach, -least(reach, key - own))];
   }
   float total = exponentiate(by_position, maximum(by_position, seen), 1, by_position, seen);
-  for (int block = place.prefix / kBlock; block < blocks_in(scores.width); ++block)
-    std::memset(scores.block(block, query), 0, kBlock * sizeof(float));
-  scatter(scores, query, 0, place.prefix, by_position);
-  for (int i = 0; i < place.branch_length; ++i) at(place.branch[i]) = by_position[place.prefix + i];
+  for (int block = 0; block < blocks_in(start); ++block) clear(block);
+  for (int block = (start + view.run_length) / kBlock; block < blocks_in(scores.width); ++block)
+    clear(block);
+  scatter(scores, query, start, view.run_length, by_position);
+  for (int i = 0; i < view.branch_length; ++i) at(view.branch[i]) = of_branch[i];
   return total;
 }
 
@@ -70,12 +97,14 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
                const Place* places, int first, int last, float* scratch) {
   const CacheShape& cache = attention.cache;
   int size = cache.head_size, sharing = attention.query_heads / cache.heads;
-  int count = (last - first) * sharing, slots = 0;
+  int count = (last - first) * sharing, skipped = __INT_MAX__, end = 0;
   for (int row = first; row < last; ++row) {
-    const Place& place = places[row];
-    int end = place.branch_length ? place.branch[place.branch_length - 1] + 1 : place.prefix;
-    slots = end > slots ? end : slots;
+    View view(places[row], attention.window);
+    skipped = least(skipped, view.first_slot() / kBlock * kBlock);  // pages before every window
+    end = view.end_slot() > end ? view.end_slot() : end;
   }
+  int slots = end - skipped;
+  uint8_t* const* seen_pages = places[first].pages + skipped / kBlock;
   int pages = blocks_in(slots), blocks = blocks_in(size);
   size_t stride = size_t(count) * kBlock;
   Rows queries{scratch, count, size}, mixed{queries.block(blocks, 0), count, size};
@@ -95,7 +124,7 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
 
   // The walk is every page's keys, then every page's values, then the next head's keys.
   auto visit = [&](int step) -> const uint8_t* {
-    return places[first].pages[step % pages] + cache.keys_offset(attention.layer, head) +
+    return seen_pages[step % pages] + cache.keys_offset(attention.layer, head) +
            step / pages * cache.half_bytes();
   };
   constexpr int kAhead = 2;
@@ -105,8 +134,8 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
                                   count, prefetcher);
   }
   for (int query = 0; query < count; ++query)
-    totals[query] =
-        weigh(attention, head_of(query), places[row_of(query)], scores, query, by_position);
+    totals[query] = weigh(attention, head_of(query), places[row_of(query)], scores, skipped, query,
+                          by_position);
   for (int page = 0; page < pages; ++page) {
     Along prefetcher(visit(pages + page + kAhead));
     for (int block = 0; block < blocks; ++block)

@@ -66,6 +66,19 @@ void normalize(Rows in, Rows out, int row, const float* weight, const float* bia
   });
 }
 
+void normalize_heads(Rows in, Rows out, int row, int head_size, const float* weight,
+                     float epsilon) {
+  float values[kMaxHeadSize];
+  Rows head{values, 1, head_size};  // the blocks of a single row lie end to end
+  clear_padding(head, 0);
+  for (int start = 0; start < in.width; start += head_size) {
+    gather(in, row, start, head_size, values);
+    normalize(head, head, 0, weight, nullptr, epsilon, false);
+    scatter(out, row, start, head_size, values);
+  }
+  clear_padding(out, row);
+}
+
 LEADOUT_INLINE Floats activated(Activation kind, Floats x) {
   switch (kind) {
     case Activation::Silu:
@@ -76,6 +89,8 @@ LEADOUT_INLINE Floats activated(Activation kind, Floats x) {
       return 0.5f * x * (1 + erf(x * 0.707106781f));
     case Activation::GeluTanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
       return x / (1 + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
+    case Activation::Tanh:
+      return 2 / (1 + exp(-2 * x)) - 1;
   }
   return x;
 }
@@ -90,6 +105,10 @@ void activate(Activation kind, const float* in, const float* times, float* out, 
 void add(const float* a, const float* b, float* out, size_t count) {
   for (size_t i = 0; i < count; i += kLanes)
     store(out + i, load<Floats>(a + i) + load<Floats>(b + i));
+}
+
+void scale(const float* in, float factor, float* out, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) store(out + i, load<Floats>(in + i) * factor);
 }
 
 void rotate(Rows in, Rows out, int row, int head_size, const float* turns) {

@@ -33,7 +33,7 @@ def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options
         "attention.layer_norm_rms_epsilon": 1e-5,
         **dict(keys),
     }.items():
-        writer.add_key_value(f"llama.{key}", value, gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     for name, (values, kind) in tensors.items():
         writer.add_tensor(name, values, raw_dtype=kind)
     writer.write_header_to_file()
@@ -96,12 +96,38 @@ def test_rope_scaling_is_carried_over(tmp_path):
     assert "rope_freqs.weight" in checkpoint
 
 
+def test_ollamas_gemma_3_gets_what_its_file_leaves_out_and_loses_its_vision(tmp_path):
+    vision = dict.fromkeys(
+        ["v.blk.0.attn_q.weight", "mm.mm_soft_emb_norm.weight"], (np.ones(64, np.float32), None)
+    )
+    keys = {
+        "attention.sliding_window": 1024,
+        "attention.key_length": 128,
+        "rope.local.freq_base": 500.0,
+    }
+
+    def opened(layers):
+        path = tmp_path / f"{layers}.gguf"
+        return open_checkpoint(
+            write_bare(path, EMBEDDING | vision, keys | {"block_count": layers}, "gemma3")
+        )
+
+    small, large = opened(26), opened(62)
+    assert (small.tensor_names, small.stored_bytes) == (("model.embed_tokens.weight",), 2048)
+    assert (small.config["rope_theta"], small.config["rope_local_base_freq"]) == (1e6, 500)
+    assert (small.config["query_pre_attn_scalar"], small.config["rope_scaling"]) == (128, None)
+    assert large.config["query_pre_attn_scalar"] == 256 // 4
+    assert large.config["rope_scaling"] == {"rope_type": "linear", "factor": 8}
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"keys": {"expert_count": 8}}, "experts"),
         ({"keys": {"rope.dimension_count": 16}}, "partial rotary"),
-        ({"keys": {"rope.scaling.type": "yarn"}}, "yarn"),
+        ({"keys": {"rope.scaling.type": "longrope"}}, "longrope"),
+        ({"keys": {"rope.scaling.yarn_ext_factor": 0.5}}, "yarn_ext_factor"),
+        ({"keys": {"attention.sliding_window": 8}}, "sliding window"),
         ({"keys": {"attention.head_count": 0}}, "head_count"),
         ({"keys": {"attention.head_count_kv": [2, 4]}}, "each layer"),
         ({"architecture": "mamba"}, "mamba"),

@@ -107,19 +107,24 @@ class Check {
     auto fresh = [&](int width) { return program.add_register(width, false); };
     int x = fresh(wide), a = fresh(wide), b = fresh(wide), out = program.add_register(wide, true);
     int keys = fresh(narrow), values = fresh(narrow), turned = fresh(narrow);
-    program.set_frequencies(floats(cache.head_size / 2));
     program.embed(x, matrix(Format::F16, Format::F16, kVocabulary, wide), false);
     for (int layer = 0; layer < cache.layers; ++layer) {
       Program::Vector weight = floats(wide);  // drawn first: the order of arguments is unspecified
       program.normalize(a, x, weight, floats(layer * wide), 1e-5f, layer == 1);
       program.multiply(a, {{matrix(Format::F16, Format::F16, narrow, wide), {}, keys},
                            {matrix(Format::F16, Format::Q4_0, narrow, wide), {}, values}});
-      program.rotate(turned, keys);
+      program.normalize_heads(turned, keys, floats(cache.head_size), 1e-6f);
+      program.scale(keys, turned, 0.7f);
+      program.rotate(turned, keys, floats(cache.head_size / 2));
       program.store(turned, values, layer);
-      program.attend(b, a, layer, Sees::Ancestors, 0.2f, floats(layer * heads * 11));
-      program.attend(a, b, layer, Sees::Source, 0.2f, floats(heads * 7));
+      program.attend(b, a, layer, Sees::Ancestors, 0.2f, floats(layer * heads * 11), 0);
+      for (int window : {1, 2, 5, 33}) {  // within a branch, within a page, and across pages
+        program.attend(a, b, layer, Sees::Ancestors, 0.2f, floats(layer * heads * 5), window);
+        program.add(b, b, a);
+      }
+      program.attend(a, b, layer, Sees::Source, 0.2f, floats(heads * 7), 0);
       program.add(x, a, b);
-      for (int kind = 0; kind <= int(Activation::GeluTanh); ++kind) {
+      for (int kind = 0; kind <= int(Activation::Tanh); ++kind) {
         program.activate(a, b, layer ? b : Program::kNone, Activation(kind));
         program.add(x, x, a);
       }
@@ -131,7 +136,7 @@ class Check {
   void attend(CacheShape cache) {
     Program program(cpu_, cache);
     int out = record_layers(program);
-    Pages source = pages(cache, 35), own = pages(cache, 38), other = pages(cache, 3);
+    Pages source = pages(cache, 35), own = pages(cache, 100), other = pages(cache, 3);
     absorb(program, {{tokens(35), 1, source, 35, {}, source, 35}}, out);
     absorb(program, {{tokens(30), 0, own, 30, {}, source, 35}}, out);
     absorb(program,
@@ -140,6 +145,8 @@ class Check {
            out);
     move_slots(*cpu_, cache, own, {32, 34, 36}, 31);
     absorb(program, {{tokens(1), 1, own, 35, {}, source, 35}}, out);
+    absorb(program, {{tokens(62), 9, own, 97, {}, source, 35}}, out);  // windows leave pages behind
+    absorb(program, {{tokens(3), 3, own, 97, {96, 40, 98}, source, 35}}, out);
   }
 
   void sample(int size) {

@@ -54,7 +54,10 @@ def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
         (lambda graph, x: graph.attend(x, 1, 1), "no such layer"),
         (lambda graph, x: graph.attend(x, 0, 1, Sees.SOURCE), "no source"),
         (lambda graph, x: graph.attend(x, 0, 1, bias=[0, 0]), "bias"),
-        (lambda graph, x: graph.rotate(x), "cannot rotate"),
+        (lambda graph, x: graph.attend(x, 0, 1, window=-1), "window"),
+        (lambda graph, x: graph.attend(x, 0, 1, Sees.SOURCE, window=1), "window"),
+        (lambda graph, x: graph.rotate(x, [1, 1]), "frequency per pair"),
+        (lambda graph, x: graph.normalize_heads(x, Norm([1], 1)), "wrong length"),
         (lambda graph, x: graph.normalize(x, Norm([1], 1)), "wrong length"),
         (
             lambda graph, x: graph.multiply(x, Linear(Matrix(Arena(), Format.F32, 2, 3)))[0],

@@ -14,6 +14,7 @@ FORMULAS = {
     Activation.GELU_TANH: lambda x: (
         x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
     ),
+    Activation.TANH: np.tanh,
 }
 
 
@@ -44,8 +45,7 @@ def test_rotary_angles_stay_accurate_at_far_positions(cpu):
     frequencies = np.float32([1000.1, 1, 1e-4])  # the first reaches an angle of a million
 
     def rotate(graph, x):
-        graph.set_frequencies(frequencies.tolist())
-        return graph.rotate(x)
+        return graph.rotate(x, frequencies.tolist())
 
     result = run(cpu, np.tile([1, 1, 1, 0, 0, 0], (1000, 1)), rotate, head_size=6)
     angles = (np.arange(1000, dtype=np.float32)[:, None] * frequencies).astype(float)

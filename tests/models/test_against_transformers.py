@@ -7,7 +7,16 @@ import transformers
 
 from leadout.checkpoints import open_checkpoint
 from tests.models.passes import TOKENS, chain, load, logits
-from tests.tiny_models import write_gpt2, write_llama, write_t5
+from tests.tiny_models import (
+    write_gemma3,
+    write_gpt2,
+    write_llama,
+    write_mistral,
+    write_multimodal_gemma3,
+    write_qwen2,
+    write_qwen3,
+    write_t5,
+)
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -16,6 +25,8 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+STRETCHED = {"rope_type": "linear", "factor": 8.0}
 TINY = {
     "llama": (write_llama, {}),
     "llama-tied": (write_llama, {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -24,6 +35,24 @@ TINY = {
     "llama-bf16": (write_llama, {"dtype": "BF16"}),
     "llama3-rope": (write_llama, {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500.0}),
     "linear-rope": (write_llama, {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "mistral": (write_mistral, {}),
+    "mistral-nemo": (write_mistral, {"sliding_window": None, "head_dim": 8}),
+    "qwen2": (write_qwen2, {"tie_word_embeddings": True, "max_window_layers": 1}),
+    "qwen2-windows": (write_qwen2, {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen2-yarn": (write_qwen2, {"rope_scaling": YARN, "rope_theta": 1e4}),
+    "qwen3": (write_qwen3, {"dtype": "BF16", "head_dim": 38}),
+    "qwen3-yarn": (write_qwen3, {"rope_scaling": YARN | {"attention_factor": 0.9, "beta_fast": 4}}),
+    "gemma3": (write_gemma3, {"num_key_value_heads": 1, "query_pre_attn_scalar": 20}),
+    "gemma3-listed": (
+        write_gemma3,
+        {
+            "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+            "sliding_window": 3,
+            "rope_local_base_freq": 300.0,
+            "final_logit_softcapping": 5.0,
+        },
+    ),
+    "gemma3-multimodal": (write_multimodal_gemma3, {"rope_scaling": STRETCHED}),
     "gpt2": (write_gpt2, {}),
     "gpt2-odd": (write_gpt2, {"n_embd": 75, "n_head": 5, "n_inner": 99, "dtype": "F16"}),
     "gpt2-untied": (write_gpt2, {"tie_word_embeddings": False, "scale_attn_weights": False}),

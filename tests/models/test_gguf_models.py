@@ -14,7 +14,7 @@ from leadout.models.weights import Weights
 from tests.gguf_files import write_gguf
 from tests.kernels.one_step import run
 from tests.models.passes import TOKENS, assert_same_bits, load, logits
-from tests.tiny_models import write_llama
+from tests.tiny_models import write_gemma3, write_llama, write_mistral, write_qwen2, write_qwen3
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -22,6 +22,21 @@ LLAMA3_ROPE = {
     "low_freq_factor": 1,
     "high_freq_factor": 4,
     "original_max_position_embeddings": 64,
+}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+STRETCHED = {"rope_type": "linear", "factor": 8.0}
+FAMILIES = {
+    "mistral": (write_mistral, {"sliding_window": None}),
+    "qwen2": (write_qwen2, {"tie_word_embeddings": True}),
+    "qwen3-yarn": (write_qwen3, {"rope_scaling": YARN}),
+    "gemma3": (
+        write_gemma3,
+        {"num_hidden_layers": 7, "sliding_window_pattern": 6, "rope_scaling": STRETCHED},
+    ),
+    "gemma3-capped": (
+        write_gemma3,
+        {"final_logit_softcapping": 5.0, "rope_local_base_freq": 300.0},
+    ),
 }
 
 
@@ -36,6 +51,13 @@ def converted(folder, kind):
 def test_a_gguf_equals_its_safetensors(kind, tied, tmp_path):
     folder = write_llama(tmp_path / "model", dtype=kind, tie_word_embeddings=tied)
     assert_same_bits(logits(load(converted(folder, kind)), TOKENS), logits(load(folder), TOKENS))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_gguf_equals_its_safetensors(family, tmp_path):
+    write, config = FAMILIES[family]
+    folder = write(tmp_path / "model", dtype="BF16", **config)
+    assert_same_bits(logits(load(converted(folder, "BF16")), TOKENS), logits(load(folder), TOKENS))
 
 
 @pytest.mark.parametrize("rope", [LLAMA3_ROPE, {"type": "linear", "factor": 4}])
@@ -61,6 +83,19 @@ def test_quantized_files_serve_as_target_and_draft(tmp_path):
 @pytest.fixture(scope="module")
 def llama_cpp():
     return pytest.importorskip("llama_cpp", reason="the bench extra installs llama.cpp")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_reads_each_familys_file_as_we_do(llama_cpp, family, tmp_path):
+    write, config = FAMILIES[family]
+    file = converted(write(tmp_path / "model", **config), "F32")
+    peer = llama_cpp.Llama(
+        str(file), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False
+    )
+    peer.eval(TOKENS)
+    expected = peer.scores[: len(TOKENS)].copy()
+    peer.close()
+    assert (logits(load(file), TOKENS) - expected).std() < 0.005 * expected.std()
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,16 @@ import leadout
 from leadout.kernels import INSTRUCTION_SETS
 from leadout.models.protocol import Span
 from tests.models.passes import SOURCE, TOKENS, assert_same_bits, chain, load, logits
-from tests.tiny_models import write_gpt2, write_llama, write_t5
+from tests.tiny_models import write_gemma3, write_gpt2, write_llama, write_mistral, write_t5
 
 # No width is a multiple of 32, and the widest spans more than one run of blocks.
 ODD_MODELS = {
     "llama": partial(
         write_llama, hidden_size=70, intermediate_size=277, num_attention_heads=6, head_dim=38
     ),
+    # Between them, every step that Qwen has. One window spans pages, and one ends within a branch.
+    "gemma3": partial(write_gemma3, hidden_size=70, head_dim=38, final_logit_softcapping=9),
+    "mistral": partial(write_mistral, hidden_size=70, head_dim=38, sliding_window=5),
     "gpt2": partial(write_gpt2, n_embd=75, n_head=5),
     "t5": partial(write_t5, d_model=50, d_ff=277, d_kv=13, num_heads=3),
 }
@@ -27,9 +30,11 @@ FORMATS = {
     "int8": ("BF16", {"weights": "int8"}),
     "int4": ("F32", {"weights": "int4"}),
 }
+CASES = [f"{model}-{kind}" for model in ("llama", "gpt2", "t5") for kind in FORMATS]
+CASES += ["gemma3-F32", "gemma3-int8", "mistral-BF16"]
 
 
-@pytest.fixture(scope="module", params=[f"{m}-{f}" for m in ODD_MODELS for f in FORMATS])
+@pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     architecture, kind = request.param.split("-")
     dtype, settings = FORMATS[kind]

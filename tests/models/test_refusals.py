@@ -7,15 +7,22 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import leadout
-from leadout.errors import LeadoutError
-from tests.tiny_models import write_gpt2, write_llama, write_t5
+from leadout.errors import LeadoutError, NotNativeError
+from tests.tiny_models import (
+    write_gemma3,
+    write_gpt2,
+    write_llama,
+    write_mistral,
+    write_qwen2,
+    write_t5,
+)
 
 
-def refusal(folder, config=None, **settings):
+def refusal(folder, config=None, error=LeadoutError, **settings):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | (config or {})))
-    with pytest.raises(LeadoutError) as caught:
-        leadout.load(folder, None, threads=1, **settings)
+    with pytest.raises(error) as caught:
+        leadout.load(folder, None, threads=1, backend="native", **settings)
     (line,) = str(caught.value).splitlines()
     return line.replace(str(folder), "")
 
@@ -28,23 +35,42 @@ def refusal(folder, config=None, **settings):
         (write_llama, {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         (write_llama, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (write_llama, {"rope_interleaved": True}, "rope_interleaved"),
-        (write_llama, {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         (write_llama, {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        (write_llama, {"hidden_act": "mish"}, "mish"),
+        (write_mistral, {"layer_types": ["full_attention", "chunked_attention"]}, "chunked"),
+        (write_qwen2, {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        (write_gemma3, {"use_bidirectional_attention": True}, "bidirectional"),
+        (write_gemma3, {"rope_parameters": {"rope_type": "linear", "factor": 2}}, "rope_type"),
+        (write_gpt2, {"add_cross_attention": True}, "add_cross_attention"),
+        (write_t5, {"feed_forward_proj": "gated-mish"}, "gated-mish"),
+    ],
+)
+def test_a_config_that_is_not_implemented_points_to_torch(write, config, named, tmp_path):
+    line = refusal(write(tmp_path), config, NotNativeError)
+    assert named in line
+    assert "backend=torch" in line
+
+
+@pytest.mark.parametrize(
+    ("write", "config", "named"),
+    [
         (write_llama, {"rope_scaling": {"type": "linear", "factor": 1e-300}}, "factor"),
         (write_llama, {"rope_scaling": "linear"}, "rope_scaling"),
         (write_llama, {"rope_theta": 1e-300}, "rope_theta"),
-        (write_llama, {"hidden_act": "mish"}, "mish"),
         (write_llama, {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         (write_llama, {"num_key_value_heads": 3}, "num_key_value_heads"),
         (write_llama, {"head_dim": 15}, "head_dim"),
         (write_llama, {"attention_bias": True}, "q_proj.bias"),
-        (write_gpt2, {"add_cross_attention": True}, "add_cross_attention"),
+        (write_mistral, {"sliding_window": -4}, "sliding_window"),
+        (write_qwen2, {"rope_scaling": {"type": "yarn"}}, "factor"),
+        (write_gemma3, {"layer_types": ["full_attention"]}, "layer_types"),
+        (write_gemma3, {"sliding_window_pattern": 0}, "sliding_window_pattern"),
+        (write_gemma3, {"model_type": "gemma3", "text_config": 3}, "text_config"),
         (write_gpt2, {"n_head": 5}, "n_head"),
-        (write_t5, {"feed_forward_proj": "gated-mish"}, "gated-mish"),
         (write_t5, {"relative_attention_max_distance": 8}, "relative_attention"),
     ],
 )
-def test_a_config_that_is_not_implemented(write, config, named, tmp_path):
+def test_a_config_that_is_wrong(write, config, named, tmp_path):
     assert named in refusal(write(tmp_path), config)
 
 

@@ -18,6 +18,27 @@ FAMILIES = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         135_000_000,
     ),
+    # A base model is known by its end token, and a base sibling guesses it better.
+    Family(
+        {"model_type": "llama", "vocab_size": 128256, "eos_token_id": 128001},
+        "meta-llama/Llama-3.2-1B",
+        1_236_000_000,
+    ),
+    Family(
+        {"model_type": "llama", "vocab_size": 128256},
+        "meta-llama/Llama-3.2-1B-Instruct",
+        1_236_000_000,
+    ),
+    # Qwen and Gemma pad one vocabulary to different sizes, so its size is no mark.
+    Family({"model_type": "qwen2", "eos_token_id": 151643}, "Qwen/Qwen2.5-0.5B", 494_000_000),
+    Family(
+        {"model_type": "qwen2", "eos_token_id": 151645}, "Qwen/Qwen2.5-0.5B-Instruct", 494_000_000
+    ),
+    Family({"model_type": "qwen3", "eos_token_id": 151643}, "Qwen/Qwen3-0.6B-Base", 596_000_000),
+    # Its file holds the tied table twice. Counted once, it would be chosen to draft for itself.
+    Family({"model_type": "qwen3", "eos_token_id": 151645}, "Qwen/Qwen3-0.6B", 752_000_000),
+    Family({"model_type": "gemma3_text"}, "google/gemma-3-270m-it", 268_000_000),
+    Family({"model_type": "gemma3"}, "google/gemma-3-270m-it", 268_000_000),
     Family({"model_type": "gpt2", "vocab_size": 50257}, "distilbert/distilgpt2", 82_000_000),
     Family(
         {"model_type": "t5", "vocab_size": 32128, "feed_forward_proj": "gated-gelu"},

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Checkpoint(ABC):
     """A model's config, tokenizer and tensors, under Hugging Face's names.
 
-    `tensor`, `tensor_names`, `fingerprint` and `in` download the weights if they are not cached.
+    `tensor`, `tensor_names`, `weight_files`, `fingerprint` and `in` download uncached weights.
     """
 
     name: str
@@ -46,10 +46,14 @@ class Checkpoint(ABC):
         return tuple(self._entries())
 
     @property
+    def weight_files(self) -> tuple[Path, ...]:
+        return tuple(sorted({entry.file for entry in self._entries().values()}))
+
+    @property
     def fingerprint(self) -> str:
         """Changes whenever the weight files do."""
         states = []
-        for path in sorted({entry.file for entry in self._entries().values()}):
+        for path in self.weight_files:
             with reading(path):
                 status = path.stat()
             states.append((str(path.resolve()), status.st_size, status.st_mtime_ns))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import damaged, quoted, read_json
 from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.multimodal import text_entries, vision_parameters
 from leadout.checkpoints.safetensors_header import read_entries
 from leadout.checkpoints.tensors import TensorEntry
 from leadout.errors import LeadoutError
@@ -39,7 +40,7 @@ class FolderCheckpoint(Checkpoint):
         self._folder = listing.parent
         self._repo = repo
         self._shards = _shard_names(listing)
-        self._table: dict[str, TensorEntry] | None = None
+        self._table: Mapping[str, TensorEntry] | None = None
         self._download_bytes: int | None = None
         self.config = _read_config(self._folder / CONFIG)
         generation = self._folder / _GENERATION_CONFIG
@@ -58,18 +59,26 @@ class FolderCheckpoint(Checkpoint):
             return super().stored_bytes
         if self._download_bytes is None:
             self._download_bytes = sum(map(self._repo.size, self._shards))
-        return self._download_bytes
+        unused = vision_parameters(self.config) * self._value_bytes()
+        return self._download_bytes - (unused if unused < self._download_bytes else 0)
 
     @property
     def parameter_count(self) -> int:
         if self.weights_on_disk():
             return super().parameter_count
-        # Two bytes unless stated: that errs towards more parameters, and so more memory.
-        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
-        return self.stored_bytes // (4 if dtype == "float32" else 2)
+        return self.stored_bytes // self._value_bytes()
+
+    @property
+    def weight_files(self) -> tuple[Path, ...]:
+        self._entries()  # downloads and checks them
+        return tuple(self._folder / shard for shard in self._shards)
 
     def weights_on_disk(self) -> bool:
         return all((self._folder / shard).exists() for shard in self._shards)
+
+    def _value_bytes(self) -> int:
+        # Two unless stated: that errs towards more parameters, and so more memory.
+        return 4 if (self.config.get("dtype") or self.config.get("torch_dtype")) == "float32" else 2
 
     def _entries(self) -> Mapping[str, TensorEntry]:
         if self._table is None:
@@ -81,7 +90,7 @@ class FolderCheckpoint(Checkpoint):
                 if repeated := entries.keys() & table.keys():
                     raise damaged(self._listing, f"two shards hold {quoted(min(repeated))}")
                 table |= entries
-            self._table = table
+            self._table = text_entries(self.config, table)
         return self._table
 
 

@@ -25,9 +25,11 @@ class GgufCheckpoint(Checkpoint):
         header = _read_all_parts(path)
         translator = GgufTranslator(path, header.metadata)
         self._metadata = header.metadata
-        self._interleaved = translator.architecture.interleaves_rotary_pairs
+        self._architecture = translator.architecture
         self._table: dict[str, TensorEntry] = {}
         for entry in header.entries:
+            if entry.name.startswith(self._architecture.vision_prefixes):
+                continue
             ours = translator.tensor_name(entry.name)
             if ours in self._table:
                 raise damaged(entry.file, f"tensor {quoted(entry.name)} appears twice")
@@ -42,8 +44,14 @@ class GgufCheckpoint(Checkpoint):
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = super().tensor(name, shape)
-        if self._interleaved and (".q_proj." in name or ".k_proj." in name):
+        if self._architecture.interleaves_rotary_pairs and (
+            ".q_proj." in name or ".k_proj." in name
+        ):
             return _separate_rotary_pairs(stored, self.config["head_dim"])
+        if self._architecture.adds_one_to_norms and name.endswith("norm.weight"):
+            offsets = stored.to_float32().reshape(1, -1) - 1
+            offsets.flags.writeable = False
+            return replace(stored, type="F32", data=offsets.view("u1"))
         return stored
 
     def _entries(self) -> Mapping[str, TensorEntry]:

@@ -59,6 +59,10 @@ class Graph:
         settings = norm.weight, norm.bias, norm.epsilon, norm.centered
         return self._call(Program.normalize, _like(x), x, *settings)
 
+    def normalize_heads(self, heads: Value, norm: Norm) -> Value:
+        """An RMSNorm of each head by itself."""
+        return self._call(Program.normalize_heads, _like(heads), heads, norm.weight, norm.epsilon)
+
     def multiply(self, x: Value, *layers: Linear) -> list[Value]:
         """x times each layer, in one round of the threads."""
         outputs = [Value(layer.matrix.outputs, x.scored) for layer in layers]
@@ -77,12 +81,12 @@ class Graph:
     def add(self, a: Value, b: Value) -> Value:
         return self._call(Program.add, _like(a), a, b)
 
-    def set_frequencies(self, frequencies: Sequence[float]) -> None:
-        """Radians per position for each pair of a head's dimensions, as `rotate` uses them."""
-        self._program.set_frequencies(frequencies)
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._call(Program.scale, _like(x), x, factor)
 
-    def rotate(self, heads: Value) -> Value:
-        return self._call(Program.rotate, _like(heads), heads)
+    def rotate(self, heads: Value, frequencies: Sequence[float]) -> Value:
+        """`frequencies` are radians per position, for each pair of a head's dimensions."""
+        return self._call(Program.rotate, _like(heads), heads, frequencies)
 
     def store(self, keys: Value, values: Value, layer: int) -> None:
         self._calls.append((Program.store, (keys, values, layer)))
@@ -94,9 +98,14 @@ class Graph:
         scale: float,
         sees: Sees = Sees.ANCESTORS,
         bias: Sequence[float] = (),
+        window: int = 0,
     ) -> Value:
-        """`bias` is [head, 2 * reach + 1], by the key's position less the query's."""
-        return self._call(Program.attend, _like(queries), queries, layer, sees, scale, bias)
+        """`bias` is [head, 2 * reach + 1], by the key's position less the query's.
+
+        With a `window`, a row sees that many positions, its own being the last.
+        """
+        settings = layer, sees, scale, bias, window
+        return self._call(Program.attend, _like(queries), queries, *settings)
 
     def scored_rows(self, x: Value) -> Value:
         return self._call(Program.select, Value(x.width, scored=True), x)

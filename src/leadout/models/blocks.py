@@ -1,14 +1,12 @@
 """The pieces that architectures share."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Self
 
-import numpy as np
-
-from leadout.kernels import Activation, Graph, Linear, Value
+from leadout.kernels import Activation, Graph, Linear, Norm, Value
 from leadout.models.config import Config
 from leadout.models.weights import Weights
 
@@ -43,6 +41,32 @@ class Architecture(ABC):
         """Record a pass in `graph`, and the encoder's if there is one. Returns the logits."""
 
 
+@dataclass(frozen=True)
+class Windows:
+    """The layers that attend to the last `size` positions only."""
+
+    size: int = 0
+    slides: Callable[[int], bool] = lambda layer: False
+
+    @classmethod
+    def read(cls, config: Config, layers: int, slides: Callable[[int], bool]) -> Self:
+        """`slides` is the architecture's own pattern, for a config without layer_types."""
+        if config.get("sliding_window") is None:
+            return cls()
+        size, kinds = config.size("sliding_window"), config.get("layer_types")
+        if kinds is None:
+            return cls(size, slides)
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            config.invalid("layer_types", "a list with an entry for each layer")
+        if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+            config.unsupported("layer_types", "it takes full_attention, sliding_attention")
+        return cls(size, lambda layer: bool(kinds[layer] == "sliding_attention"))
+
+    def of(self, layer: int) -> int:
+        """Zero for a layer that sees everything."""
+        return self.size if self.slides(layer) else 0
+
+
 def project(graph: Graph, x: Value, layer: Linear) -> Value:
     return graph.multiply(x, layer)[0]
 
@@ -53,43 +77,24 @@ def self_attention(
     projections: Sequence[Linear],
     layer: int,
     scale: float,
-    rotary: bool = False,
+    *,
+    head_norms: Sequence[Norm] = (),
+    frequencies: Sequence[float] = (),
     bias: Sequence[float] = (),
+    window: int = 0,
 ) -> Value:
-    """`projections` are those of the queries, keys, values and output."""
+    """`projections` are of the queries, keys, values and output; `head_norms`, of the first two."""
     queries, keys, values = graph.multiply(x, *projections[:3])
-    if rotary:
-        queries, keys = graph.rotate(queries), graph.rotate(keys)
+    if head_norms:
+        queries, keys = map(graph.normalize_heads, (queries, keys), head_norms)
+    if frequencies:
+        queries, keys = graph.rotate(queries, frequencies), graph.rotate(keys, frequencies)
     graph.store(keys, values, layer)
-    return project(graph, graph.attend(queries, layer, scale, bias=bias), projections[3])
+    attended = graph.attend(queries, layer, scale, bias=bias, window=window)
+    return project(graph, attended, projections[3])
 
 
 def feed_forward(graph: Graph, x: Value, kind: Activation, layers: Sequence[Linear]) -> Value:
     """`layers` are (up, down), or (gate, up, down)."""
     inner, *gated = graph.multiply(x, *layers[:-1])
     return project(graph, graph.activate(inner, kind, *gated), layers[-1])
-
-
-def rotary_frequencies(config: Config, head_size: int) -> list[float]:
-    """Radians per position for each pair of dimensions, with linear or llama3 scaling."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for part in (config, rope):
-        part.only(partial_rotary_factor=1)
-    theta = rope.number("rope_theta", config.get("rope_theta", 10000))
-    if theta < 1:
-        (rope if rope.get("rope_theta") else config).invalid("rope_theta", "at least 1")
-    if rope.number("factor", 1) < 1:
-        rope.invalid("factor", "at least 1")
-    key = "rope_type" if rope.get("rope_type") else "type"
-    kind = rope.choice(key, "default", {name: name for name in ("default", "linear", "llama3")})
-    # Decimal's powers are the same on every platform, and libm's are not.
-    powers = [float(Decimal(theta) ** (Decimal(i) / head_size)) for i in range(0, head_size, 2)]
-    frequencies = 1 / np.array(powers, np.float32)
-    if kind == "linear":
-        frequencies /= rope.number("factor")
-    elif kind == "llama3":
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
-        kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-        frequencies = kept * frequencies + (1 - kept) * frequencies / rope.number("factor")
-    return [float(frequency) for frequency in frequencies]

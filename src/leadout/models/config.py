@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, NotNativeError
 
 T = TypeVar("T")
 MAX_SIZE = 1 << 24
@@ -14,14 +14,20 @@ class Config:
     def __init__(self, values: Mapping[str, Any], model: str) -> None:
         self._values, self._model = values, model
 
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
+        """A key that is set to null stays so."""
+        return Config({**defaults, **self._values}, self._model)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+    def size(
+        self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE
+    ) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 1 <= value <= most:
-            self.invalid(key, f"a whole number from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            self.invalid(key, f"a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -55,9 +61,9 @@ class Config:
                 self.unsupported(key, f"it takes only {value}")
 
     def unsupported(self, key: str, instead: str) -> NoReturn:
-        raise LeadoutError(
-            f"{self._model}: leadout does not implement {key} = {self._shown(key)} in the config "
-            f"({instead}); choose another model"
+        raise NotNativeError(
+            f"{self._model}: the native backend does not implement {key} = {self._shown(key)} in "
+            f"the config ({instead}); use backend=torch"
         )
 
     def invalid(self, key: str, wanted: str) -> NoReturn:

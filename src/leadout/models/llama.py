@@ -1,25 +1,32 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Llama, and the layout that SmolLM2 shares and that Mistral, Qwen and Gemma vary."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
 
-from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Value
+from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Matrix, Norm, Value
 from leadout.models.blocks import (
     ACTIVATIONS,
     Architecture,
+    Windows,
     feed_forward,
     project,
-    rotary_frequencies,
     self_attention,
 )
 from leadout.models.config import Config
+from leadout.models.rotary import Rotary, read_rotary
 from leadout.models.weights import Weights
 
 
 class Llama(Architecture):
+    defaults: Mapping[str, object] = MappingProxyType({})  # transformers', for keys left out
+    has_head_norms = False  # on queries and keys
+
     def __init__(self, config: Config) -> None:
-        config.only(sliding_window=None, rope_interleaved=False, attn_logit_softcapping=None)
+        config = config.with_defaults(self.defaults)
+        config.only(rope_interleaved=False, attn_logit_softcapping=None)
         self.vocab_size = config.size("vocab_size")
-        self.context_length = config.size("max_position_embeddings", 2048)
         self.width = config.size("hidden_size")
         self.inner = config.size("intermediate_size")
         self.heads = config.size("num_attention_heads")
@@ -32,32 +39,49 @@ class Llama(Architecture):
             config.invalid("head_dim", "even")
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.activation = config.choice("hidden_act", "silu", ACTIVATIONS)
-        self.attention_bias = config.flag("attention_bias", False)
+        self.biased = "qkvo" if config.flag("attention_bias", False) else ""
         self.mlp_bias = config.flag("mlp_bias", False)
         self.tied = config.flag("tie_word_embeddings", False)
-        self.frequencies = rotary_frequencies(config, self.head_size)
+        self.scale = 1 / math.sqrt(self.head_size)
+        self.windows = self._read_windows(config)
+        self.rotary = self._read_rotary(config)
+        self.context_length = max(config.size("max_position_embeddings", 2048), self.rotary.reach)
 
     def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
-        frequencies = self.frequencies
+        rotary = self.rotary
         if "rope_freqs.weight" in weights:  # how GGUF carries llama3's scaling
-            divisors = weights.vector("rope_freqs.weight", len(frequencies))
-            frequencies = [f / (d or 1) for f, d in zip(frequencies, divisors, strict=True)]
-        graph.set_frequencies(frequencies)
+            divisors = weights.vector("rope_freqs.weight", len(rotary.frequencies))
+            pairs = zip(rotary.frequencies, divisors, strict=True)
+            rotary = replace(rotary, frequencies=[f / (d or 1) for f, d in pairs])
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
         x = graph.embed(table)
         for layer in range(self.cache_layers):
-            x = self._layer(weights, graph, x, layer)
-        x = graph.normalize(
-            graph.scored_rows(x), weights.norm("model.norm", self.width, self.epsilon)
-        )
-        head = table if self.tied else weights.table("lm_head", self.vocab_size, self.width)
-        return project(graph, x, Linear(head))
+            name = f"model.layers.{layer}"
+            normed = self._normed(weights, graph, x, f"{name}.input_layernorm")
+            x = graph.add(x, self._attention(weights, graph, normed, layer, rotary))
+            normed = self._normed(weights, graph, x, f"{name}.post_attention_layernorm")
+            x = graph.add(x, self._mlp(weights, graph, normed, layer))
+        return self._logits(weights, graph, x, table)
 
-    def _layer(self, weights: Weights, graph: Graph, x: Value, layer: int) -> Value:
-        name, width, inner = f"model.layers.{layer}", self.width, self.inner
+    def _read_windows(self, config: Config) -> Windows:
+        config.only(sliding_window=None)
+        return Windows()
+
+    def _read_rotary(self, config: Config) -> Rotary:
+        return read_rotary(config, self.head_size)
+
+    def _norm(self, weights: Weights, name: str, size: int) -> Norm:
+        return weights.norm(name, size, self.epsilon)
+
+    def _normed(self, weights: Weights, graph: Graph, x: Value, name: str) -> Value:
+        return graph.normalize(x, self._norm(weights, name, self.width))
+
+    def _attention(
+        self, weights: Weights, graph: Graph, x: Value, layer: int, rotary: Rotary
+    ) -> Value:
+        name, width = f"model.layers.{layer}.self_attn", self.width
         queries, keys = self.heads * self.head_size, self.cache_heads * self.head_size
-
         shapes = {
             "q": (queries, width),
             "k": (keys, width),
@@ -65,17 +89,34 @@ class Llama(Architecture):
             "o": (width, queries),
         }
         projections = [
-            weights.linear(f"{name}.self_attn.{part}_proj", *shape, self.attention_bias)
+            weights.linear(f"{name}.{part}_proj", *shape, part in self.biased)
             for part, shape in shapes.items()
         ]
-        normed = graph.normalize(x, weights.norm(f"{name}.input_layernorm", width, self.epsilon))
-        scale = 1 / math.sqrt(self.head_size)
-        x = graph.add(x, self_attention(graph, normed, projections, layer, scale, rotary=True))
+        head_norms = [
+            self._norm(weights, f"{name}.{part}_norm", self.head_size)
+            for part in ("qk" if self.has_head_norms else "")
+        ]
+        return self_attention(
+            graph,
+            x,
+            projections,
+            layer,
+            self.scale * rotary.sharpness,
+            head_norms=head_norms,
+            frequencies=rotary.frequencies,
+            window=self.windows.of(layer),
+        )
 
+    def _mlp(self, weights: Weights, graph: Graph, x: Value, layer: int) -> Value:
+        width, inner = self.width, self.inner
         shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-        mlp = [
-            weights.linear(f"{name}.mlp.{part}_proj", *shape, self.mlp_bias)
+        layers = [
+            weights.linear(f"model.layers.{layer}.mlp.{part}_proj", *shape, self.mlp_bias)
             for part, shape in shapes.items()
         ]
-        norm = weights.norm(f"{name}.post_attention_layernorm", width, self.epsilon)
-        return graph.add(x, feed_forward(graph, graph.normalize(x, norm), self.activation, mlp))
+        return feed_forward(graph, x, self.activation, layers)
+
+    def _logits(self, weights: Weights, graph: Graph, x: Value, table: Matrix) -> Value:
+        x = self._normed(weights, graph, graph.scored_rows(x), "model.norm")
+        head = table if self.tied else weights.table("lm_head", self.vocab_size, self.width)
+        return project(graph, x, Linear(head))

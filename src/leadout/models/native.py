@@ -9,15 +9,28 @@ from leadout.errors import LeadoutError
 from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph
 from leadout.models.blocks import Architecture
 from leadout.models.config import Config
+from leadout.models.gemma3 import Gemma3, Gemma3Multimodal
 from leadout.models.gpt2 import Gpt2
 from leadout.models.llama import Llama
+from leadout.models.mistral import Mistral
 from leadout.models.paged_cache import PagedCache, Source
 from leadout.models.protocol import Span
+from leadout.models.qwen2 import Qwen2
+from leadout.models.qwen3 import Qwen3
 from leadout.models.t5 import T5
 from leadout.models.weights import Weights
 
 ARCHITECTURES: MappingProxyType[str, type[Architecture]] = MappingProxyType(
-    {"llama": Llama, "gpt2": Gpt2, "t5": T5}
+    {
+        "llama": Llama,
+        "mistral": Mistral,
+        "qwen2": Qwen2,
+        "qwen3": Qwen3,
+        "gemma3": Gemma3Multimodal,
+        "gemma3_text": Gemma3,
+        "gpt2": Gpt2,
+        "t5": T5,
+    }
 )
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
 
