@@ -1,0 +1,95 @@
+"""Carries a text from the target's tokens to a draft's, and the draft's next token back."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from leadout.kernels import Floats, distribution
+from leadout.text import Tokenizer
+from leadout.text.spelling import Speller
+
+LONGEST_WORD = 16  # target tokens; text without spaces is cut here
+RIVALS = 32  # longer tokens that are weighed against the draft's last
+
+
+class Translation:
+    def __init__(self, draft: Tokenizer, target: Tokenizer, draft_size: int, opening: int) -> None:
+        """`opening` is the token that the draft's text starts with."""
+        self._size = min(draft.size, draft_size)
+        self._draft, self._target = (
+            Speller(draft, self._size, {opening}),
+            Speller(target, target.size),
+        )
+        self._target_size = target.size
+        theirs = {draft.vocabulary.tokens[n]: n for n in draft.vocabulary.special if n < self._size}
+        # Special tokens that both have. The others stand for no text, and are left out.
+        self._specials = {
+            token: theirs[name]
+            for token in target.vocabulary.special
+            if (name := target.vocabulary.tokens[token]) in theirs
+        }
+        pieces = self._draft.pieces[: self._size]
+        # For each draft token, the target token that its text starts with.
+        self._firsts = np.array([self._target.first(p) if p else target.size for p in pieces])
+        self._firsts[list(self._specials.values())] = list(self._specials)
+        if draft.eos_id is not None and draft.eos_id < self._size and target.eos_id is not None:
+            self._firsts[draft.eos_id] = target.eos_id
+        order = sorted(range(self._size), key=pieces.__getitem__)
+        self._sorted_ids, self._sorted_pieces = np.array(order), [pieces[n] for n in order]
+
+    def words(self, tokens: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+        """Cuts target tokens where any tokenizer would. Yields each word's length, and its draft
+        tokens. Only the last word can change when the text goes on."""
+        word: list[int] = []
+        for token in tokens:
+            if word and self._starts_word(word, token):
+                yield len(word), self._spell(word)
+                word = []
+            word.append(token)
+        if word:
+            yield len(word), self._spell(word)
+
+    def logits(self, last: int, target_last: int, before: Floats, after: Floats) -> Floats:
+        """The target's logits, from the draft's `before` and `after` its `last` token.
+
+        The target may have stopped in the middle of what to the draft is one token, as it does in
+        a number that it spells by the digit. So longer tokens in `last`'s place have a say too.
+        """
+        earlier, later = (distribution(row[: self._size], 1, 0, 1, 0) for row in (before, after))
+        weights = np.bincount(self._firsts, later, self._target_size)[: self._target_size]
+        if piece := self._draft.pieces[last]:
+            weights *= float(earlier[last]) + 1e-30
+            for rival in self._rivals(piece, earlier):
+                token = self._target.first(self._draft.pieces[rival][len(piece) :])
+                joined = self._piece(target_last) + self._target.pieces[token]
+                # Had the target meant two tokens that it has one for, it would have taken that.
+                if token < self._target_size and joined not in self._target.ids:
+                    weights[token] += earlier[rival]
+        return np.log(weights / (weights.sum() + 1e-300) + 1e-30).astype(np.float32)
+
+    def _rivals(self, piece: bytes, probs: Floats) -> list[int]:
+        low = bisect_right(self._sorted_pieces, piece)
+        longer = self._sorted_ids[low : bisect_left(self._sorted_pieces, piece + b"\xff")]
+        if len(longer) > RIVALS:
+            longer = longer[np.argpartition(probs[longer], -RIVALS)[-RIVALS:]]
+        return sorted(longer.tolist())
+
+    def _starts_word(self, word: list[int], token: int) -> bool:
+        piece, previous = self._piece(token), self._piece(word[-1])
+        if not (piece and previous):
+            return True
+        if len(word) >= LONGEST_WORD:
+            return (
+                not 0x80 <= piece[0] < 0xC0 or len(word) >= 2 * LONGEST_WORD
+            )  # inside a character
+        return piece.startswith(b" ") and not previous[-1:].isspace()
+
+    def _spell(self, word: list[int]) -> list[int]:
+        if word[0] in self._specials:
+            return [self._specials[word[0]]]
+        tokens = self._draft.spell(b"".join(map(self._piece, word)))
+        return [token for token in tokens if token < self._size]
+
+    def _piece(self, token: int) -> bytes:
+        return self._target.pieces[token] if token < self._target_size else b""
