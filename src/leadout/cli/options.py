@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from leadout.api.drafts import DraftChoice
+from leadout.cli.constraint_flags import file_or_text
 from leadout.cli.terminal import typed_text
 from leadout.cli.user_code import load_object, names_code, running
 from leadout.drafters.protocol import Drafter
@@ -63,6 +64,9 @@ class _FlagSettings(Settings):
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)] = ()
     logit_bias: Annotated[tuple[str, ...], Parameter(metavar="ID=VALUE", show_default=False)] = ()  # type: ignore[assignment]
     logits_processors: Annotated[Sequence[Callable[..., Any]], Parameter(parse=False)] = ()
+    json_schema: Annotated[str | None, file_or_text("json_schema", "JSON for this schema")] = None
+    regex: Annotated[str | None, file_or_text("regex", "text that matches this regex")] = None
+    grammar: Annotated[str | None, file_or_text("grammar", "text in this Lark or GBNF")] = None
     speculate: Annotated[bool, Parameter(negative="--no-speculate")] = True
     rule: Annotated[
         str,
