@@ -35,8 +35,7 @@ class PrefixCache:
         own = request.session
 
         def saved(session: Session) -> int:
-            usable = session.target is not None and session.source == own.source
-            if not (usable and session.target):
+            if session.target is None or session.source != own.source:
                 return 0
             return len(own.source) + session.target.reusable(request.tokens)
 
@@ -56,6 +55,8 @@ class PrefixCache:
         donor = max(running, key=saved, default=own)
         if self._budget != 0 and saved(donor) > best:
             request.session = _fork(donor) or request.session
+        if request.session is not own and not request.prefilled:
+            request.stats.cached_tokens = min(saved(request.session), request.stats.prompt_tokens)
 
 
 def _handed_on(session: Session) -> Session:

@@ -104,21 +104,23 @@ class Scheduler:
 
     def _choose(self) -> list[Request]:
         requests = [request for request in [*self._requests] if request not in self._in_step]
-        paused, batch, left, full = self._paused.copy(), list[Request](), self._budget, False
+        paused, batch, full = self._paused.copy(), list[Request](), False
+        held = promised = 0  # bytes: now, and when all have used their headroom
         for request in sorted(requests, key=paused.__contains__):
             admitted = request in self._admitted
             if full and not admitted:
                 continue
-            need = self._bytes(request, 0 if admitted else HEADROOM)
+            now, soon = self._bytes(request), self._bytes(request, HEADROOM)
+            room = (held + now if admitted else promised + soon) <= self._budget
             if request in paused:
-                fits = admitted and need <= left
+                fits = admitted and room
             elif not batch:
                 fits = self._fits_alone(request)
             else:
-                fits = need <= left and len(batch) < self._limits.max_batch
+                fits = room and len(batch) < self._limits.max_batch
                 full |= not fits  # or small requests would starve a large one
             if fits:
-                left -= need
+                held, promised = held + now, promised + soon
                 self._admitted.add(request)
                 batch += [] if request in paused else [request]
             elif admitted:
@@ -136,10 +138,10 @@ class Scheduler:
         return False
 
     def _run(self, batch: list[Request]) -> None:
+        sound = (self._admitted - self._in_step) | {*batch}  # not those of an outer step
         for request in batch:
             if request.unread:
-                others = [other.session for other in self._admitted - self._in_step | {*batch}]
-                self._prefixes.supply(request, [s for s in others if s is not request.session])
+                self._prefixes.supply(request, [other.session for other in sound - {request}])
         written = [request.written for request in batch]
         try:
             outcomes = self._engine.step(batch)
