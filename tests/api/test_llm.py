@@ -73,6 +73,7 @@ def test_a_long_prompt_reports_progress_and_can_be_interrupted(rig):
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     assert len(rig.target.caches) == 1  # what was read is kept
+    rig.clear_cache()
     calls = []
     rig.generate([5] * 400, max_tokens=1, progress=lambda *call: calls.append(call))
     assert len(calls) > 1

@@ -72,13 +72,13 @@ def test_memory_admits_and_evicts_without_changing_a_text(rig):
     writer = tight_writer(rig, 760)
     settings = {"min_tokens": 330, "max_tokens": 330, "temperature": 1}
     requests = [submit(writer, [9 + n] * 3, **settings) for n in range(3)]
-    running = []
-    while requests[0].finish_reason is None:
+    evicted = False
+    while writer.scheduler.busy:
         writer.scheduler.step()
-        running.append(writer.scheduler.running)
-    assert (max(running), running[-2]) == (2, 1)
-    assert requests[1].written > 0
-    assert not drain(writer)
+        assert writer.scheduler.running <= 2
+        assert sum(map(len, rig.target.caches)) <= 760
+        evicted |= any(r.written and r.unread and not r.finish_reason for r in requests)
+    assert evicted
     assert not rig.target.caches
     for request in requests:
         assert_as_alone(rig, request)
