@@ -36,7 +36,7 @@ def takes_the_bonus_from_the_wrong_row(drafts, q, p, noise):
 
 @pytest.mark.parametrize("rule", [redraws_from_the_target, takes_the_bonus_from_the_wrong_row])
 def test_the_usual_mistakes_in_a_rule_are_caught(rule):
-    report = check(rule=rule)
+    report = check(rule=rule, samples=1000)
     assert not report
     assert str(report).startswith("biased: ")
 
@@ -92,6 +92,7 @@ def test_a_loaded_model_is_checked_with_its_own_draft_or_another(tmp_path, write
         ({"rule": "lenient"}, "rule must be"),
         ({"temprature": 1}, "temperature"),
         ({"prompt": "Hello"}, "token ids"),
+        ({"regex": "a+"}, "cannot follow"),
         ({"stream": True}, "no option"),
         ({"rule": "coupled", "temperature": 0, "num_beams": 2}, "beam search"),
     ],

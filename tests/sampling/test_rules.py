@@ -156,7 +156,8 @@ def test_lenience_accepts_more_and_keeps_within_its_bound(pair):
             assert reach[tokens] / goes_on <= target[tokens[:-1]][tokens[-1]] / lenience + 1e-6
         assert (error(outcomes, target) > 1e-3) == (lenience < 1)
         means.append(accepted(outcomes))
-    assert means == sorted(set(means))
+    assert means == sorted(means)  # level once every draft that p allows is accepted
+    assert means[1] > means[0]
 
 
 @pytest.mark.parametrize("rule", RULES)

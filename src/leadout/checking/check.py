@@ -20,6 +20,7 @@ from leadout.settings import LoadSettings, Settings, from_keywords
 FALSE_ALARM = 1e-4  # how often luck may fail an exact method
 ENOUGH_ACCEPTED = 50  # with fewer drafts than this accepted, a pass would say nothing
 TOY_SAMPLES, REAL_SAMPLES = 2000, 100
+DRAFT_LENGTHS = (1, 3)  # by turns: short steps often reach the token after the last draft
 REAL_PROMPT = "Once upon a time, there was a"
 REAL_TOP_K = 4  # a few hundred tokens can test only a distribution this narrow
 
@@ -78,11 +79,13 @@ def check(
         raise LeadoutError(f"samples must be a whole number, 1 or more, not {samples!r}")
     if prompt is None:
         prompt = REAL_PROMPT if llm else toy.PROMPT
-    defaults = {"temperature": 1, "max_tokens": 8, "draft_length": 3, "seed": 0, "rule": rule}
+    defaults = {"temperature": 1, "max_tokens": 8, "seed": 0, "rule": rule}
     settings = defaults | {"top_k": REAL_TOP_K if llm else 0} | settings
     checked = from_keywords(Settings, settings)
     if checked.num_beams > 1:
         raise LeadoutError("beam search has no distribution to check; leave out num_beams")
+    if any(item is not None for item in (checked.json_schema, checked.regex, checked.grammar)):
+        raise LeadoutError("check cannot follow a json_schema, regex or grammar; leave it out")
 
     llm = _with_drafter(llm, drafter)
     tokens = llm.encode(prompt) if isinstance(prompt, str) else prompt
@@ -90,7 +93,8 @@ def check(
     drafted = accepted = 0
     for sample in range(samples):
         seed = None if checked.seed is None else mix(checked.seed % 2**64, sample)
-        answer = llm.generate(tokens, **settings | {"seed": seed})
+        length = DRAFT_LENGTHS[sample % len(DRAFT_LENGTHS)]
+        answer = llm.generate(tokens, **{"draft_length": length} | settings | {"seed": seed})
         answers[tuple(answer.token_ids)] += 1
         drafted, accepted = drafted + answer.stats.drafted, accepted + answer.stats.accepted
     tally = _tally(llm._target, llm._writer.requests.prompt_tokens(tokens), checked, answers)
