@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM, Target
-from leadout.bench.passages import Passage, passage
-from leadout.bench.runs import Clock, exact_settings, timed_run
+from leadout.bench.passages import Passage
+from leadout.bench.runs import Clock
 from leadout.drafters.model import ModelDrafter
 from leadout.drafters.protocol import Drafter
 from leadout.engine.guessing import graft
 from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
-from leadout.files import Prompt
 from leadout.kernels import Floats
 from leadout.models.cached_tokens import CachedTokens, score_together
 from leadout.models.protocol import Model
@@ -31,7 +28,7 @@ class Trace:
     """One drafter on one answer. The sequences have an item for each of its tokens."""
 
     accepted: Sequence[bool | None]  # under the rule in use; None where nothing was drafted
-    overlaps: Sequence[float]  # Σ min(p, q); 0 where nothing was drafted
+    overlaps: Sequence[float]  # Σ min(p, q); 0 where nothing was drafted. Empty if not asked for
     max_tokens: int
     prefill_seconds: float  # for the drafter to read the prompt
 
@@ -46,39 +43,35 @@ def acceptance(traces: Sequence[Trace]) -> float:
     return float(np.mean([bool(verdict) for trace in traces for verdict in trace.accepted]))
 
 
-def trace_prompts(
-    target: Target,
-    candidates: Sequence[Drafts],
-    prompts: Sequence[Prompt],
-    *,
-    raw: bool = False,
-    **settings: Any,
-) -> list[list[Trace]]:
-    """For each candidate's chain drafter, a trace per prompt. Each answer is written once, with
-    the first candidate's help, and by default with the prompt's index as its seed."""
-    llm, drafters = LLM(target, candidates[0]), [drafts.drafters[-1] for drafts in candidates]
-    traces = []
-    for index, prompt in enumerate(prompts):
-        run = timed_run(llm, prompt, raw=raw, **{"seed": index, **exact_settings(settings)})
-        text = passage(target, prompt, run, raw=raw, **settings)
-        traces.append(trace_passage(target.model, drafters, text))
-    return [list(row) for row in zip(*traces, strict=True)]
-
-
 def trace_passage(
-    model: Model, drafters: Sequence[Drafter], text: Passage, clock: Clock = time.perf_counter
+    model: Model,
+    drafters: Sequence[Drafter],
+    text: Passage,
+    clock: Clock = time.perf_counter,
+    *,
+    overlaps: bool = True,
 ) -> list[Trace]:
-    """A trace for each drafter. The target reads the text once, and not at all if it is greedy."""
-    guesses = [_Guesses(drafter, text, clock) for drafter in drafters]
+    """A trace for each drafter. The target reads the text once, if its probabilities are needed."""
+    guesses, settings = (
+        [_Guesses(drafter, text, clock) for drafter in drafters],
+        text.sampler.settings,
+    )
+    if settings.temperature == 0 or (settings.rule == "coupled" and not overlaps):
+        rows: Iterator[Floats] = (_one_hot(token, model.vocab_size) for token in text.answer)
+    else:
+        rows = _target_probs(model, text)
     verdicts = [
         [_judge(text, position, target_probs, draft) for draft in drafts]
-        for position, (target_probs, *drafts) in enumerate(
-            zip(_target_probs(model, text), *guesses, strict=True)
-        )
+        for position, (target_probs, *drafts) in enumerate(zip(rows, *guesses, strict=True))
     ]
     return [
-        Trace([v[0] for v in row], [v[1] for v in row], text.sampler.max_tokens, g.prefill_seconds)
-        for g, row in zip(guesses, zip(*verdicts, strict=True), strict=True)
+        Trace(
+            [accepted for accepted, _ in row],
+            [overlap for _, overlap in row if overlaps],
+            text.sampler.max_tokens,
+            guess.prefill_seconds,
+        )
+        for guess, row in zip(guesses, zip(*verdicts, strict=True), strict=True)
     ]
 
 
@@ -114,9 +107,6 @@ class _Guesses:
 
 
 def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
-    if text.sampler.settings.temperature == 0:
-        yield from (_one_hot(token, model.vocab_size) for token in text.answer)
-        return
     cache = CachedTokens(model, text.source)
     while cache.missing(text.prompt) > BULK:
         model.forward([cache.prefill(text.prompt)])

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM, Target
+from leadout.api.llm import LLM
+from leadout.api.requests import Target
 from leadout.bench.acceptance import Trace, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import Passage, passage, prompt_tokens
@@ -22,8 +23,9 @@ from leadout.bench.summary import looped
 from leadout.drafters.protocol import Drafter
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.files import Prompt
+from leadout.kernels import open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
-from leadout.models.native import NativeModel
+from leadout.models.protocol import abilities
 from leadout.settings import Settings, from_keywords
 
 log = logging.getLogger("leadout")
@@ -65,8 +67,7 @@ class Benchmark:
         self.peak_bytes = 0
         self.costs: Costs | None = None
         self.bandwidth: float | None = None
-        # With a prediction, two drafters share the chain, and one's trace would mislead.
-        self._traced = traced and not self.settings.prediction
+        self._traced = traced and predictable(self.settings)
         self._keywords, self._clock = keywords, clock
         # An engine for each side, so that no planner learns from another side's answer.
         self._plain = LLM(target, drafts, clock)
@@ -88,18 +89,21 @@ class Benchmark:
         self.peak_bytes = peak_memory()
         text, trace = passage(self.target, prompt, plain, raw=self.raw, **keywords), None
         if self._traced:
-            (trace,) = trace_passage(self.target.model, self._chain_drafter, text, self._clock)
+            (trace,) = trace_passage(
+                self.target.model, self._chain_drafter, text, self._clock, overlaps=False
+            )
         self.results.append(Result(prompt, pairs, text, trace))
         return self.results[-1]
 
-    def measure_machine(self) -> None:
+    def measure_machine(self, threads: int) -> None:
         """Comes last, so that the probe's buffer is not in the peak memory."""
         rows = [*ROWS, *(length + 1 for length in self.lengths if length)]
         passages = [result.passage for result in self.results]
         self.costs = measure_costs(
             self.target.model, self._chain_drafter, passages, rows, clock=self._clock
         )
-        self.bandwidth = read_bandwidth(cast(NativeModel, self.target.model).cpu)
+        if getattr(self.target.model, "device", "cpu") == "cpu":
+            self.bandwidth = read_bandwidth(open_cpu(threads))
 
     @property
     def _chain_drafter(self) -> Sequence[Drafter]:
@@ -118,6 +122,20 @@ def require_measurable(settings: Settings, drafts: Sequence[str]) -> None:
         raise LeadoutError("beam search writes no stream to time; leave out --num-beams")
     if settings.max_tokens == 1:
         raise LeadoutError("the prefill alone writes one token; raise --max-tokens")
+
+
+def predictable(settings: Settings) -> bool:
+    """A prediction or a constraint adds drafts of its own, so one drafter's trace would mislead."""
+    constraints = settings.json_schema, settings.regex, settings.grammar
+    return not settings.prediction and all(item is None for item in constraints)
+
+
+def require_rollback(target: Target) -> None:
+    if not abilities(target.model).rolls_back:
+        raise LeadoutError(
+            f"{target.name} cannot take back a rejected draft, so it always decodes plainly and "
+            "there is nothing to compare; leadout run shows its speed"
+        )
 
 
 def fitting(target: Target, prompts: Sequence[Prompt], raw: bool) -> list[Prompt]:

@@ -13,7 +13,8 @@ from leadout.drafters.protocol import Drafter
 from leadout.models.cached_tokens import PREFILL_ROWS
 from leadout.models.protocol import Model, Span
 
-ROUNDS = 3
+ROUNDS, MOST_ROUNDS = 3, 25
+PATIENCE = 4.0  # seconds; more rounds are timed while they last
 DRAFT_BURST = 4  # tokens in a row, as in a step
 
 
@@ -103,5 +104,7 @@ def _medians(jobs: Sequence[Callable[[], None]], rounds: int, clock: Clock) -> l
         job()
         return clock() - start
 
-    timings = [alternate([partial(timed, job) for job in jobs], turn) for turn in range(rounds)]
+    timings, end = list[list[float]](), clock() + PATIENCE
+    while len(timings) < rounds or (len(timings) < MOST_ROUNDS and clock() < end):
+        timings.append(alternate([partial(timed, job) for job in jobs], len(timings)))
     return [median(seconds) for seconds in zip(*timings, strict=True)]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM, Target
+from leadout.api.llm import LLM
+from leadout.api.requests import Target
 from leadout.bench.acceptance import acceptance, alpha, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import passage

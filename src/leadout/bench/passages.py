@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from leadout.api.llm import Target
+from leadout.api.requests import Target
 from leadout.bench.runs import Run, messages, raw_text
 from leadout.drafters.protocol import Draft, Query
 from leadout.engine.guessing import drawn_guess, ranked_guess

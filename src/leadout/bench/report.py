@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from leadout import __version__
-from leadout.bench.acceptance import acceptance, alpha
+from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
 from leadout.bench.replay import predict
 from leadout.bench.runs import Pair, Run, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
-from leadout.drafters.model import ModelDrafter
 from leadout.kernels.cpu import instruction_set
 from leadout.machine import cpu_name
 from leadout.models.native import NativeModel
+from leadout.models.protocol import abilities
 from leadout.settings import Settings
 
 Report = dict[str, Any]
@@ -26,29 +26,35 @@ FORMAT, VERSION = "leadout-bench", 1
 
 def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads: int) -> Report:
     """`planned` is the number of prompts in a complete run."""
-    model, results = cast(NativeModel, bench.target.model), bench.results
-    plain_rate = _side([_plain(result) for result in results])["tokens_per_second"]
+    model, results = bench.target.model, bench.results
+    native = isinstance(model, NativeModel)
     return {
         "format": FORMAT,
         "version": VERSION,
         "leadout": __version__,
-        "complete": len(results) == planned and bench.bandwidth is not None,
+        "complete": len(results) == planned and bench.costs is not None,
         "planned_prompts": planned,
         "model": bench.target.name,
-        "weights": model.weight_format,
+        "weights": getattr(model, "weight_format", None),
+        "backend": "native" if native else "torch",
         "draft": bench.drafts.description,
         "settings": {**_settings(bench.settings), "raw": bench.raw},
         "lossy": bench.settings.lossy,
         "comparable": same_text_expected(bench.settings),
-        "machine": {"cpu": cpu_name(), "kernels": instruction_set(), "threads": threads},
+        "machine": {
+            "cpu": cpu_name(),
+            "kernels": instruction_set() if native else None,
+            "device": getattr(model, "device", "cpu"),
+            "threads": threads,
+        },
         "load_seconds": load_seconds,
         "memory": {
             "peak_bytes": bench.peak_bytes,
-            "weight_bytes": model.weight_bytes + bench.drafts.weight_bytes,
-            "cache_bytes": _cache_bytes(bench, model),
+            "weight_bytes": getattr(model, "weight_bytes", 0) + bench.drafts.weight_bytes,
+            "cache_bytes": _cache_bytes(bench),
         },
         "bandwidth": {
-            "plain_bytes_per_second": plain_rate and plain_rate * model.pass_bytes,
+            "plain_bytes_per_second": _read_rate(bench, [*map(_plain, results)]),
             "limit_bytes_per_second": bench.bandwidth,
         },
         "costs": bench.costs
@@ -75,9 +81,15 @@ def _plain(result: Result) -> Run:
     return next(iter(result.pairs.values())).plain
 
 
-def _cache_bytes(bench: Benchmark, model: NativeModel) -> int:
-    drafts = [item.model for item in bench.drafts.drafters if isinstance(item, ModelDrafter)]
-    per_token = sum(getattr(item, "cache_bytes_per_token", 0) for item in (model, *drafts))
+def _read_rate(bench: Benchmark, plain: Sequence[Run]) -> float | None:
+    """Weight bytes per second: plain decoding reads a pass's weights for each token."""
+    rate, size = _side(plain)["tokens_per_second"], getattr(bench.target.model, "pass_bytes", None)
+    return rate * size if rate and size else None
+
+
+def _cache_bytes(bench: Benchmark) -> int:
+    drafts = [item.model for item in bench.drafts.drafters if hasattr(item, "model")]
+    per_token = sum(abilities(item).cache_bytes_per_token for item in (bench.target.model, *drafts))
     runs = map(_plain, bench.results)
     return per_token * max((run.prompt_tokens + len(run.token_ids) for run in runs), default=0)
 
@@ -92,14 +104,12 @@ def _predicted(bench: Benchmark) -> Report | None:
         for rows in costs.pass_seconds
     ]
     return {
-        "alpha": alpha(traces),
         "acceptance": acceptance(traces),
         "lengths": [asdict(prediction) for prediction in predictions],
     }
 
 
 def _summary(bench: Benchmark, length: int | None) -> Report:
-    comparable = same_text_expected(bench.settings)
     categories: dict[str | None, list[Pair]] = {}
     for result in bench.results:
         if not result.looped:
@@ -108,9 +118,9 @@ def _summary(bench: Benchmark, length: int | None) -> Report:
     sound = [pair for pairs in categories.values() for pair in pairs]
     return {
         "draft_length": length,
-        "categories": {name: _group(pairs, comparable) for name, pairs in categories.items()},
-        "all": _group(sound, comparable) if sound else None,
-        "looping": _group(looping, comparable) if looping else None,
+        "categories": {name: _group(bench, pairs) for name, pairs in categories.items()},
+        "all": _group(bench, sound) if sound else None,
+        "looping": _group(bench, looping) if looping else None,
         "mean": {
             "decoding": _estimate(mean_speedup(categories.values())),
             "end_to_end": _estimate(mean_speedup(categories.values(), end_to_end=True)),
@@ -118,7 +128,8 @@ def _summary(bench: Benchmark, length: int | None) -> Report:
     }
 
 
-def _group(pairs: Sequence[Pair], comparable: bool) -> Report:
+def _group(bench: Benchmark, pairs: Sequence[Pair]) -> Report:
+    comparable = same_text_expected(bench.settings)
     steps = [chunk for pair in pairs for chunk in pair.speculative.chunks[1:]]
     tokens = sum(len(step.token_ids) for step in steps)
     # A step gets as far as the first draft that it rejects.
@@ -130,6 +141,7 @@ def _group(pairs: Sequence[Pair], comparable: bool) -> Report:
         "end_to_end": _estimate(speedup(pairs, end_to_end=True)),
         "plain": _side([pair.plain for pair in pairs]),
         "speculative": _side([pair.speculative for pair in pairs]),
+        "plain_bytes_per_second": _read_rate(bench, [pair.plain for pair in pairs]),
         "tokens_per_pass": tokens / len(steps) if steps else None,
         "rows_per_token": sum(step.drafted + 1 for step in steps) / tokens if steps else None,
         "acceptance_by_position": [

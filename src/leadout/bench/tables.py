@@ -18,9 +18,12 @@ class Table:
 
 def heading(report: Report) -> list[str]:
     machine, settings = report["machine"], report["settings"]
+    runner = (
+        f"{machine['kernels']} kernels" if machine["kernels"] else f"torch on {machine['device']}"
+    )
     return [
         f"{report['model']} ({report['weights']}), drafted by {report['draft']}",
-        f"{machine['cpu']}, {machine['kernels']} kernels, threads: {machine['threads']}",
+        f"{machine['cpu']}, {runner}, threads: {machine['threads']}",
         f"{len(report['prompts'])} of {report['planned_prompts']} prompts, up to "
         f"{settings['max_tokens']} tokens, temperature {settings['temperature']:g}, "
         f"rule {settings['rule']}",
@@ -34,6 +37,7 @@ def tables(report: Report) -> Iterator[Table]:
         groups.append(("(all)", main["all"]))
     if main["looping"]:
         groups.append(("(looping)", main["looping"]))
+    limit = report["bandwidth"]["limit_bytes_per_second"]
     lossy = ", LOSSY" if report["lossy"] else ""
 
     speed = [_speed(name, group) for name, group in groups]
@@ -46,9 +50,9 @@ def tables(report: Report) -> Iterator[Table]:
         speed,
     )
     yield Table(
-        "Waiting, in ms (plain / speculative)",
-        ["", "first token", "median gap", "99th-percentile gap"],
-        [_waiting(name, group) for name, group in groups],
+        "Waiting, in ms (plain / speculative), and how fast plain decoding reads weights",
+        ["", "first token", "median gap", "99th-pct.\ngap", "GB/s", "of the\nlimit"],
+        [[*_waiting(name, group), *_reading(group, limit)] for name, group in groups],
     )
     yield Table(
         "Drafts",
@@ -77,10 +81,11 @@ def findings(report: Report) -> Iterator[str]:
             f"{', '.join(ratios)}. A draft token costs c = {costs['c']:.3f}."
         )
     peak, weights, cache = report["memory"].values()
-    yield (
-        f"Peak memory is {format_bytes(peak)}: {(peak - cache) / weights:.2f}× the "
-        f"{format_bytes(weights)} of weights, plus {format_bytes(cache)} of cache."
-    )
+    if weights and report["machine"]["device"] == "cpu":
+        yield (
+            f"Peak memory is {format_bytes(peak)}: {(peak - cache) / weights:.2f}× the "
+            f"{format_bytes(weights)} of weights, plus {format_bytes(cache)} of cache."
+        )
     yield f"Loading took {report['load_seconds']:.1f} s."
     if looping := report["summaries"][0]["looping"]:
         yield f"Answers that end in a loop ({looping['prompts']}) count only under (looping)."
@@ -90,7 +95,9 @@ def findings(report: Report) -> Iterator[str]:
         yield f"LOSSY: lenience {report['settings']['lenience']:g} changes the distribution."
     if not report["comparable"]:
         yield "The texts are not comparable under this rule, so speed-ups are by time per token."
-    elif wrong := mismatches(report):
+    elif (wrong := mismatches(report)) and report["backend"] == "torch":
+        yield f"The texts differ in {', '.join(wrong)}, as rounding allows on the torch backend."
+    elif wrong:
         yield f"MISMATCH: the texts differ in {', '.join(wrong)}."
     else:
         yield "Every speculative output is identical to the plain one."
@@ -107,6 +114,11 @@ def _waiting(name: str, group: Report) -> list[str]:
         " / ".join(_number(group[side][key], ".0f", 1000) for side in ("plain", "speculative"))
         for key in ("first_token_seconds", "median_gap_seconds", "p99_gap_seconds")
     ]
+
+
+def _reading(group: Report, limit: float | None) -> list[str]:
+    rate = group["plain_bytes_per_second"]
+    return [_number(rate, ".1f", 1e-9), _number(rate / limit if rate and limit else None, ".0%")]
 
 
 def _drafts(name: str, group: Report) -> list[str]:

@@ -13,11 +13,12 @@ from rich.cells import cell_len
 
 from leadout.api.loading import load_target
 from leadout.atomic import atomic_write, check_writable
-from leadout.bench.benchmark import Benchmark, Result, fitting, require_measurable
+from leadout.bench.benchmark import Benchmark, Result, fitting, require_measurable, require_rollback
 from leadout.bench.prompts import choose_prompts, label
 from leadout.bench.report import Report, build_report, mismatches
 from leadout.bench.summary import speedup
 from leadout.bench.tables import Table, findings, heading, tables
+from leadout.cli.framing import Framing
 from leadout.cli.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
@@ -26,6 +27,7 @@ from leadout.cli.options import (
     DraftFlag,
     LoadFlags,
     ModelFlag,
+    PathOrDash,
     keywords,
     resolve_draft,
 )
@@ -41,7 +43,7 @@ def bench(
     *,
     model: ModelFlag = DEFAULT_MODEL,
     draft: DraftFlag = "auto",
-    prompts: Path | None = None,
+    prompts: PathOrDash | None = None,
     column: str | None = None,
     limit: int | None = None,
     raw: bool = False,
@@ -79,8 +81,10 @@ def bench(
 
     start = time.perf_counter()
     target, loader = load_target(model, loading)
+    require_rollback(target)
     drafts = loader.load(drafter)
     load_seconds = time.perf_counter() - start
+    raw = Framing(raw).for_model(target.tokenizer).raw
     chosen = fitting(target, chosen, raw)
     traced = bool(lengths or settings.draft_length or html_file)
     benchmark = Benchmark(target, drafts, keywords(settings), sweep=lengths, raw=raw, traced=traced)
@@ -97,11 +101,11 @@ def bench(
             note(f"{number}/{len(chosen)} {_progress(result)}")
             if json_file and (json_file.is_file() or not json_file.exists()):  # not a pipe
                 _save(json_file, _as_json(report()))
-        benchmark.measure_machine()
+        benchmark.measure_machine(threads)
     finally:
         if benchmark.results:
-            _publish(report(), json_file, html_file, target.tokenizer.decode)
-    if wrong := mismatches(report()):
+            _publish(final := report(), json_file, html_file, target.tokenizer.decode)
+    if final["backend"] == "native" and (wrong := mismatches(final)):
         raise LeadoutError(
             f"speculation changed the text ({wrong[0]}); check your own rule, or report a bug"
         )

@@ -3,18 +3,18 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from leadout.api.drafts import Drafts
 from leadout.api.loading import load_target
-from leadout.bench.benchmark import fitting, require_measurable
+from leadout.bench.benchmark import fitting, predictable, require_measurable, require_rollback
 from leadout.bench.forecast import Forecast, Outlook, forecast
 from leadout.bench.prompts import choose_prompts
 from leadout.bench.tables import Table
 from leadout.cli.bench import format_table, one_line
+from leadout.cli.framing import Framing
 from leadout.cli.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
@@ -23,6 +23,7 @@ from leadout.cli.options import (
     AnswerFlags,
     LoadFlags,
     ModelFlag,
+    PathOrDash,
     keywords,
     resolve_draft,
 )
@@ -38,7 +39,7 @@ def plan(
     *,
     model: ModelFlag = DEFAULT_MODEL,
     draft: Annotated[tuple[str, ...], Parameter(group=MODEL_GROUP, show_default=False)] = (),
-    prompts: Path | None = None,
+    prompts: PathOrDash | None = None,
     column: str | None = None,
     limit: int = 6,
     raw: bool = False,
@@ -64,15 +65,19 @@ def plan(
     default_tokens = max(MAX_TOKENS, settings.min_tokens)
     settings = replace(settings, max_tokens=settings.max_tokens or default_tokens)
     require_measurable(settings, draft)
-    if settings.prediction or settings.draft_length == 0:
-        raise LeadoutError("plan cannot weigh --prediction or --draft-length 0; use leadout bench")
+    if not predictable(settings) or settings.draft_length == 0:
+        raise LeadoutError(
+            "plan cannot weigh --prediction, a constraint or --draft-length 0; use leadout bench"
+        )
     chosen = choose_prompts(prompts, column=column, limit=limit)
     choices = {name: resolve_draft(name) for name in draft or ("auto", "lookup")}
 
     target, loader = load_target(model, loading)
+    require_rollback(target)
     candidates = {name: loader.load(choice) for name, choice in choices.items()}
     if not draft and candidates["auto"].description == "lookup":
         del candidates["auto"]
+    raw = Framing(raw).for_model(target.tokenizer).raw
     chosen = fitting(target, chosen, raw)
     found = forecast(
         target,
