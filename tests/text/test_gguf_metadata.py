@@ -79,6 +79,21 @@ def test_text_after_a_control_token_gets_its_own_space():
     assert ids == [1, *oracle.encode("the"), 2, *oracle.encode("cat"), 2]
 
 
+def test_gemmas_turn_markers_stay_whole_when_a_converter_calls_them_plain():
+    oracle, trained = trained_sentencepiece(False)
+    extra = {
+        "tokens": ["<start_of_turn>", "<end_of_turn>"],
+        "scores": [0.0] * 2,
+        "token_type": [1] * 2,
+    }
+    tokenizer = load(
+        trained, **{k: [*trained[f"tokenizer.ggml.{k}"], *v] for k, v in extra.items()}
+    )
+    ids = tokenizer.encode("<start_of_turn>the<end_of_turn>", special_tokens=False)
+    assert ids == [tokenizer.size - 2, *oracle.encode("the"), tokenizer.size - 1]
+    assert tokenizer.decode(ids) == "the"
+
+
 def test_padding_entries_are_not_tokens(folder, tiny):
     metadata = byte_level_metadata(folder, "gpt-2") | {"tokenizer.chat_template": "{{ 1 }}"}
     metadata["tokenizer.ggml.tokens"] += [f"[PAD{n}]" for n in range(300, 320)]

@@ -152,7 +152,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     if config.get("auto_map"):
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "
-            "use a version of the model in a standard architecture"
+            "use a version of the model without it, or load it with transformers yourself and "
+            "pass it to leadout.load"
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None

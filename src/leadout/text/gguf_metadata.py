@@ -15,6 +15,8 @@ from leadout.text.vocabulary import SPACE_MARK, TokenizerParts, Vocabulary
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # Converters often mislabel these, and llama.cpp treats them as control tokens regardless.
 _END_MARKERS = frozenset({"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>"})
+# llama.cpp spells Gemma's out letter by letter when it is mislabelled, which spoils every prompt.
+_MARKERS = _END_MARKERS | {"<start_of_turn>"}
 _ID_KEYS = (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"))
 
 # The patterns are part of each model's definition, as its tokenizer.json publishes them.
@@ -126,9 +128,7 @@ def read_gguf(metadata: Mapping[str, Any], source: str) -> TokenizerParts:
 def _vocabulary(keys: _Keys, tokens: list[str], byte_level: bool) -> Vocabulary:
     types = keys.array("token_type", int, [_NORMAL] * len(tokens))
     special = frozenset(
-        n
-        for n, kind in enumerate(types)
-        if kind in (_UNKNOWN, _CONTROL) or tokens[n] in _END_MARKERS
+        n for n, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL) or tokens[n] in _MARKERS
     )
     return Vocabulary(
         # Unused entries only pad the list to the embedding's size.
