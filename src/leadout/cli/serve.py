@@ -1,0 +1,128 @@
+"""`leadout serve`."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from leadout.cli.framing import Framing, TemplateFlags
+from leadout.cli.options import (
+    DEFAULT_LOADING,
+    DEFAULT_MODEL,
+    DraftFlag,
+    LoadFlags,
+    ModelFlag,
+    resolve_draft,
+)
+from leadout.cli.terminal import note, typed_text
+from leadout.errors import LeadoutError, missing_extra
+from leadout.server.settings import Access, ServerSettings
+from leadout.settings import BatchLimits
+
+KEY_VARIABLE = "LEADOUT_API_KEY"
+DEFAULT_ACCESS, DEFAULT_BATCH = Access(), BatchLimits()
+
+AccessFlags = Annotated[Access, Parameter(name="*", group=Group("Access", sort_key=1))]
+BatchFlags = Annotated[BatchLimits, Parameter(name="*", group=Group("Batching", sort_key=3))]
+
+
+def serve(
+    *,
+    name: str | None = None,
+    chat_template: Path | None = None,
+    max_queue: int = ServerSettings.max_queue,
+    drain_seconds: float = ServerSettings.drain_seconds,
+    replicas: int | None = None,
+    ray_address: str | None = None,
+    access: AccessFlags = DEFAULT_ACCESS,
+    model: ModelFlag = DEFAULT_MODEL,
+    draft: DraftFlag = "auto",
+    loading: LoadFlags = DEFAULT_LOADING,
+    batch: BatchFlags = DEFAULT_BATCH,
+) -> None:
+    """Serve an OpenAI-compatible API.
+
+    Parameters
+    ----------
+    name
+        The model's name in replies. By default its id, or the last part of its path.
+    chat_template
+        A file with a Jinja template, in place of the model's own.
+    max_queue
+        The most answers that may wait for a place in the batch. More get a 429.
+    drain_seconds
+        How long answers under way get to finish, after SIGTERM or Ctrl-C.
+    replicas
+        Run this many copies of the model, as Ray Serve replicas.
+    ray_address
+        The Ray cluster for the replicas, as HOST:PORT. By default, a new one on this machine.
+    """
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise missing_extra("leadout serve", "server")
+    if ray_address is not None and replicas is None:
+        raise LeadoutError("--ray-address needs --replicas; say how many to run")
+    if access.api_key is None:
+        access = replace(access, api_key=os.environ.get(KEY_VARIABLE))
+    settings = ServerSettings(
+        model=model,
+        loading=loading,
+        batch=batch,
+        access=access,
+        name=name and typed_text(name, "--name"),
+        chat_template=Framing.from_flags(TemplateFlags(chat_template=chat_template)).chat_template,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+    if replicas is None:
+        _serve_here(settings, draft)
+    else:
+        _serve_on_ray(settings, draft, replicas, ray_address)
+
+
+def _serve_here(settings: ServerSettings, draft: str) -> None:
+    from leadout.server.running import listen, run
+
+    with listen(settings.access) as listener:
+        app = _build(settings, draft)
+        run(app, listener, settings.drain_seconds, partial(_announce, settings))
+
+
+def _serve_on_ray(settings: ServerSettings, draft: str, replicas: int, address: str | None) -> None:
+    from leadout.cluster import portable_name, share_of_cores
+    from leadout.server.replicas import serve_replicas
+
+    threads = share_of_cores(settings.loading.threads, replicas, address)
+    each = replace(
+        settings,
+        model=portable_name(settings.model),
+        loading=replace(settings.loading, threads=threads),
+    )
+    serve_replicas(
+        partial(_build, each, portable_name(draft)),
+        replicas=replicas,
+        host=settings.access.host,
+        port=settings.access.port,
+        threads=threads,
+        address=address,
+        ready=partial(_announce, settings),
+        drain_seconds=settings.drain_seconds,
+        max_requests=settings.batch.max_batch + settings.max_queue,
+        device=settings.loading.device,
+    )
+
+
+def _build(settings: ServerSettings, draft: str) -> Any:
+    """A drafter of the user's own is made here, in the process that will run it."""
+    from leadout.server.app import create_app
+
+    return create_app(replace(settings, draft=resolve_draft(draft)))
+
+
+def _announce(settings: ServerSettings, url: str) -> None:
+    if settings.access.is_open:
+        note("anyone who can reach this address can use the model; set --api-key", "yellow")
+    note(f"serving {settings.served_name} at {url}", "bold")

@@ -1,0 +1,78 @@
+"""Runs the app in this process, until a signal."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from leadout.errors import LeadoutError
+from leadout.server.pump import Pump
+from leadout.server.refusals import Refusal, log
+from leadout.server.settings import Access
+
+# Left alone, the kernel takes megabytes for a client that has stopped reading.
+SEND_BUFFER_BYTES = 2**16
+LAST_WORDS_SECONDS = 2  # after the drain, to tell the clients that are left
+
+
+def listen(access: Access) -> socket.socket:
+    """Apart from `run`, so that a port in use is found before a model is loaded."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(
+            access.host, access.port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise LeadoutError(
+            f"cannot listen on {access.host[:80]} port {access.port}: {cause}; "
+            "choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+    return listener
+
+
+def run(
+    app: FastAPI, listener: socket.socket, drain_seconds: float, ready: Callable[[str], None]
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, then finish the answers under way. `ready` gets the URL."""
+    server = _Server(app, drain_seconds)
+    # uvicorn sends the signal again after draining. This way, that is a clean exit.
+    signals = signal.SIGTERM, signal.SIGINT
+    previous = {number: signal.signal(number, server.handle_exit) for number in signals}
+    host, port = listener.getsockname()[:2]
+    try:
+        ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        server.run([listener])
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        app.state.pump.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, drain_seconds: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            loop="asyncio",
+            ws="none",
+            log_config=None,
+            log_level="critical",  # its lines are about clients' manners; the app logs its faults
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=int(drain_seconds) + LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._pump: Pump = app.state.pump
+        self._drain_seconds = drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping; answers under way have %g seconds to finish", self._drain_seconds)
+        refusal = Refusal("the server is shutting down; send the request again", status=503)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._pump.fail_all, refusal)
+        await super().shutdown(sockets)

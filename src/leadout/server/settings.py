@@ -1,0 +1,109 @@
+"""What an operator can set, and the limits that hold for every request."""
+
+import ipaddress
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from leadout.api.drafts import DraftChoice
+from leadout.errors import LeadoutError
+from leadout.settings import BatchLimits, LoadSettings
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 64
+MAX_SCHEMA_CHARS = 2**17  # a response format, a regex, a grammar, or all the tools together
+MAX_MESSAGES = 2048
+MAX_TOOLS = 128
+MAX_N = 16
+MAX_ANSWERS = 64  # prompts times n
+MAX_STOPS = 16
+MAX_STOP_CHARS = 256
+MAX_TOP_LOGPROBS = 20
+STALL_SECONDS = 60  # for a client to send its body, or to take one more piece of a stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """Who can reach the server.
+
+    Parameters
+    ----------
+    host
+        The address to listen on. 0.0.0.0 opens the server to the network.
+    port
+        0 takes a free one.
+    api_key
+        Clients must send this as a bearer token. Or set LEADOUT_API_KEY, which ps does not show.
+    allow_host
+        A name by which clients may call a server with no key, besides localhost and addresses.
+    allow_origin
+        A site whose pages may call the server, such as http://localhost:3000.
+    """
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.host:
+            raise LeadoutError("--host is empty; give an address, such as 127.0.0.1")
+        if not 0 <= self.port <= 65535:
+            raise LeadoutError(f"--port must be from 0 to 65535, not {self.port}")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= char <= "~" for char in key)):
+            raise LeadoutError("the API key must be visible ASCII characters, and not empty")
+        for name in self.allow_host:
+            if not name or set(name) & set(":/*"):
+                raise LeadoutError(f"--allow-host takes a bare name, not {name[:80]!r}")
+        for origin in self.allow_origin:
+            if not _is_origin(origin):
+                raise LeadoutError(
+                    f"--allow-origin takes SCHEME://HOST[:PORT], not {origin[:80]!r}"
+                )
+
+    @property
+    def is_open(self) -> bool:
+        """Whether other machines can call without a key."""
+        try:
+            is_local = ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            is_local = self.host == "localhost"
+        return not is_local and self.api_key is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """All that it takes to build the app, in another process too."""
+
+    model: str
+    draft: DraftChoice = "auto"
+    loading: LoadSettings = field(default_factory=LoadSettings)
+    batch: BatchLimits = field(default_factory=BatchLimits)
+    access: Access = field(default_factory=Access)
+    name: str | None = None
+    chat_template: str | None = None
+    max_queue: int = 256
+    drain_seconds: float = 30
+
+    def __post_init__(self) -> None:
+        if self.max_queue < 0:
+            raise LeadoutError(f"--max-queue must be 0 or more, not {self.max_queue}")
+        if not 0 <= self.drain_seconds <= 86400:
+            raise LeadoutError(f"--drain-seconds must be from 0 to 86400, not {self.drain_seconds}")
+
+    @property
+    def served_name(self) -> str:
+        """Of a path, clients see only the last part."""
+        is_path = os.path.exists(self.model)  # noqa: PTH110 - Path's raises for too long a name
+        return self.name or (Path(self.model).absolute().name if is_path else self.model)
+
+
+def _is_origin(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return False
+    return bool(parts.netloc) and "*" not in text and text == f"{parts.scheme}://{parts.netloc}"

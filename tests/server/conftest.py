@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import httpx
+import openai
+import pytest
+
+from tests.tiny_models import write_llama
+
+PATIENCE = 120  # seconds; only a failing test waits this long
+
+
+@dataclass
+class Served:
+    url: str
+    process: subprocess.Popen
+    client: openai.OpenAI
+    http: httpx.Client
+
+    def metric(self, name):
+        """A sample's value, as in metric('leadout_answers_total{end="stop"}')."""
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + PATIENCE
+        while (now := self.metric(name)) != value:
+            assert time.monotonic() < deadline, f"{name} is {now}, not {value}"
+            time.sleep(0.01)
+
+
+@contextmanager
+def serving(model, *flags, key=None):
+    line = [sys.executable, "-m", "leadout", "serve", "--port", "0", "--threads", "1"]
+    env = {name: value for name, value in os.environ.items() if name != "LEADOUT_API_KEY"}
+    env |= {"NO_COLOR": "1"} | ({"LEADOUT_API_KEY": key} if key else {})
+    line += map(str, ["--model", model, *flags])
+    with subprocess.Popen(line, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            notes = []
+            for note in process.stderr:
+                notes.append(note)
+                if note.startswith("serving "):
+                    break
+            else:
+                pytest.fail("".join(notes))
+            url, headers = notes[-1].split()[-1], {"Authorization": f"Bearer {key}"} if key else {}
+            with (
+                httpx.Client(
+                    base_url=url, headers=headers, timeout=PATIENCE, trust_env=False
+                ) as http,
+                openai.OpenAI(
+                    base_url=f"{url}/v1",
+                    api_key=key or "none",
+                    max_retries=0,
+                    timeout=PATIENCE,
+                    http_client=openai.DefaultHttpxClient(trust_env=False),
+                ) as client,
+            ):
+                yield Served(url, process, client, http)
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+@pytest.fixture(scope="session")
+def long_llama(tmp_path_factory):
+    """The tiny Llama, with so long a context that an answer can outlast any test."""
+    return write_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=2**18)
+
+
+@pytest.fixture
+def launch(long_llama):
+    """Starts `leadout serve` with these flags, and ends it with the test."""
+    with ExitStack() as stack:
+        yield lambda *flags, model=None, key=None: stack.enter_context(
+            serving(model or long_llama, *flags, key=key)
+        )
+
+
+@pytest.fixture(scope="session")
+def served(long_llama, tiny_pairs):
+    with serving(long_llama, "--draft", tiny_pairs["llama"][1], "--name", "tiny") as server:
+        yield server
