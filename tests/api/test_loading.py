@@ -37,7 +37,7 @@ DAMAGE = {
     "model.safetensors": lambda f: halve(f / "model.safetensors"),
     "shape": lambda f: edit_config(f, intermediate_size=256),
     "no tensor model.layers.2": lambda f: edit_config(f, num_hidden_layers=3),
-    "mamba": lambda f: edit_config(f, model_type="mamba"),
+    "model_type.*unheard": lambda f: edit_config(f, model_type="unheard"),
     "eos_token_id": lambda f: edit_config(f, eos_token_id="end"),
     "pickle": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
 }

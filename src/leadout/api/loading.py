@@ -2,34 +2,44 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from leadout.api.drafts import DraftChoice, DraftLoader
-from leadout.api.llm import LLM, Target
-from leadout.api.memory import require_memory
+from leadout.api import backends
+from leadout.api.drafts import DraftChoice, DraftLoader, TargetFacts
+from leadout.api.llm import LLM
+from leadout.api.requests import Target
 from leadout.checkpoints import open_checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import open_cpu
+from leadout.kernels import Cpu, open_cpu
 from leadout.models.native import NativeModel, read_architecture
-from leadout.models.protocol import Model
+from leadout.models.protocol import Model, abilities
+from leadout.models.weights import estimate_bytes
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import LoadSettings, from_keywords
+from leadout.text import Tokenizer
+
+# Any stands for transformers' models and tokenizers, as it may not be installed.
+ModelChoice = str | os.PathLike[str] | Model | Any
+TokenizerChoice = str | os.PathLike[str] | Any | None
 
 log = logging.getLogger("leadout")
 
 
 def load(
-    model: str | os.PathLike[str] | Model,
+    model: ModelChoice,
     draft: DraftChoice = "auto",
     *,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: TokenizerChoice = None,
     **settings: Any,
 ) -> LLM:
-    """Load a model from a hub id, a folder, a GGUF file, `repo:Q4_K_M` or `ollama:name:tag`.
+    """Load a model from a hub id, a folder, a GGUF file, `repo:Q4_K_M` or `ollama:name:tag`, or
+    take a transformers model that is in memory.
 
     `draft` is "auto", "lookup", None, a model, an n-gram table, or your own Drafter.
-    A Model of your own needs `tokenizer`: the id or folder of a model that has its tokens.
-    The settings are weights, draft_weights, cache, backend, threads and context.
+    `tokenizer` is a transformers tokenizer, or the id or folder of a model that has the same
+    tokens. A Model of your own needs it.
+    The settings are weights, draft_weights, cache, backend, device, threads and context.
     """
     checked = from_keywords(LoadSettings, settings)
     target, loader = load_target(model, checked, tokenizer)
@@ -41,46 +51,136 @@ def load(
 
 
 def load_target(
-    model: str | os.PathLike[str] | Model,
-    settings: LoadSettings,
-    tokenizer: str | os.PathLike[str] | None = None,
+    model: ModelChoice, settings: LoadSettings, tokenizer: TokenizerChoice = None
 ) -> tuple[Target, DraftLoader]:
     """The target alone, and the means to load any number of drafts for it."""
-    if not isinstance(tokenizer, str | os.PathLike | None):
+    text, cpu = _given_tokenizer(tokenizer), open_cpu(settings.threads)
+    facts: TargetFacts | None = None
+    if isinstance(model, str | os.PathLike):
+        target, facts = _from_checkpoint(model, text, settings, cpu)
+    elif backends.is_transformers(model, "PreTrainedModel"):
+        target, facts = _from_module(model, text, settings)
+    elif isinstance(model, Model):
+        target = _from_own(model, text, settings)
+    else:
         raise LeadoutError(
-            f"tokenizer cannot be a {type(tokenizer).__name__}; pass a model's id or folder"
+            f"model cannot be a {type(model).__name__}; "
+            "pass a hub id, a path, a transformers model or a leadout.Model"
         )
-    cpu = open_cpu(settings.threads)
-    if isinstance(model, Model):
-        if tokenizer is None:
-            raise LeadoutError("a model of your own needs tokenizer=, a model's id or folder")
-        if settings.weights or settings.context or settings.cache != "f16":
-            raise LeadoutError(
-                "weights, cache and context are up to your own model; leave them out"
-            )
-        text = open_checkpoint(tokenizer).tokenizer()
-        ids = {"eos_token_id": text.eos_id, "bos_token_id": text.bos_id}
-        rules = TokenRules.from_config(ids, model.vocab_size, False, type(model).__name__)
-        return Target(type(model).__name__, model, text, rules), DraftLoader(
-            None, text, settings, cpu
-        )
-    if not isinstance(model, str | os.PathLike):
-        raise LeadoutError(
-            f"model cannot be a {type(model).__name__}; pass a hub id, a path or a leadout.Model"
-        )
+    if not abilities(target.model).rolls_back:
+        log.warning("%s keeps a state that cannot roll back, so it decodes plainly", target.name)
+    return target, DraftLoader(facts, target.tokenizer, settings, cpu)
 
-    checkpoint = open_checkpoint(model)
-    plan = read_architecture(checkpoint)
-    text = (checkpoint if tokenizer is None else open_checkpoint(tokenizer)).tokenizer()
-    # As in transformers, a generation config replaces what the model's config says of tokens.
+
+def _from_checkpoint(
+    name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
+) -> tuple[Target, TargetFacts]:
+    checkpoint = open_checkpoint(name)
+    backend = backends.choose_backend(checkpoint, settings)
+    text = text or checkpoint.tokenizer()
+    configs = checkpoint.config, checkpoint.generation_config
+    model: Model
+    if backend == "native":
+        plan, device = read_architecture(checkpoint), "cpu"
+        has_encoder = plan.has_encoder
+        rules = _rules(checkpoint.name, text, plan.vocab_size, has_encoder, *configs)
+        backends.mention_gpu(checkpoint, settings)
+        model = NativeModel(
+            checkpoint,
+            cpu,
+            weights=settings.weights,
+            cache=settings.cache,
+            context=settings.context,
+        )
+    else:
+        backends.set_torch_threads(settings.threads)
+        module = backends.open_on_torch(checkpoint, settings.device, settings.cache == "f32")
+        model, device = backends.adapt(module, settings.context), str(module.device)
+        has_encoder = module.config.is_encoder_decoder
+        rules = _rules(checkpoint.name, text, model.vocab_size, has_encoder, *configs)
+        if settings.backend == "auto":
+            _mention_rounding(checkpoint.name, device)
+    facts = TargetFacts(
+        config=checkpoint.config,
+        parameters=checkpoint.parameter_count,
+        weight_bytes=estimate_bytes(checkpoint, settings.weights),
+        is_local=checkpoint.is_local,
+        has_encoder=has_encoder,
+        rolls_back=abilities(model).rolls_back,
+        device=device,
+    )
+    return Target(checkpoint.name, model, text, rules), facts
+
+
+def _from_module(
+    module: Any, text: Tokenizer | None, settings: LoadSettings
+) -> tuple[Target, TargetFacts]:
+    """The caller's model is used as it is: never moved, cast or changed."""
+    from leadout.models.torch_backend import in_memory
+
+    if settings.backend == "native":
+        raise LeadoutError(
+            "backend=native cannot run a transformers model; pass its id or folder instead"
+        )
+    backends.refuse_weights(settings)
+    in_memory.require_as_asked(module, settings.device, float32=settings.cache == "f32")
+    name, device = in_memory.name_of(module), str(module.device)
+    if (text := text or in_memory.own_tokenizer(module)) is None:
+        raise LeadoutError(f"no tokenizer was found for {name}; pass its own as tokenizer=")
+    if settings.threads:
+        backends.set_torch_threads(settings.threads)
+    model = backends.adapt(module, settings.context)
+    config, has_encoder = module.config.to_dict(), module.config.is_encoder_decoder
+    generation = module.generation_config.to_dict()
+    rules = _rules(name, text, model.vocab_size, has_encoder, config, generation)
+    if settings.backend == "auto":
+        _mention_rounding(name, device)
+    facts = TargetFacts(
+        config=config,
+        parameters=module.num_parameters(),
+        weight_bytes=module.get_memory_footprint(),
+        is_local=True,
+        has_encoder=has_encoder,
+        rolls_back=abilities(model).rolls_back,
+        device=device,
+    )
+    return Target(name, model, text, rules), facts
+
+
+def _from_own(model: Model, text: Tokenizer | None, settings: LoadSettings) -> Target:
+    if text is None:
+        raise LeadoutError("a model of your own needs tokenizer=, a model's id or folder")
+    for option in ("weights", "cache", "context", "backend", "device"):
+        if getattr(settings, option) != getattr(LoadSettings, option):
+            raise LeadoutError(f"{option} is up to your own model; leave it out")
+    name = type(model).__name__
+    return Target(name, model, text, _rules(name, text, model.vocab_size, False))
+
+
+def _given_tokenizer(tokenizer: TokenizerChoice) -> Tokenizer | None:
+    if tokenizer is None:
+        return None
+    if isinstance(tokenizer, str | os.PathLike):
+        return open_checkpoint(tokenizer).tokenizer()
+    if backends.is_transformers(tokenizer, "PreTrainedTokenizerBase"):
+        from leadout.models.torch_backend.in_memory import convert_tokenizer
+
+        return convert_tokenizer(tokenizer)
+    raise LeadoutError(
+        f"tokenizer cannot be a {type(tokenizer).__name__}; "
+        "pass a model's id or folder, or a transformers tokenizer"
+    )
+
+
+def _rules(
+    name: str, text: Tokenizer, vocab_size: int, has_encoder: bool, *configs: Mapping[str, Any]
+) -> TokenRules:
+    """As in transformers, a generation config replaces what the model's config says of tokens."""
     ids = {"eos_token_id": text.eos_id, "bos_token_id": text.bos_id}
-    for config in (checkpoint.config, checkpoint.generation_config):
+    for config in configs:
         ids |= {key: value for key, value in config.items() if value is not None}
-    rules = TokenRules.from_config(ids, plan.vocab_size, plan.has_encoder, checkpoint.name)
-    require_memory(checkpoint, settings.weights, "weights")
-    native = NativeModel(
-        checkpoint, cpu, weights=settings.weights, cache=settings.cache, context=settings.context
-    )
-    return Target(checkpoint.name, native, text, rules), DraftLoader(
-        checkpoint, text, settings, cpu
-    )
+    return TokenRules.from_config(ids, vocab_size, has_encoder, name)
+
+
+def _mention_rounding(name: str, device: str) -> None:
+    log.warning("%s runs on torch (%s), where the text may vary by rounding", name, device)

@@ -15,15 +15,23 @@ def require_memory(checkpoint: Checkpoint, weights: str | None, option: str) -> 
 
     if need(weights) <= (available := available_memory()):
         return
-    advice = next(
-        (
-            f"{option}={choice} would fit, in {format_bytes(need(choice))}"
-            for choice in WEIGHTS
-            if need(choice) <= available
-        ),
-        f"choose a model of under {format_bytes(max(available - WORKING_BYTES, 0))}",
+    fits = (
+        f"{option}={choice} would fit, in {format_bytes(need(choice))}"
+        for choice in WEIGHTS
+        if need(choice) <= available
     )
-    raise LeadoutError(
-        f"{checkpoint.name} needs {format_bytes(need(weights))} of memory, but "
+    raise _too_large(checkpoint.name, need(weights), available, next(fits, None))
+
+
+def require_bytes(name: str, weight_bytes: int) -> None:
+    """For weights that cannot be quantized."""
+    if (needed := weight_bytes + WORKING_BYTES) > (available := available_memory()):
+        raise _too_large(name, needed, available, None)
+
+
+def _too_large(name: str, needed: int, available: int, advice: str | None) -> LeadoutError:
+    advice = advice or f"choose a model of under {format_bytes(max(available - WORKING_BYTES, 0))}"
+    return LeadoutError(
+        f"{name} needs {format_bytes(needed)} of memory, but "
         f"{format_bytes(available)} is available; {advice}"
     )

@@ -1,0 +1,1 @@
+"""Any transformers model behind the Model protocol. Only its modules import torch."""
