@@ -1,11 +1,15 @@
 """Logits and greedy tokens equal those of transformers in float32."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from leadout.checkpoints import open_checkpoint
+from leadout.models.config import Config
+from leadout.models.native import ARCHITECTURES
 from tests.models.passes import TOKENS, chain, load, logits
 from tests.tiny_models import (
     write_gemma3,
@@ -108,6 +112,39 @@ def test_tiny_models_as_written_and_as_transformers_saves_them_in_shards(case, t
     for name in (folder, tmp_path / "saved"):
         # 150 tokens reach past T5's last bucket of distances.
         assert_matches(name, oracle, TOKENS[50:], TOKENS[:150], tolerance=3e-4)
+
+
+SIZES = {"vocab_size": 300, "hidden_size": 1024, "intermediate_size": 64}
+SIZES |= {"num_hidden_layers": 34, "num_attention_heads": 16}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model_type": "mistral", **SIZES},
+        {"model_type": "qwen2", "num_key_value_heads": 2, "use_sliding_window": True, **SIZES},
+        {"model_type": "qwen3", "num_key_value_heads": 2, **SIZES},
+        # All that Gemma 3 4B's config says of its text model.
+        {
+            "model_type": "gemma3",
+            "text_config": {
+                "hidden_size": 2560,
+                "intermediate_size": 10240,
+                "num_hidden_layers": 34,
+                "rope_scaling": STRETCHED,
+                "sliding_window": 1024,
+            },
+        },
+    ],
+    ids=lambda values: values["model_type"],
+)
+def test_what_a_config_leaves_out_is_filled_in_as_transformers_does(values):
+    def read(config):
+        plan = ARCHITECTURES[values["model_type"]](Config(config, "model"))
+        return vars(plan) | {"windows": [plan.windows.of(layer) for layer in range(34)]}
+
+    filled = transformers.AutoConfig.for_model(**copy.deepcopy(values))
+    assert read(values) == read(filled.to_dict())
 
 
 @pytest.mark.parametrize(
