@@ -1,7 +1,12 @@
 import json
+from itertools import pairwise
 
 import pytest
 
+from leadout.cli.batch_rows import BATCHES_AHEAD
+from leadout.engine.loop import Engine
+from leadout.errors import LeadoutError
+from leadout.sampling.sampler import NoTokenError
 from tests.tiny_models import write_llama
 
 
@@ -35,6 +40,72 @@ def test_rows_keep_their_order_and_bad_ones_stop_nothing(command, flags):
     assert (outcome.status, outcome.err.splitlines()[-1]) == (0, "2 answered, 3 failed")
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    """The requests of every pass."""
+    seen, step = [], Engine.step
+
+    def watched(engine, requests):
+        seen.append(list(requests))
+        return step(engine, requests)
+
+    monkeypatch.setattr(Engine, "step", watched)
+    return seen
+
+
+def test_rows_share_passes_and_equal_their_runs_alone(command, tiny_flags, tiny_draft, passes):
+    turns = [{"turns": [f"row {row}"] * (1 + row % 3)} for row in range(9)]
+    lines = "\n".join(map(json.dumps, turns)).encode()
+    line = ["batch", "-", *tiny_flags, "--max-tokens", 12, "--temperature", 0.7, "--seed", 3]
+    drafting = ["--draft", tiny_draft, "--draft-length", 3]
+    together = rows(command(*line, *drafting, "--max-batch", 4, stdin=lines).out)
+    assert max(map(len, passes)) == 4
+    assert any(set(a) & set(b) and set(b) - set(a) for a, b in pairwise(passes))  # one joined
+    passes.clear()
+    alone = rows(command(*line, "--no-speculate", "--max-batch", 1, stdin=lines).out)
+    assert max(map(len, passes)) == 1
+    assert [row["token_ids"] for row in together] == [row["token_ids"] for row in alone]
+    accepted, drafted = (sum(r["stats"][key] for r in together) for key in ("accepted", "drafted"))
+    assert 0 < accepted < drafted
+
+
+def test_only_so_many_rows_wait_behind_a_slow_one(command, tiny_flags, passes):
+    records = [{"turns": ["a"] * 4}, *[{"other": "bad"}] * 2 * BATCHES_AHEAD, {"prompt": "b"}]
+    lines = "\n".join(map(json.dumps, records)).encode()
+    outcome = command("batch", "-", *tiny_flags, "--max-tokens", 2, "--max-batch", 2, stdin=lines)
+    assert len(rows(outcome.out)) == len(records)
+    assert max(map(len, passes)) == 1
+
+
+def fail_fourth_row(monkeypatch, error):
+    step, seen = Engine.step, {}
+
+    def failing(engine, requests):
+        seen.update(dict.fromkeys(requests))
+        doomed = [request for request in list(seen)[3:4] if request in requests]
+        spared = [request for request in requests if request not in doomed]
+        return (step(engine, spared) if spared else []) + [(one, error) for one in doomed]
+
+    monkeypatch.setattr(Engine, "step", failing)
+
+
+def test_a_failure_keeps_the_rows_before_it_and_is_tried_again(
+    command, flags, prompts, tmp_path, monkeypatch
+):
+    line = ["batch", prompts, "--out", tmp_path / "out.jsonl", *flags]
+    with monkeypatch.context() as patched:
+        fail_fourth_row(patched, LeadoutError("no memory"))
+        assert command(*line).refusal() == "leadout: line 4: no memory"
+    assert "already holds 3 of 6" in command(*line).err
+    assert ["text" in row for row in rows((tmp_path / "out.jsonl").read_text())] == [True] * 6
+
+
+def test_a_row_that_meets_a_dead_end_gets_an_error_line(command, flags, prompts, monkeypatch):
+    fail_fourth_row(monkeypatch, NoTokenError("no token is left"))
+    errors = [row.get("error") for row in rows(command("batch", prompts, *flags).out)]
+    assert errors == [None, None, None, "no token is left", None, None]
+
+
 def test_turns_are_answered_like_a_chat(command, flags):
     (row,) = rows(command("batch", "-", *flags, stdin=b'{"turns": ["one", "two"]}').out)
     first, second = rows(command("chat", "--json", *flags, stdin=b"one\ntwo\n").out)
@@ -46,7 +117,7 @@ def test_a_killed_run_resumes_losing_and_repeating_nothing(
     command, spawn, stalling_draft, flags, prompts, tmp_path
 ):
     out = tmp_path / "out.jsonl"
-    child = spawn("batch", prompts, "--out", out, *flags, *stalling_draft(10))
+    child = spawn("batch", prompts, "--out", out, *flags, "--max-batch", 2, *stalling_draft(7))
     assert b"stalled\n" in iter(child.stderr.readline, b"")
     assert "another run" in command("batch", prompts, "--out", out, *flags).refusal()
     child.kill()
@@ -54,14 +125,25 @@ def test_a_killed_run_resumes_losing_and_repeating_nothing(
     before = out.read_text()
     assert 0 < len(rows(before)) < 6
 
-    assert command("batch", prompts, "--out", out, *flags, "--no-speculate").status == 0
+    speed_only = ["--no-speculate", "--max-batch", 3, "--prefix-memory", 0, "--backend", "native"]
+    assert command("batch", prompts, "--out", out, *flags, *speed_only).status == 0
     whole = rows(command("batch", prompts, *flags).out)
     assert out.read_text().startswith(before)
     assert [row["token_ids"] for row in rows(out.read_text())] == [r["token_ids"] for r in whole]
 
 
 @pytest.mark.parametrize(
-    "change", ["--top-k 5", "--weights int8", "--system be", "--raw", "prompts", "model"]
+    "change",
+    [
+        "--top-k 5",
+        "--weights int8",
+        "--system be",
+        "--raw",
+        "--backend torch",
+        "--regex a+",
+        "prompts",
+        "model",
+    ],
 )
 def test_another_job_leaves_the_results_alone(command, prompts, tmp_path, change):
     model, out = write_llama(tmp_path / "model"), tmp_path / "out.jsonl"

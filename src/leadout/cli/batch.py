@@ -1,15 +1,17 @@
 """`leadout batch`."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import Annotated
 
-from leadout.api.llm import LLM
-from leadout.api.memory import require_memory
+from cyclopts import Group, Parameter
+
+from leadout.api.backends import choose_backend
 from leadout.checkpoints import open_checkpoint
-from leadout.cli.batch_job import describe_job
-from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags, said_by
+from leadout.cli.batch_job import Job, describe_job
+from leadout.cli.batch_ray import results_from_workers
+from leadout.cli.batch_rows import Result, RowAnswerer
+from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
@@ -19,15 +21,16 @@ from leadout.cli.options import (
     LoadFlags,
     ModelFlag,
     PathOrDash,
-    resolve_draft,
 )
 from leadout.cli.progress import Bar
-from leadout.cli.startup import start_up
 from leadout.cli.terminal import note, write
-from leadout.errors import LeadoutError, PromptTooLongError
+from leadout.cluster import check_cluster
+from leadout.errors import LeadoutError
 from leadout.files import BadRow, BatchResults, Prompt, read_prompts, result_line
-from leadout.models.native import read_architecture
-from leadout.settings import Settings
+from leadout.settings import BatchLimits
+
+BATCHING_GROUP = Group("Batching", sort_key=4)
+DEFAULT_LIMITS = BatchLimits()
 
 
 def batch(
@@ -41,6 +44,9 @@ def batch(
     draft: DraftFlag = "auto",
     loading: LoadFlags = DEFAULT_LOADING,
     settings: AnswerFlags = DEFAULT_SETTINGS,
+    limits: Annotated[BatchLimits, Parameter(name="*", group=BATCHING_GROUP)] = DEFAULT_LIMITS,
+    workers: Annotated[int | None, Parameter(group=BATCHING_GROUP)] = None,
+    ray_address: Annotated[str | None, Parameter(group=BATCHING_GROUP)] = None,
 ) -> None:
     """Answer every prompt in a file, with one JSON line for each, in order.
 
@@ -52,64 +58,57 @@ def batch(
         The field that holds the prompt.
     out
         Write here, and go on from where an earlier run stopped. By default, standard output.
+    workers
+        Share the rows among this many Ray workers, each with its own model.
+    ray_address
+        Run the workers on the cluster whose head is at HOST:PORT. By default, on this machine.
     """
-    framing, drafter = Framing.from_flags(template, raw), resolve_draft(draft)
+    if workers is not None:
+        check_cluster(workers, "--workers")
+    elif ray_address is not None:
+        raise LeadoutError("--ray-address says where workers run; give --workers too")
+    framing = Framing.from_flags(template, raw)
     rows = read_prompts(file, column=column)
     checkpoint = open_checkpoint(model)
-    read_architecture(checkpoint)  # refuse what cannot run before the job's hash fetches weights
-    require_memory(checkpoint, loading.weights, "weights")
+    backend = choose_backend(checkpoint, loading)  # before the job's hash fetches the weights
     tokenizer = checkpoint.tokenizer()
-    framing = framing.for_model(tokenizer)
-    job = describe_job(checkpoint, tokenizer, draft, loading, settings, framing, rows)
+    job = Job(model, draft, loading, limits, framing.for_model(tokenizer), settings)
+    description = describe_job(job, backend, checkpoint, tokenizer, rows)
 
     with ExitStack() as stack:
         to_file = out is not None and str(out) != "-"
-        results = stack.enter_context(BatchResults(out, job)) if out and to_file else None
-        first = results.done if results else 0
+        written = stack.enter_context(BatchResults(out, description)) if out and to_file else None
+        first = written.done if written else 0
         if first:
             note(f"{out} already holds {first:,} of {len(rows):,} rows")
         if first >= len(rows):
             return
-        llm = start_up(model, drafter, loading, settings).llm
-        with suppress(PromptTooLongError):  # a fault of the flags must not fail row after row
-            framing.start(llm, [said_by("user", "Hello")], settings)
-
+        results = stack.enter_context(closing(_results(job, rows[first:], workers, ray_address)))
         bar, errors = Bar("prompts"), 0
         stack.callback(bar.hide)
         for index in range(first, len(rows)):
             bar.update(index, len(rows))
-            result = _result(rows[index], llm, framing, settings)
+            result = next(results)
             if "error" in result:
                 errors += 1
                 note(f"line {result['line']}: {result['error']}", "yellow")
-            if results:
-                results.append(result)
+            if written:
+                written.append(result)
             else:
                 bar.hide()
-                write(result_line(index, job, result) + "\n")
+                write(result_line(index, description, result) + "\n")
     if errors == len(rows):
         raise LeadoutError("no row could be answered; see the errors above")
     note(f"{'LOSSY | ' * settings.lossy}{len(rows) - first - errors:,} answered, {errors:,} failed")
 
 
-def _result(row: Prompt | BadRow, llm: LLM, framing: Framing, settings: Settings) -> dict[str, Any]:
-    if isinstance(row, BadRow):
-        return {"id": None, "category": None, "line": row.line, "error": row.error}
-    names = {"id": row.id, "category": row.category}
-    additions: Sequence[Sequence[dict[str, Any]]] = (
-        [row.messages] if row.messages else [[said_by("user", turn)] for turn in row.turns]
-    )
-    messages: list[dict[str, Any]] = []
-    answers = []
-    for addition in additions:
-        messages += addition
-        try:
-            stream = framing.start(llm, messages, settings)
-        except LeadoutError as error:
-            return {**names, "line": row.line, "error": str(error)}
-        # What fails from here on is no fault of the row, so it ends the run, which can resume.
-        completion = stream.result()
-        messages.append(said_by("assistant", completion.text))
-        answers.append(asdict(completion))
-    *earlier, last = answers
-    return {**names, **last, **({"earlier_answers": earlier} if earlier else {})}
+def _results(
+    job: Job, rows: Sequence[Prompt | BadRow], workers: int | None, address: str | None
+) -> Generator[Result, None, None]:
+    if job.settings.lossy:
+        note(f"LOSSY: lenience {job.settings.lenience:g} changes the distribution", "yellow")
+    if workers is not None:
+        return results_from_workers(job, rows, workers, address)
+    answerer = RowAnswerer(job)
+    note(f"draft: {answerer.draft}" if job.settings.speculate else "plain decoding, with no draft")
+    return answerer.results(rows)

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 from cyclopts import Group, Parameter
 
 from leadout.api.llm import LLM
-from leadout.api.requests import Messages
+from leadout.api.requests import Messages, RequestMaker
 from leadout.api.streams import Progress, Stream
 from leadout.cli.options import MAX_TEXT_BYTES, keywords
 from leadout.cli.terminal import note, typed_text
+from leadout.engine.request import Request
 from leadout.errors import LeadoutError
 from leadout.files import read_text
 from leadout.settings import Settings
@@ -97,23 +98,40 @@ class Framing:
         """Check the prompt. The model runs only when the stream is read."""
         options = {**keywords(settings), "progress": progress}
         if self.raw:
-            if len(messages) > 1:
-                raise LeadoutError(
-                    "a conversation needs a chat template; give one text, or use a template"
-                )
-            return llm.generate(messages[0]["content"], stream=True, **options)
-        if self.system is not None:
-            if messages[0]["role"] == "system":
-                raise LeadoutError("the messages have their own system message; leave out --system")
-            messages = [{"role": "system", "content": self.system}, *messages]
+            return llm.generate(_only_text(messages), stream=True, **options)
         return llm.chat(
-            messages,
+            self._with_system(messages),
             stream=True,
             tools=self.tools,
             chat_template=self.chat_template,
             template_kwargs=self.template_kwargs,
             **options,
         )
+
+    def request(self, maker: RequestMaker, messages: Messages, settings: Settings) -> Request:
+        """The same, for a scheduler to run."""
+        if self.raw:
+            return maker.for_text(_only_text(messages), settings)
+        return maker.for_chat(
+            self._with_system(messages),
+            settings,
+            tools=self.tools,
+            chat_template=self.chat_template,
+            template_kwargs=self.template_kwargs,
+        )
+
+    def _with_system(self, messages: Messages) -> Messages:
+        if self.system is None:
+            return messages
+        if messages[0]["role"] == "system":
+            raise LeadoutError("the messages have their own system message; leave out --system")
+        return [said_by("system", self.system), *messages]
+
+
+def _only_text(messages: Messages) -> Any:
+    if len(messages) > 1:
+        raise LeadoutError("a conversation needs a chat template; give one text, or use a template")
+    return messages[0]["content"]
 
 
 def said_by(role: str, text: str) -> dict[str, str]:
