@@ -60,7 +60,7 @@ class Constraint:
         if len(tokens) <= self._start:
             return True
         if tokens[-1] in self._end:
-            return self._quietly(tokens[:-1], lambda m: m.validate_tokens([tokens[-1]]) > 0, False)
+            return self._quietly(tokens[:-1], lambda matcher: matcher.is_accepting(), False)
         return self._quietly(tokens, lambda _: True, False)
 
     def forced(self, tokens: Sequence[int]) -> list[int]:

@@ -11,6 +11,7 @@ from leadout.settings import Settings
 from leadout.text import Tokenizer
 
 MAX_CHARS = 2**20
+MAX_DEPTH = 120  # llguidance's JSON parser gives up at 128
 # As json.dumps writes it. Models have read much of that, and it leaves no whitespace to loop on.
 LAYOUT = MappingProxyType(
     {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -62,7 +63,7 @@ def marker(tokenizer: Tokenizer, text: str) -> str:
 
 def _check_text(name: str, text: str) -> None:
     if len(text) > MAX_CHARS:
-        raise LeadoutError(f"{name} is over the limit of {MAX_CHARS:,} characters; shorten it")
+        raise _too_long(name)
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -87,18 +88,35 @@ def _schema_text(schema: Any) -> str:
     options = schema.get("x-guidance", {})
     if isinstance(options, Mapping) and not {*LAYOUT, "whitespace_pattern"} & options.keys():
         schema = {**schema, "x-guidance": {**LAYOUT, **options}}
-    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_dict)
-    pieces, length = [], 0
+    _check_size(schema)
     try:
-        # Piece by piece, as a few objects that share their parts can spell out to gigabytes.
-        for piece in encoder.iterencode(schema):
-            pieces.append(piece)
-            if (length := length + len(piece)) > MAX_CHARS:
-                break
-    except (TypeError, ValueError, RecursionError) as error:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
+    except (TypeError, ValueError) as error:
         raise LeadoutError(f"json_schema must be plain JSON data: {error}") from None
-    _check_text("json_schema", text := "".join(pieces))
+    _check_text("json_schema", text)
     return text
+
+
+def _check_size(schema: object) -> None:
+    """A few objects that share their parts can spell out to gigabytes."""
+    level, size = [schema], 0
+    for _ in range(MAX_DEPTH):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, Mapping):
+                below += [*value, *value.values()]
+            elif isinstance(value, list | tuple):
+                below += value
+            size += 2 + (len(value) if isinstance(value, str) else 0)
+            if size + len(below) > MAX_CHARS:
+                raise _too_long("json_schema")
+        level = below
+    if level:
+        raise LeadoutError(f"json_schema nests over {MAX_DEPTH} levels deep; flatten it with $ref")
+
+
+def _too_long(name: str) -> LeadoutError:
+    return LeadoutError(f"{name} is over the limit of {MAX_CHARS:,} characters; shorten it")
 
 
 def _as_dict(value: object) -> dict[Any, Any]:
