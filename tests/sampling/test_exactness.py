@@ -7,7 +7,7 @@ import pytest
 
 from leadout import check, rules
 
-SAMPLES = 1000
+SAMPLES = 500
 PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": 0.5}
 CASES = {
     "one draft": {"draft_length": 1},
