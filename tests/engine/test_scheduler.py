@@ -70,7 +70,7 @@ def tight_writer(rig, slots):
 
 def test_memory_admits_and_evicts_without_changing_a_text(rig):
     writer = tight_writer(rig, 760)
-    settings = {"min_tokens": 330, "max_tokens": 330, "temperature": 1}
+    settings = {"min_tokens": 330, "max_tokens": 330, "temperature": 1, "draft_length": 1}
     requests = [submit(writer, [9 + n] * 3, **settings) for n in range(3)]
     evicted = False
     while writer.scheduler.busy:
