@@ -99,7 +99,7 @@ def _connect(address: str | None, cores: int) -> None:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
-    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+    except Exception as error:  # Ray raises the bare class too
         what = "start Ray" if address is None else f"join the Ray cluster at {address}"
         raise LeadoutError(f"cannot {what}: {last_line(error)}") from error
 

@@ -42,7 +42,9 @@ def test_a_native_draft_serves_a_torch_target_on_the_cpu(tiny_pairs, kind):
     drafts = loader.load(tiny_pairs[kind][1])
     assert isinstance(drafts.drafters[-1].model, NativeModel)
     out = leadout.LLM(target, drafts).generate(PROMPT, max_tokens=20, draft_length=3)
-    assert out.token_ids == greedy(target.model.module, target.tokenizer.encode(PROMPT), 20)
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    oracle = auto.from_pretrained(tiny_pairs[kind][0])
+    assert out.token_ids == greedy(oracle, target.tokenizer.encode(PROMPT), 20)
     assert_mixed(out)
 
 

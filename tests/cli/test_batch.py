@@ -101,9 +101,9 @@ def test_a_failure_keeps_the_rows_before_it_and_is_tried_again(
 
 
 def test_a_row_that_meets_a_dead_end_gets_an_error_line(command, flags, prompts, monkeypatch):
-    fail_fourth_row(monkeypatch, NoTokenError("no token is left"))
+    fail_fourth_row(monkeypatch, NoTokenError())
     errors = [row.get("error") for row in rows(command("batch", prompts, *flags).out)]
-    assert errors == [None, None, None, "no token is left", None, None]
+    assert errors == [None, None, None, str(NoTokenError()), None, None]
 
 
 def test_turns_are_answered_like_a_chat(command, flags):

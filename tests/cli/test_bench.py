@@ -85,6 +85,28 @@ def test_a_model_without_a_template_takes_prompts_raw_and_long_ones_are_left_out
     assert "leaving out line 2" in outcome.err
 
 
+def test_a_constraint_is_timed_but_not_predicted(bench):
+    outcome, report = bench("--regex", "[a-z]{60}", "--draft-length", 2, "--limit", 2)
+    assert outcome.status == 0
+    assert all(prompt["plain"]["text"].isalpha() for prompt in report["prompts"])
+    assert report["predicted"] is None
+
+
+def test_the_torch_backend_is_measured_and_named(bench):
+    outcome, report = bench("--backend", "torch", "--draft-length", 2, "--limit", 2)
+    assert outcome.status == 0
+    assert "torch on cpu" in outcome.out
+    assert report["summaries"][0]["all"]["tokens_per_pass"] > 1
+    assert report["predicted"]["acceptance"] > 0
+    assert report["bandwidth"]["plain_bytes_per_second"] > 0
+
+
+@pytest.mark.parametrize("name", ["bench", "plan"])
+def test_a_model_that_cannot_roll_back_is_refused(command, tiny_flags, monkeypatch, name):
+    monkeypatch.setattr("leadout.models.native.NativeModel.rolls_back", False, raising=False)
+    assert "nothing to compare" in command(name, *tiny_flags).refusal()
+
+
 def test_ctrl_c_keeps_the_prompts_that_are_done(spawn, tiny_flags, stalling_draft, tmp_path):
     flags = *stalling_draft(45), "--max-tokens", 8, "--json", (path := tmp_path / "report.json")
     child = spawn("bench", *tiny_flags, *flags)

@@ -131,6 +131,16 @@ def test_limits_still_cut_the_text(rig):
     assert rig.same(regex=WORDS, max_tokens=5).finish_reason == "length"
 
 
+@pytest.mark.parametrize("draft_length", [None, 3])
+def test_a_dead_end_is_an_error_only_if_the_answer_gets_there(rig, draft_length):
+    chosen = {"regex": "[0-9]{4}(a[0-9]{4}|bc{20000})", "draft_length": draft_length}
+    a, b = rig.encode("a b")[::2]
+    right = rig.generate(PROMPT, logit_bias={a: 50}, **chosen).text
+    assert rig.same(logit_bias={a: 50}, prediction=f"{right[:4]}bcc", **chosen).text == right
+    with pytest.raises(leadout.LeadoutError, match="leave no choice"):
+        rig.generate(PROMPT, logit_bias={b: 50}, **chosen)
+
+
 def test_a_generation_configs_own_tokens_go_with_it(tmp_path):
     folder = write_llama(tmp_path / "model")
     config = {"eos_token_id": [2, 40], "forced_bos_token_id": 0, "forced_eos_token_id": 2}

@@ -112,6 +112,7 @@ def test_top_p_of_zero_is_greedy(served):
     assert whole(chat(served, top_p=0))["choices"] == whole(chat(served, temperature=0))["choices"]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_take_text_ids_and_lists_of_either(served, llm):
     texts = [PROMPT, "one two"]
     expected = [llm.generate(text, temperature=1, seed=3, max_tokens=16).text for text in texts]

@@ -49,8 +49,8 @@ def render_page(report: Report, decode: Decode) -> str:
     heights += [point[key] for point in predicted for key in ("speedup", "formula")]
     longest = max([4, *(point["length"] or 0 for point in (*measured, *predicted))])
     source = files("leadout.bench").joinpath("page.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    return template.render(
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(source).render(
         heading=heading(report),
         tables=tables(report),
         findings=findings(report),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from leadout import __version__
+from leadout.api.backends import backend_of
 from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
@@ -15,7 +16,6 @@ from leadout.bench.runs import Pair, Run, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
 from leadout.kernels.cpu import instruction_set
 from leadout.machine import cpu_name
-from leadout.models.native import NativeModel
 from leadout.models.protocol import abilities
 from leadout.settings import Settings
 
@@ -27,7 +27,7 @@ FORMAT, VERSION = "leadout-bench", 1
 def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads: int) -> Report:
     """`planned` is the number of prompts in a complete run."""
     model, results = bench.target.model, bench.results
-    native = isinstance(model, NativeModel)
+    backend = backend_of(model)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -36,14 +36,14 @@ def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads
         "planned_prompts": planned,
         "model": bench.target.name,
         "weights": getattr(model, "weight_format", None),
-        "backend": "native" if native else "torch",
+        "backend": backend,
         "draft": bench.drafts.description,
         "settings": {**_settings(bench.settings), "raw": bench.raw},
         "lossy": bench.settings.lossy,
         "comparable": same_text_expected(bench.settings),
         "machine": {
             "cpu": cpu_name(),
-            "kernels": instruction_set() if native else None,
+            "kernels": instruction_set() if backend == "native" else None,
             "device": getattr(model, "device", "cpu"),
             "threads": threads,
         },

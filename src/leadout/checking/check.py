@@ -13,6 +13,7 @@ from leadout.checking.tally import Tally
 from leadout.errors import LeadoutError
 from leadout.kernels import mix, open_cpu
 from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
+from leadout.models.protocol import abilities
 from leadout.sampling.rules import Rule
 from leadout.sampling.sampler import Sampler
 from leadout.settings import LoadSettings, Settings, from_keywords
@@ -86,6 +87,8 @@ def check(
         raise LeadoutError("beam search has no distribution to check; leave out num_beams")
     if any(item is not None for item in (checked.json_schema, checked.regex, checked.grammar)):
         raise LeadoutError("check cannot follow a json_schema, regex or grammar; leave it out")
+    if llm and not abilities(llm._target.model).rolls_back:
+        raise LeadoutError("this model cannot roll back, so it takes no drafts; pass another llm")
 
     llm = _with_drafter(llm, drafter)
     tokens = llm.encode(prompt) if isinstance(prompt, str) else prompt
@@ -94,7 +97,8 @@ def check(
     for sample in range(samples):
         seed = None if checked.seed is None else mix(checked.seed % 2**64, sample)
         length = DRAFT_LENGTHS[sample % len(DRAFT_LENGTHS)]
-        answer = llm.generate(tokens, **{"draft_length": length} | settings | {"seed": seed})
+        options: dict[str, Any] = {"draft_length": length, **settings, "seed": seed}
+        answer = llm.generate(tokens, **options)
         answers[tuple(answer.token_ids)] += 1
         drafted, accepted = drafted + answer.stats.drafted, accepted + answer.stats.accepted
     tally = _tally(llm._target, llm._writer.requests.prompt_tokens(tokens), checked, answers)

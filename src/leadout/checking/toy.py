@@ -56,7 +56,7 @@ class PairModel:
 def toy_llm(drafts: Drafts | None = None) -> LLM:
     """Its clock is the models' own count, so that even the planner's choices repeat."""
     # Rows differ widely, so that a token drawn from the wrong one shows.
-    logits = 2 * _noise(0, 1, SIZE, SIZE) + _noise(1, SIZE, SIZE, SIZE) / 2
+    logits = _noise(0, 1, SIZE, SIZE) * np.float32(2) + _noise(1, SIZE, SIZE, SIZE) / 2
     logits[..., -1] -= 2  # most answers should run their length
     # The draft errs alike after a token, so that a bias adds up instead of cancelling.
     target, draft = PairModel(logits, 1), PairModel(logits + _noise(2, 1, SIZE, SIZE) * 1.5, 0.05)

@@ -1,10 +1,11 @@
 """A smaller model as the drafter."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 from leadout.drafters.protocol import Draft, Query
-from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
-from leadout.models.protocol import Model
+from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, Path, score_together
+from leadout.models.protocol import Model, Span
 
 
 class ModelDrafter:
@@ -24,14 +25,12 @@ class ModelDrafter:
         for indices in by_sequence.values():
             first = queries[indices[0]]
             committed = len(first.tokens) - first.drafted
-            if "cache" not in first.state:
-                first.state["cache"] = CachedTokens(self.model, self._known(first.source))
-            cache: CachedTokens = first.state["cache"]
-            text = self._known(first.tokens[:committed])
-            while cache.missing(text) > PREFILL_ROWS:
-                self.model.forward([cache.prefill(text)])
-            paths = [tuple(self._known(queries[index].tokens[committed:])) for index in indices]
-            jobs.append(cache.score(text, paths))
+            cache, text = (
+                self.cache(first.state, first.source),
+                self.known(first.tokens[:committed]),
+            )
+            paths = [tuple(self.known(queries[index].tokens[committed:])) for index in indices]
+            jobs.append(self.job(cache, text, paths))
         for indices, rows in zip(
             by_sequence.values(), score_together(self.model, jobs), strict=True
         ):
@@ -39,7 +38,20 @@ class ModelDrafter:
                 drafts[index] = queries[index].guess(logits)
         return drafts
 
-    def _known(self, tokens: Sequence[int]) -> Sequence[int]:
+    def cache(self, state: dict[str, Any], source: Sequence[int]) -> CachedTokens:
+        if "cache" not in state:
+            state["cache"] = CachedTokens(self.model, self.known(source))
+        return cast(CachedTokens, state["cache"])
+
+    def job(
+        self, cache: CachedTokens, text: Sequence[int], paths: Sequence[Path]
+    ) -> tuple[Span, list[int]]:
+        """Catch up on the text until one pass can read the rest and score the paths."""
+        while cache.missing(text) > PREFILL_ROWS:
+            self.model.forward([cache.prefill(text)])
+        return cache.score(text, paths)
+
+    def known(self, tokens: Sequence[int]) -> Sequence[int]:
         """The target may pad its vocabulary further than the draft does."""
         size = self.model.vocab_size
         if max(tokens, default=0) < size:

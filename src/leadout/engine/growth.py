@@ -11,6 +11,7 @@ from leadout.engine.tree import Node
 
 BRANCHES = 3  # guesses for one place; a fourth is hardly ever worth its row
 LOOKAHEAD = 40  # the longest chain that the planner asks for
+LONGEST_QUEUED = 15  # with the root, 16 rows: each further shape is one more graph to record
 HOPELESS = 0.01  # no row is this cheap
 
 
@@ -69,7 +70,9 @@ def planned_chain(
     return chain
 
 
-def planned_tree(root: Node, planner: Planner, depth: int, end: frozenset[int]) -> Growth:
+def planned_tree(
+    root: Node, planner: Planner, depth: int, end: frozenset[int], without: int | None = None
+) -> Growth:
     """Spend the pass's cheap rows where acceptance is likeliest: on second guesses where the
     drafters are unsure, and on depth where they are sure."""
     ranked = [root]
@@ -77,6 +80,8 @@ def planned_tree(root: Node, planner: Planner, depth: int, end: frozenset[int]) 
     while asking:
         asking = False
         for drafter, record in enumerate(planner.drafters):
+            if drafter == without:
+                continue
             count = planner.drafts_to_verify([node.reach for node in ranked[1:]])
             # A new draft takes one more row, or the row of the least likely draft.
             price = min(planner.row_price(count), ranked[count].reach)
@@ -98,6 +103,26 @@ def planned_tree(root: Node, planner: Planner, depth: int, end: frozenset[int]) 
     count = planner.drafts_to_verify([node.reach for node in ranked[1:]])
     chosen = set(ranked[: planner.explore(count, len(ranked) - 1) + 1])
     return [node for node in root.walk() if node in chosen]
+
+
+def tree_or_queued_chain(
+    root: Node, planner: Planner, drafter: int, depth: int, room: int, end: frozenset[int]
+) -> Growth:
+    """A draft model on a GPU is not asked, as each answer would have to be waited for. The step
+    takes the other drafters' tree or a chain of its, whose length is fixed here."""
+    nodes = yield from planned_tree(root, planner, depth, end, without=drafter)
+    reaches = [node.reach for node in nodes[1:]]
+    root.queued = planner.chain_length(drafter, min(depth, room, LONGEST_QUEUED), reaches)
+    return [root] if root.queued else nodes
+
+
+def fixed_queued_chain(
+    root: Node, others: Sequence[int], length: int, room: int, end: frozenset[int]
+) -> Growth:
+    """`fixed_chain`, where the last resort is a draft model on a GPU."""
+    chain = yield from fixed_chain(root, others, length, end)
+    root.queued = min(length, room) if len(chain) == 1 else 0
+    return chain
 
 
 def draft_beams(

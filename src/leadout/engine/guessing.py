@@ -11,10 +11,10 @@ from leadout.drafters.protocol import Draft
 from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
+from leadout.models.device import CONTENDERS
 from leadout.sampling.noise import Noise, contenders
 from leadout.sampling.sampler import NoTokenError, Sampler
 
-CONTENDERS = 12  # tokens over which confidence is shared out
 # A draft's logits miss the target's by about this much. Its guess is as sure as its lead is large.
 LOGIT_ERROR = 0.8
 UNSTATED_CONFIDENCE = 0.6
@@ -24,20 +24,23 @@ def ranked_guess(
     sampler: Sampler, noise: Noise, tokens: Sequence[int], offset: int, count: int, raw: ArrayLike
 ) -> Draft:
     """The `count` tokens that the target is likeliest to choose, given the noise it will use."""
-    logits, temperature = (
-        sampler.adjusted(tokens, _fitted(raw, sampler)),
-        sampler.settings.temperature,
-    )
-    if temperature == 0:
-        ids, scores = top(logits, max(count, CONTENDERS))
-    else:
-        try:
+    temperature = sampler.settings.temperature
+    try:
+        logits = sampler.adjusted(tokens, _fitted(raw, sampler))
+        if temperature == 0:
+            ids, scores = top(logits, max(count, CONTENDERS))
+        else:
             ids, scores = contenders(noise, sampler.truncated(logits), offset, CONTENDERS)
-        except NoTokenError:
-            return Draft()
+    except NoTokenError:
+        return Draft()
+    return Draft(ids[:count], confidences(scores, temperature)[:count], [-1] * len(ids[:count]))
+
+
+def confidences(scores: Sequence[float], temperature: float) -> list[float]:
+    """For each of the best scores, falling, the chance that the target chooses its token."""
     weights = [math.exp((s - scores[0]) * (temperature or 1) / LOGIT_ERROR) for s in scores]
-    total, ids = sum(weights), ids[:count]
-    return Draft(ids, [weight / total for weight in weights[:count]], [-1] * len(ids))
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def drawn_guess(sampler: Sampler, noise: Noise, tokens: Sequence[int], raw: ArrayLike) -> Draft:

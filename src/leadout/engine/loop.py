@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from leadout.drafters.protocol import Drafter
 from leadout.engine.calibration import Calibration
 from leadout.engine.costs import RowCosts
+from leadout.engine.device import DeviceScorer
 from leadout.engine.growth import Ask
 from leadout.engine.guessing import graft
 from leadout.engine.planner import Planner
@@ -14,6 +15,7 @@ from leadout.engine.results import Chunk
 from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
 from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
+from leadout.models.device import DeviceModel
 from leadout.models.protocol import Abilities, Model, Span, abilities
 
 # Of prompts, in a pass that others' streams wait for: about the fewest that run at full speed.
@@ -35,6 +37,9 @@ class Engine:
         self._drafter_costs = [RowCosts() for _ in drafters]
         self._calibrations: dict[Hashable, Calibration] = {}
         self._shortest_first = False
+        self._device: DeviceScorer | None = None
+        if isinstance(model, DeviceModel):
+            self._device = DeviceScorer(model, drafters, self._target_costs, clock)
         models = [model, *(getattr(drafter, "model", None) for drafter in drafters)]
         each = [abilities(model) for model in models if isinstance(model, Model)]
         self.abilities = Abilities(  # of the target and its draft models together
@@ -54,7 +59,8 @@ class Engine:
             self._calibrations[kind] = calibration
         for_chains = range(len(drafters) - 1, max(len(self.drafters) - 2, -1), -1)
         planner = Planner(self._target_costs, costs, calibration)
-        return Team(drafters, for_chains, planner, self.abilities.trees)
+        queued = self._device.queued if self._device else None
+        return Team(drafters, for_chains, planner, self.abilities.trees, queued)
 
     def step(self, requests: Sequence[Request]) -> list[tuple[Request, Chunk | Exception]]:
         """One pass of the target. Returns what it added to each answer, or why that one failed."""
@@ -75,13 +81,11 @@ class Engine:
             else (self._cache(request).prefill(request.tokens, reading[request]), ())
             for request in batch
         ]
-        for request, logits in zip(batch, score_together(self.model, jobs), strict=True):
-            request.unread -= reading.get(request, 0)
-            for node, row in zip(trees.get(request, ()), logits, strict=True):
-                node.logits = row
-        if not reading and all(request.prefilled for request in batch):
-            rows = sum(len(span.tokens) for span, _ in jobs)
-            self._target_costs.observe(rows, self._clock() - drafted)
+        timed = not reading and all(request.prefilled for request in batch)
+        score = self._device.score if self._device else self._score
+        score(batch, jobs, trees, drafted if timed else None)
+        for request, rows in reading.items():
+            request.unread -= rows
 
         outcomes = [(request, _advance(request, trees[request])) for request in writing]
         seconds = self._clock() - start
@@ -93,6 +97,21 @@ class Engine:
                 request.stats.prefill_seconds += seconds
             request.prefilled |= request in trees
         return outcomes
+
+    def _score(
+        self,
+        batch: Sequence[Request],
+        jobs: Sequence[tuple[Span, Sequence[int]]],
+        trees: dict[Request, list[Node]],
+        since: float | None,
+    ) -> None:
+        """`since` is when the pass began, if its time is one to learn from."""
+        for request, logits in zip(batch, score_together(self.model, jobs), strict=True):
+            for node, row in zip(trees.get(request, ()), logits, strict=True):
+                node.logits = row
+        if since is not None:
+            rows = sum(len(span.tokens) for span, _ in jobs)
+            self._target_costs.observe(rows, self._clock() - since)
 
     def _share_prefill(
         self, readers: list[Request], requests: Sequence[Request]

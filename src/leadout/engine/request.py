@@ -1,5 +1,6 @@
 """One answer being written: what it asks of each step, and when it ends."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from leadout.drafters.prediction import PredictionDrafter
 from leadout.drafters.protocol import Drafter, Query
 from leadout.engine import growth
 from leadout.engine.guessing import drawn_guess, ranked_guess
@@ -16,9 +18,10 @@ from leadout.engine.results import Chunk, Completion, FinishReason, Stats, Token
 from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
-from leadout.models.cached_tokens import CachedTokens
+from leadout.models.cached_tokens import CachedTokens, Path
+from leadout.models.device import Choice
 from leadout.sampling import rules
-from leadout.sampling.noise import Noise
+from leadout.sampling.noise import Noise, position_key
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
 from leadout.text import TextStream
 
@@ -33,6 +36,14 @@ class Session:
 
 
 @dataclass(frozen=True)
+class Queued:
+    """A draft model on the target's GPU, whose passes can be queued ahead of the target's."""
+
+    drafter: int
+    context_length: int
+
+
+@dataclass(frozen=True)
 class Team:
     """A request's drafters, cheapest first."""
 
@@ -40,6 +51,7 @@ class Team:
     for_chains: Sequence[int]  # those that draft a single chain, in order of preference
     planner: Planner
     trees: bool  # whether the target and the draft models take them
+    queued: Queued | None = None
 
 
 class Request:
@@ -69,6 +81,20 @@ class Request:
     def written(self) -> int:
         return len(self.tokens) - self.sampler.prompt_length
 
+    @property
+    def needs_logits(self) -> bool:
+        """Otherwise it is enough to know which token the coupled rule would choose from them."""
+        settings = self.settings
+        chooses = settings.rule == "coupled" and settings.num_beams == 1
+        return (
+            not chooses or settings.logprobs is not None or self.sampler.adjusts(len(self.tokens))
+        )
+
+    def choice(self, offset: int) -> Choice:
+        """How a GPU is to choose the token this many places into the step."""
+        cuts, key = self.settings, position_key(self._noise, offset)
+        return Choice(cuts.temperature, cuts.top_k, cuts.top_p, cuts.min_p, key)
+
     def grow(self) -> growth.Growth:
         """Start a step."""
         root, planner, end = Node(), self.team.planner, self.sampler.rules.end
@@ -77,6 +103,8 @@ class Request:
         depth = self._draft_depth()
         if depth == 0:
             return growth.no_drafts([root])
+        if self.team.queued and self.settings.rule == "coupled" and not self.sampler.reshapes:
+            return self._grow_queued(root, self.team.queued, depth)
         if self.settings.draft_length is not None:
             return growth.fixed_chain(root, self.team.for_chains, depth, end)
         if self.settings.rule == "coupled" and self.team.trees:
@@ -107,9 +135,9 @@ class Request:
         tokens, pieces, accepted, rejected = [], [], 0, []
         for token in self._verify(nodes):
             assert node is not None
-            assert node.logits is not None
             tokens.append(token)
             if self.settings.logprobs is not None:
+                assert node.logits is not None
                 self._logprobs.append(self._logprob(token, log_probabilities(node.logits)))
             pieces.append(self._commit(token))
             self._learn(node, token)
@@ -123,6 +151,8 @@ class Request:
         self.team.planner.end(len(nodes) - 1, len(tokens))
         self.stats.drafted += len(nodes) - 1
         self.stats.accepted += accepted
+        if self.settings.prediction:
+            self._count_predicted(nodes, tuple(tokens[:accepted]))
         logprobs = None if self.settings.logprobs is None else self._logprobs[-len(tokens) :]
         rejected_ids = tuple(draft.path[-1] for draft in rejected)
         return Chunk("".join(pieces), tokens, logprobs, len(nodes) - 1, accepted, rejected_ids)
@@ -139,6 +169,14 @@ class Request:
             stats=self.stats,
         )
 
+    def _grow_queued(self, root: Node, queued: Queued, depth: int) -> growth.Growth:
+        room, end = max(queued.context_length + 1 - len(self.tokens), 0), self.sampler.rules.end
+        if self.settings.draft_length is not None:
+            others = [drafter for drafter in self.team.for_chains if drafter != queued.drafter]
+            return growth.fixed_queued_chain(root, others, depth, room, end)
+        planner = self.team.planner
+        return growth.tree_or_queued_chain(root, planner, queued.drafter, depth, room, end)
+
     def _draft_depth(self) -> int:
         """The most drafts in a row. The step's last token is the target's own."""
         length, room = self.settings.draft_length, self.sampler.max_tokens - self.written - 1
@@ -152,10 +190,18 @@ class Request:
         assert node.logits is not None
         return self.sampler.distribution([*committed, *node.path], node.logits)
 
+    def _target_choice(self, committed: Sequence[int], node: Node) -> int:
+        if node.chosen is None:
+            return self._noise.choose(self._target_probs(committed, node), len(node.path))
+        if math.isnan(node.chosen.scores[0]):
+            raise NoTokenError
+        return node.chosen.token
+
     def _verify(self, nodes: Sequence[Node]) -> Iterable[int]:
-        probs = partial(self._target_probs, [*self.tokens])
         if self.settings.rule == "coupled":
-            return rules.coupled_walk(nodes[0], Node.verified_child, probs, self._noise)
+            choose = partial(self._target_choice, [*self.tokens])
+            return rules.coupled_walk(nodes[0], Node.verified_child, choose)
+        probs = partial(self._target_probs, [*self.tokens])
         rows, usable = [probs(nodes[0])], len(nodes)
         for index, node in enumerate(nodes[1:], 1):
             try:
@@ -213,6 +259,14 @@ class Request:
         count = min(self.settings.logprobs or 0, len(logprobs))
         likeliest = zip(*top(logprobs, count), strict=True)
         return TokenLogprob(token, float(logprobs[token]), list(likeliest))
+
+    def _count_predicted(self, nodes: Sequence[Node], accepted: Path) -> None:
+        for index, drafter in enumerate(self.team.drafters):
+            if isinstance(drafter, PredictionDrafter):
+                named = (n.verified_child(token) for n in nodes for token in n.votes.get(index, ()))
+                kept = [draft.path == accepted[: len(draft.path)] for draft in named if draft]
+                self.stats.prediction_accepted += sum(kept)
+                self.stats.prediction_rejected += len(kept) - sum(kept)
 
     def _learn(self, node: Node, token: int) -> None:
         planner = self.team.planner

@@ -33,6 +33,8 @@ class Stats:
     cached_tokens: int = 0  # of the prompt, reused from the request before
     drafted: int = 0
     accepted: int = 0
+    prediction_accepted: int = 0  # of the drafts, those that the caller's prediction named
+    prediction_rejected: int = 0
     target_calls: int = 0  # passes after the prefill, which gives the first token
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # with all drafting, the draft's own prefill included

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from leadout.kernels import Floats
 from leadout.models.cached_tokens import Path
+from leadout.models.device import Chosen
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +18,12 @@ class Node:
     reach: float = 1.0  # of being accepted
     draft_probs: Floats | None = None  # q, if the token was drawn from one
     logits: Floats | None = None  # the target's, for the token after this one
+    chosen: Chosen | None = None  # in their place, the token that a GPU chose from them
+    queued: int = 0  # at a root: the length of the chain that a GPU is to draw from here
+
+    @property
+    def verified(self) -> bool:
+        return self.logits is not None or self.chosen is not None
 
     def child(self, token: int) -> "Node":
         if token not in self.children:
@@ -25,12 +32,12 @@ class Node:
 
     def verified_child(self, token: int) -> "Node | None":
         child = self.children.get(token)
-        return child if child and child.logits is not None else None
+        return child if child and child.verified else None
 
     def likeliest_chain(self) -> list["Node"]:
         """The likeliest verified child, its likeliest, and so on."""
         chain, node = [], self
-        while verified := [child for child in node.children.values() if child.logits is not None]:
+        while verified := [child for child in node.children.values() if child.verified]:
             node = max(verified, key=lambda child: child.chance)
             chain.append(node)
         return chain

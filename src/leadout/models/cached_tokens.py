@@ -22,7 +22,7 @@ class CachedTokens:
 
     def __init__(self, model: Model, source: Sequence[int]) -> None:
         self._cache = model.new_cache(source)
-        self._rolls_back = abilities(model).rolls_back
+        self._abilities = abilities(model)
         self._trunk: list[int] = []
         self._branches: dict[tuple[int, int], int] = {}  # (parent's slot, token): slot
         self._length = 0
@@ -39,7 +39,7 @@ class CachedTokens:
     def reusable(self, text: Sequence[int]) -> int:
         """How many tokens of a new text this cache would save."""
         shared = len(text) - 1 - self.missing(text)
-        return shared if self._rolls_back or shared == self._length else 0
+        return shared if self._abilities.rolls_back or shared == self._length else 0
 
     def fork(self) -> Self | None:
         """An independent copy, if the model can make one."""
@@ -62,7 +62,9 @@ class CachedTokens:
     def score(self, text: Sequence[int], paths: Sequence[Path]) -> tuple[Span, list[int]]:
         """A span whose logits follow `text` plus each path, and the scored row for each."""
         base, walks = list(text[:-1]), [(text[-1], *path) for path in paths]
-        if self._trunk != base or self._length > self._live + MAX_DEAD_SLOTS:
+        if not self._abilities.trees:  # what is read again must not lie beside its old self
+            self._keep(base, [min(walks, key=len)])
+        elif self._trunk != base or self._length > self._live + MAX_DEAD_SLOTS:
             self._keep(base, walks)
         start = self._length
         tokens = base[len(self._trunk) :]
@@ -84,6 +86,12 @@ class CachedTokens:
         self._length += len(tokens)
         first = min(rows)
         return Span(self._cache, tokens, parents, len(tokens) - first), [r - first for r in rows]
+
+    def drew(self, tokens: Sequence[int]) -> None:
+        """The model itself has drawn these tokens, and added them after the last span's end."""
+        for slot, token in enumerate(tokens, self._length):
+            self._branches[slot - 1, token] = slot
+        self._length += len(tokens)
 
     def _follow(self, slot: int, tokens: Sequence[int]) -> Iterator[tuple[int, int, int]]:
         """(slot, parent, token) for as many of `tokens` as are cached after `slot`."""

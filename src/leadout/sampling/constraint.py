@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 REMEMBERED_MASKS = 256  # more than a step has nodes
+MAX_FORCED_BYTES = 2**14  # in a row; each step would tokenize them all again
 
 T = TypeVar("T")
 
@@ -72,10 +73,18 @@ class Constraint:
     def _mask(self, tokens: Sequence[int]) -> bytes:
         key = array("I", tokens[self._start :]).tobytes()
         if key not in self._masks:
-            self._masks[key] = self._ask(tokens, lambda matcher: matcher.compute_bitmask(), b"")
+            self._masks[key] = self._ask(tokens, self._bitmask, b"")
             if len(self._masks) > REMEMBERED_MASKS:
                 del self._masks[next(iter(self._masks))]
         return self._masks[key]
+
+    def _bitmask(self, matcher: "LLMatcher") -> bytes:
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise DeadEndError(
+                f"{self._name} has over {MAX_FORCED_BYTES:,} bytes in a row that leave no choice; "
+                "shorten it, and see that each rule can end"
+            )
+        return matcher.compute_bitmask()
 
     def _quietly(self, tokens: Sequence[int], question: Callable[["LLMatcher"], T], no: T) -> T:
         try:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 KEPT_GRAMMARS = 16
-MAX_FORCED_BYTES = 2**14  # in a row; each step would tokenize them all again
 SPECIAL = b"\xff"  # how llguidance tells a token that no text stands for
 
 
@@ -89,11 +88,6 @@ class ConstraintCompiler:
         matcher = LLMatcher(self._tokens(), text, log_level=0, limits=limits)
         if error := matcher.get_error():
             raise LeadoutError(_explained(name, error))
-        if len(matcher.deep_copy().compute_ff_bytes()) > MAX_FORCED_BYTES:
-            raise LeadoutError(
-                f"{name} starts with over {MAX_FORCED_BYTES:,} bytes that leave no choice; "
-                "shorten it, and see that each rule can end"
-            )
         # What fails at the first token should fail now.
         Constraint(name, matcher, 0, self._end)([], np.zeros(self._size, np.float32))
         return matcher

@@ -28,6 +28,7 @@ def survives(grammar: str) -> bool:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
             timeout=WALL_SECONDS,
             check=False,
+            start_new_session=True,  # Ctrl-C is for the parent
         )
     except subprocess.TimeoutExpired:
         return False

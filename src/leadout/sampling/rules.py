@@ -28,18 +28,14 @@ class Rule(Protocol):
 
 
 def coupled_walk(
-    root: Node,
-    child: Callable[[Node, int], Node | None],
-    target_probs: Callable[[Node], Floats],
-    noise: Noise,
+    root: Node, child: Callable[[Node, int], Node | None], choose: Callable[[Node], int]
 ) -> Iterator[int]:
     """Write the target's own choices, for as long as a tree of drafts has guessed them."""
     node: Node | None = root
-    offset = 0
     while node is not None:
-        token = noise.choose(target_probs(node), offset)
+        token = choose(node)
         yield token
-        node, offset = child(node, token), offset + 1
+        node = child(node, token)
 
 
 def coupled(
@@ -51,7 +47,7 @@ def coupled(
     def child(index: int, token: int) -> int | None:
         return index + 1 if index < len(drafts) and drafts[index] == token else None
 
-    return list(coupled_walk(0, child, lambda index: target_rows[index], noise))
+    return list(coupled_walk(0, child, lambda index: noise.choose(target_rows[index], index)))
 
 
 def rejection(

@@ -34,6 +34,25 @@ class Sampler:
     max_tokens: int
     constraint: Callable[[Sequence[int], Floats], None] | None = None  # masks logits in place
 
+    @property
+    def reshapes(self) -> bool:
+        """Whether a setting changes the logits so much that drafts must go by it too."""
+        asked = self.settings
+        penalties = asked.repetition_penalty - 1, asked.presence_penalty, asked.frequency_penalty
+        return bool(
+            asked.logit_bias or any(penalties) or asked.logits_processors or self.constraint
+        )
+
+    def adjusts(self, length: int) -> bool:
+        """Whether `adjusted` may change anything for a text of this many tokens or more."""
+        rules, written = self.rules, length - self.prompt_length
+        return (
+            self.reshapes
+            or bool(rules.banned or rules.forced_last or (rules.suppressed_first and written <= 1))
+            or written < self.settings.min_tokens
+            or any(position >= length for position in rules.forced)
+        )
+
     def distribution(self, tokens: Sequence[int], logits: Floats) -> Floats:
         return self.truncated(self.adjusted(tokens, logits))
 

@@ -91,7 +91,7 @@ def _path(error: ErrorDetails, data: Any) -> list[str]:
     """Where in the body an error lies, without the names that pydantic gives to union branches."""
     steps = []
     for step in error["loc"]:
-        if (isinstance(data, dict) and step in data) or isinstance(step, int):
+        if isinstance(step, int) or (isinstance(data, dict) and data.get(step) is not None):
             steps.append(f"[{step}]" if isinstance(step, int) else f".{step}")
             data = data[step]
     return [*steps, f".{error['loc'][-1]}"] if error["type"] == "missing" else steps

@@ -18,6 +18,7 @@ from leadout.models.torch_backend.traits import one_line
 
 # A config may name kernels to be fetched and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "fusion_config", "auto_map")
+_UNSTORED_WEIGHTS = 1 << 24  # room for tables of sines, which are computed
 
 
 def open_device(name: str | None) -> torch.device:
@@ -103,8 +104,9 @@ def _require_sizes(
         raise _mismatch(name, "has too few tensors for the count of layers")
     with torch.device("meta"):
         wanted = chosen(config).num_parameters()
-    if wanted > 2 * (stored := sum(map(torch.numel, tensors.values()))):
-        raise _mismatch(name, f"has {stored} weights, not the {wanted}")
+    stored = sum(map(torch.numel, tensors.values()))
+    if wanted > 2 * stored + _UNSTORED_WEIGHTS:
+        raise _mismatch(name, f"has {stored:,} weights, not the {wanted:,}")
 
 
 def _mismatch(name: str, cause: str) -> LeadoutError:
@@ -114,10 +116,16 @@ def _mismatch(name: str, cause: str) -> LeadoutError:
     )
 
 
-def _without_code(values: Mapping[str, Any]) -> dict[str, Any]:
+def _without_code(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_code(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if value.keys() == {"__float__"}:  # how transformers writes an infinity in JSON
+        return float(value["__float__"])
     return {
-        key: _without_code(value) if isinstance(value, Mapping) else value
-        for key, value in values.items()
+        key: _without_code(item)
+        for key, item in value.items()
         if not key.startswith("_") and key not in _CODE_KEYS
     }
 

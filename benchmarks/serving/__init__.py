@@ -1,0 +1,1 @@
+"""`leadout serve` under load: beside the library, plain decoding and llama.cpp."""

@@ -1,0 +1,63 @@
+"""`leadout serve` under load. The status is 1 if an answer differed or the soak went wrong."""
+
+import argparse
+import gc
+import sys
+from pathlib import Path
+
+from benchmarks.peers.conversion import DEFAULT_WORK
+from benchmarks.peers.report import Report, progress
+from benchmarks.serving.against_llama_cpp import beside_llama_cpp
+from benchmarks.serving.load import beside_the_library, in_a_crowd
+from benchmarks.serving.soak import soak
+from leadout.machine import default_threads
+
+PARTS = {
+    "library": beside_the_library,
+    "clients": in_a_crowd,
+    "llama.cpp": beside_llama_cpp,
+    "soak": soak,
+}
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLOT = Path(__file__).parents[2] / "docs/images/serving.svg"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.serving",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("data", type=Path, help="the folder with spec_bench.jsonl")
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="what to measure")
+    add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the target")
+    add("--draft", default=SMALL_MODEL, help="leadout's")
+    add("--requests", type=int, default=4, help="in a run, or one a client if that is more")
+    add("--tokens", type=int, default=48, help="the most in an answer")
+    add("--longest-prompt", type=int, default=40, help="in tokens, before the chat template")
+    add("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="the sizes of the crowd")
+    add("--temperature", type=float, default=0.7, help="of every second request in a crowd")
+    add("--sequences", type=int, default=8, help="that llama.cpp decodes together")
+    add("--soak-model", default=SMALL_MODEL, help="the soak's target")
+    add("--soak-requests", type=int, default=1000, help="good, bad and abandoned")
+    add("--threads", type=int, default=default_threads(), help="for every engine")
+    add("--plot", type=Path, default=PLOT, help="throughput by clients, as SVG")
+    add("--work", type=Path, default=DEFAULT_WORK, help="for converted models")
+    add("--json", type=Path, help="or else serving.json in the work folder")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    report = Report(arguments.json or arguments.work / "serving.json", vars(arguments))
+    sound = True
+    for part in arguments.parts:
+        progress(f"{part}: loading")
+        sound &= PARTS[part](arguments, report)
+        gc.collect()
+    return int(not sound)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""The app as a plain ASGI callable, where a test can hold or break a single pass."""
+
+import asyncio
+import json
+import threading
+from dataclasses import replace
+
+import pytest
+
+from leadout.api.loading import load_target
+from leadout.api.writer import Writer
+from leadout.server import exchange
+from leadout.server.app import app_for
+from leadout.server.settings import ServerSettings
+from leadout.settings import LoadSettings
+from tests.engine.rig import Clock, TimedModel
+from tests.server.conftest import PATIENCE
+from tests.server.shapes import TEXT
+
+
+@pytest.fixture
+def model_and_app(long_llama):
+    target, loader = load_target(long_llama, LoadSettings(threads=1))
+    model = TimedModel(target.model, Clock(), 1)
+    writer = Writer(replace(target, model=model), loader.load(None))
+    app = app_for(writer, ServerSettings(model="tiny"))
+    yield model, app
+    app.state.pump.close()
+
+
+async def call(app, body, leave=None, reads=True):
+    """The messages that the app sends. The client disconnects once `leave` is set."""
+    unsent, sent = [{"type": "http.request", "body": json.dumps(body).encode()}], []
+
+    async def receive():
+        if unsent:
+            return unsent.pop()
+        await (asyncio.to_thread(leave.wait, PATIENCE) if leave else asyncio.Future())
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+        if not reads and "body" in message:
+            await asyncio.Future()
+
+    scope = {"type": "http", "method": "POST", "path": TEXT, "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json")]
+    await asyncio.wait_for(app(scope, receive, send), PATIENCE)
+    return sent
+
+
+def status(app, **body):
+    return asyncio.run(call(app, {"prompt": "a", "seed": 0} | body))[0]["status"]
+
+
+@pytest.mark.parametrize("prompt", [[7], [7] * 5000], ids=["writing", "reading the prompt"])
+def test_the_pass_during_a_disconnect_is_the_last(model_and_app, prompt):
+    (model, app), passes = model_and_app, []
+    forward, in_pass, released = model.forward, threading.Event(), threading.Event()
+
+    def held_at_the_third(spans):
+        passes.append(len(spans))
+        if len(passes) == 3:
+            in_pass.set()
+            released.wait(PATIENCE)
+        return forward(spans)
+
+    model.forward = held_at_the_third
+    asyncio.run(call(app, {"prompt": prompt, "max_tokens": 999, "seed": 0}, leave=in_pass))
+    released.set()
+    assert status(app, max_tokens=1) == 200
+    assert passes == [1, 1, 1, 1]
+
+
+def test_a_client_that_never_reads_is_dropped(model_and_app, monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.05)
+    _, app = model_and_app
+    body = {"prompt": "a", "max_tokens": 9999, "min_tokens": 9999, "stream": True}
+    assert len(asyncio.run(call(app, body, reads=False))) == 2
+    assert status(app) == 200
+    assert app.state.pump.scheduler.running == 0
+
+
+def test_a_fault_of_the_engine_goes_to_the_log_and_the_next_request_is_served(
+    model_and_app, caplog
+):
+    model, app = model_and_app
+    model.failure = RuntimeError("an inner detail")
+    start, body = asyncio.run(call(app, {"prompt": "a"}))
+    assert (start["status"], json.loads(body["body"])["error"]["type"]) == (500, "server_error")
+    assert b"inner detail" not in body["body"]
+    assert "RuntimeError: an inner detail" in caplog.text
+    assert status(app) == 200
