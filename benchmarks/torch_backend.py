@@ -48,7 +48,9 @@ def leadout_writer(llm: leadout.LLM) -> Writer:
     def write(prompt: Sequence[int], max_tokens: int) -> Answer:
         llm.clear_cache()
         start = time.perf_counter()
-        return Answer(llm.generate(prompt, max_tokens=max_tokens).token_ids, time.perf_counter() - start)
+        return Answer(
+            llm.generate(prompt, max_tokens=max_tokens).token_ids, time.perf_counter() - start
+        )
 
     return write
 

@@ -140,6 +140,20 @@ class Planner:
                 best, best_profit = count, profit
         return best
 
+    def chain_length(self, drafter: int, most: int, rival: Sequence[float]) -> int:
+        """For a chain that is fixed before any of it is seen. It is 0 if a tree of drafts with
+        the `rival` reaches is the better use of the step."""
+        record = self.drafters[drafter]
+        best, best_profit = 0, sum(rival) - self.row_price(0, len(rival))
+        if record.due and best_profit < 1:
+            best = min(1, most)
+        tokens, link_price = 0.0, self.rate * self._asking(drafter, 1)
+        for length in range(1, (most if record.costs.known else min(most, 2)) + 1):
+            tokens += record.hit_rate**length
+            if (profit := tokens - self.row_price(0, length) - length * link_price) > best_profit:
+                best, best_profit = length, profit
+        return best
+
     def _pass(self, drafts: int) -> float:
         return self._target(self.writers * (self._roots + drafts)) / self.writers
 
