@@ -103,7 +103,7 @@ def main() -> None:
             "Over transformers plain": f"{rate(own) / rate(plain):.2f}×",
             "On its worst prompt": f"{min(rate([a]) / rate([b]) for a, b in pairs):.2f}×",
             "Over transformers assisted": f"{rate(own) / rate(assisted):.2f}×",
-            "Same text as plain": f"{sum(a.token_ids == b.token_ids for a, b in pairs)} of {len(own)}",
+            "Same text": f"{sum(a.token_ids == b.token_ids for a, b in pairs)} of {len(own)}",
         }
         for key, own in answers.items()
         for pairs in [list(zip(own, plain, strict=True))]

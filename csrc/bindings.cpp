@@ -19,6 +19,7 @@ using namespace leadout;
 namespace {
 
 using FloatsIn = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using RowsIn = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using FloatsOut = nb::ndarray<nb::numpy, float>;
 using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
@@ -116,6 +117,30 @@ void bind_cpu(nb::module_& module) {
       .def("move_slots", &move_slots, Unlocked());
 }
 
+std::vector<FloatsOut> run_program(Program& program, std::vector<SpanTuple> tuples,
+                                   const std::vector<std::pair<int, RowsIn>>& given,
+                                   const std::vector<int>& wanted) {
+  std::vector<Span> spans;
+  for (SpanTuple& tuple : tuples)
+    spans.push_back(std::apply([](auto&... part) { return Span{std::move(part)...}; }, tuple));
+  Batch batch(spans, program.cache());
+  std::vector<Program::Outside<const float>> inputs;
+  for (const auto& [index, rows] : given) {
+    if (rows.shape(0) != program.count(index, batch) || int(rows.shape(1)) != program.width(index))
+      throw std::invalid_argument("an input has the wrong shape");
+    inputs.push_back({index, rows.data()});
+  }
+  std::vector<FloatsOut> arrays;
+  std::vector<Program::Outside<float>> results;
+  for (int index : wanted) {
+    arrays.push_back(new_floats({program.count(index, batch), size_t(program.width(index))}));
+    results.push_back({index, arrays.back().data()});
+  }
+  nb::gil_scoped_release unlocked;
+  program.run(batch, inputs, results);
+  return arrays;
+}
+
 void bind_program(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("SILU", Activation::Silu)
@@ -138,23 +163,13 @@ void bind_program(nb::module_& module) {
            })
       .def("activate", &Program::activate)
       .def("add", &Program::add)
+      .def("join", &Program::join)
       .def("scale", &Program::scale)
       .def("rotate", &Program::rotate)
       .def("store", &Program::store)
       .def("attend", &Program::attend)
       .def("select", &Program::select)
-      .def("run", [](Program& self, std::vector<SpanTuple> tuples, int result) {
-        std::vector<Span> spans;
-        for (SpanTuple& tuple : tuples)
-          spans.push_back(
-              std::apply([](auto&... part) { return Span{std::move(part)...}; }, tuple));
-        Batch batch(spans, self.cache());
-        size_t width = result == Program::kNone ? 0 : self.width(result);
-        FloatsOut out = new_floats({batch.scored_rows.size(), width});
-        nb::gil_scoped_release unlocked;
-        self.run(batch, result, out.data());
-        return out;
-      });
+      .def("run", &run_program);
 }
 
 void bind_sampling(nb::module_& module) {

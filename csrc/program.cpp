@@ -162,6 +162,20 @@ void Program::add(Register out, Register a, Register b) {
   });
 }
 
+void Program::join(Register out, Register left, Register right) {
+  expect(left, width(out) - width(right), registers_.at(out).scored);
+  expect(right, width(right), registers_[out].scored);
+  steps_.push_back([=, this](const Batch&) {
+    auto at = [&](Register index, int row, int column) -> float& {
+      return rows(index).block(column / kBlock, row)[column % kBlock];
+    };
+    int split = width(left), end = width(out);
+    for (int row = 0; row < rows(out).count; ++row)
+      for (int i = 0; i < blocks_in(end) * kBlock; ++i)
+        at(out, row, i) = i < split ? at(left, row, i) : i < end ? at(right, row, i - split) : 0;
+  });
+}
+
 void Program::scale(Register out, Register in, float factor) {
   expect_alike(out, in);
   steps_.push_back([=, this](const Batch&) {
@@ -271,20 +285,29 @@ void Program::prepare(const Batch& batch) {
   }
 }
 
-void Program::run(const Batch& batch, Register result, float* out) {
+void Program::run(const Batch& batch, const std::vector<Outside<const float>>& inputs,
+                  const std::vector<Outside<float>>& results) {
   std::lock_guard lock(running_);
   StandardFloatMode mode;
-  if (result != kNone) expect(result, width(result), true);
   prepare(batch);
+  auto each_block = [&](Register index, auto copy) {
+    Rows own = rows(index);
+    share(blocks_in(own.width), floats_in(own), [&](int first, int last) {
+      for (int block = first; block < last; ++block)
+        for (int row = 0; row < own.count; ++row)
+          copy(own.block(block, row), size_t(row) * own.width + block * kBlock,
+               least(kBlock, own.width - block * kBlock));
+    });
+  };
+  for (const auto& input : inputs)
+    each_block(input.index, [&](float* block, size_t at, int count) {
+      std::fill(std::copy_n(input.data + at, count, block), block + kBlock, 0.0f);
+    });
   for (const auto& step : steps_) step(batch);
-  if (result == kNone) return;
-  Rows from = rows(result);
-  share(blocks_in(from.width), floats_in(from), [&](int first, int last) {
-    for (int block = first; block < last; ++block)
-      for (int row = 0; row < from.count; ++row)
-        std::copy_n(from.block(block, row), least(kBlock, from.width - block * kBlock),
-                    out + size_t(row) * from.width + block * kBlock);
-  });
+  for (const auto& result : results)
+    each_block(result.index, [&](float* block, size_t at, int count) {
+      std::copy_n(block, count, result.data + at);
+    });
 }
 
 }  // namespace leadout

@@ -24,6 +24,13 @@ class Program {
     Register out;
   };
 
+  // A register's rows in the caller's memory, as [row][width].
+  template <class Float>
+  struct Outside {
+    Register index;
+    Float* data;
+  };
+
   Program(std::shared_ptr<Cpu> cpu, CacheShape cache);
 
   // A place for activations: of every row in a pass, or of the scored rows only.
@@ -36,6 +43,7 @@ class Program {
   void multiply(Register in, std::vector<Product> products);
   void activate(Register out, Register in, Register times, Activation kind);
   void add(Register out, Register a, Register b);
+  void join(Register out, Register left, Register right);
   void scale(Register out, Register in, float factor);
   void rotate(Register out, Register in, Vector frequencies);
   void store(Register keys, Register values, int layer);
@@ -45,8 +53,11 @@ class Program {
 
   const CacheShape& cache() const { return cache_; }
   int width(Register index) const { return registers_.at(index).width; }
-  // Writes the register `result`, unless it is kNone, to `out` as [scored row][width].
-  void run(const Batch& batch, Register result, float* out);
+  size_t count(Register index, const Batch& batch) const {
+    return (registers_.at(index).scored ? batch.scored_rows : batch.tokens).size();
+  }
+  void run(const Batch& batch, const std::vector<Outside<const float>>& inputs,
+           const std::vector<Outside<float>>& results);
 
  private:
   struct Slot {

@@ -5,7 +5,6 @@ Every side has the chat template's opening cached, and sees each prompt once.
 """
 
 import argparse
-import os
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,6 +17,7 @@ from benchmarks.peers.conversion import gguf_file
 from benchmarks.peers.report import Report, progress
 from benchmarks.serving.questions import Questions
 from benchmarks.serving.servers import Body, Run, start_server
+from leadout.models.cached_tokens import shared_length
 
 Row = tuple[int, int, int]  # sequence, position, token
 
@@ -78,7 +78,8 @@ def _batched(
     """One pass for all the prompts, and then a token for each open sequence in every pass."""
     tokenizer, most = questions.tokenizer, bodies[0]["max_tokens"]
     prompts = [tokenizer.encode(body["prompt"]) for body in bodies]
-    opening = len(os.path.commonprefix([*prompts, tokenizer.encode(questions.warm_up["prompt"])]))
+    warm_up = tokenizer.encode(questions.warm_up["prompt"])
+    opening = min(shared_length(prompt, warm_up) for prompt in prompts)
     rows = [(n, at, token) for n, prompt in enumerate(prompts) for at, token in enumerate(prompt)]
     slots = len(prompts) * (max(map(len, prompts)) + most)
     with closing(_Sequences(file, len(prompts), slots, threads, flash)) as model:

@@ -72,7 +72,7 @@ def in_a_crowd(arguments: argparse.Namespace, report: Report) -> bool:
             "Plain, tokens/s": f"{sides[False].speed:.1f}",
             "Speculative, tokens/s": f"{sides[True].speed:.1f}",
             "Ratio": f"{sides[True].speed / sides[False].speed:.2f}×",
-            "Answers that differ from alone": f"{differing[clients]} of {2 * len(sides[True].texts)}",
+            "Answers unlike alone": f"{differing[clients]} of {2 * len(sides[True].texts)}",
         }
         for clients, sides in runs.items()
     ]

@@ -143,11 +143,10 @@ def _require_room(workers: int, needs: dict[str, int]) -> None:
     import ray
 
     wanted = {"CPU": needs["num_cpus"], "GPU": needs["num_gpus"]}
-    room = sum(
-        min(int(node["Resources"].get(name, 0)) // count for name, count in wanted.items() if count)
-        for node in ray.nodes()
-        if node["Alive"]
-    )
+    alive: list[dict[str, float]] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = 0
+    for has in alive:
+        room += min(int(has.get(name, 0)) // count for name, count in wanted.items() if count)
     if room < workers:
         each = " and ".join(f"{count} {name}" for name, count in wanted.items() if count)
         raise LeadoutError(

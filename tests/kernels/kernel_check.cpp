@@ -66,7 +66,7 @@ class Check {
   void absorb(Program& program, const std::vector<Span>& spans, Program::Register result) {
     Batch batch(spans, program.cache());
     Program::Vector out(batch.scored_rows.size() * program.width(result));
-    program.run(batch, result, out.data());
+    program.run(batch, {}, {{result, out.data()}});
     absorb(out);
   }
 
@@ -129,7 +129,10 @@ class Check {
         program.add(x, x, a);
       }
     }
-    program.select(out, x);
+    int joined = fresh(narrow + wide);
+    program.join(joined, keys, x);
+    program.multiply(joined, {{matrix(Format::F16, Format::Q8_0, wide, narrow + wide), {}, a}});
+    program.select(out, a);
     return out;
   }
 

@@ -19,4 +19,4 @@ def run(cpu, rows, step=lambda graph, x: x, head_size=2):
     graph = Graph(cpu, shape)
     recorded = graph.finish(graph.scored_rows(step(graph, graph.embed(table))))
     pages = [Buffer(shape.page_bytes) for _ in range(0, count, PAGE_SLOTS)]
-    return recorded.run([(range(count), count, pages, count, (), (), 0)])
+    return recorded.run([(range(count), count, pages, count, (), (), 0)])[0]

@@ -45,7 +45,7 @@ def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
     span |= {"parents": [], "source_pages": [], "source_length": 0}
     with pytest.raises(ValueError, match=message):
         recorded.run([tuple((span | change).values())])
-    assert recorded.run([tuple(span.values())]).tolist() == [[0, 0, 1]]
+    assert recorded.run([tuple(span.values())])[0].tolist() == [[0, 0, 1]]
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,26 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from leadout.api import backends
 from leadout.api.families import sibling_for
+from leadout.api.heads import attach_head
 from leadout.api.memory import require_memory
+from leadout.api.requests import Target
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.provenance import check_stamp
 from leadout.drafters.lookup import LookupDrafter
 from leadout.drafters.model import ModelDrafter
 from leadout.drafters.ngram import is_table, load_table
 from leadout.drafters.protocol import Drafter
 from leadout.errors import LeadoutError
 from leadout.kernels import Cpu
+from leadout.models.eagle3 import is_head
 from leadout.models.native import NativeModel, read_architecture
 from leadout.models.protocol import Model, abilities
 from leadout.sampling.token_rules import TokenRules
@@ -48,6 +52,8 @@ class TargetFacts:
     has_encoder: bool
     rolls_back: bool
     device: str
+    signature: Callable[[], str]  # what a trained draft knows its target by
+    loaded: Target
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,9 @@ class DraftLoader:
             table = load_table(path, self.tokenizer)
             return Drafts([table], f"{os.fspath(draft)} ({table.order}-gram table)", table.nbytes)
         checkpoint = open_checkpoint(draft)
+        check_stamp(checkpoint, self.target.signature if self.target else None)
+        if is_head(checkpoint.config):
+            return self._from_head(checkpoint)
         return self._from_checkpoint(checkpoint, checkpoint.tokenizer())
 
     def _automatic(self) -> Drafts:
@@ -119,7 +128,7 @@ class DraftLoader:
         model: Model
         if not on_gpu and backends.is_native(checkpoint, settings):
             self._require_kind(checkpoint.name, read_architecture(checkpoint).has_encoder)
-            weights = None if settings.draft_weights == "stored" else settings.draft_weights
+            weights = self._weights
             require_memory(checkpoint, weights, "draft_weights")
             model = NativeModel(
                 checkpoint, self.cpu, weights=weights, keep_quantized=True, cache=settings.cache
@@ -134,6 +143,18 @@ class DraftLoader:
             model = backends.adapt(backends.open_on_torch(checkpoint, device))
         config = {**checkpoint.config, **checkpoint.generation_config}
         return self._loaded(model, checkpoint.name, tokenizer, config)
+
+    def _from_head(self, checkpoint: Checkpoint) -> Drafts:
+        if self.target is None:
+            raise LeadoutError(
+                f"{checkpoint.name} is a head, and cannot read a model of your own; "
+                "choose another draft"
+            )
+        if not isinstance(self.target.loaded.model, NativeModel):
+            self._refuse_int4(checkpoint.name)
+        drafter = attach_head(checkpoint, self.target.loaded, self._weights)
+        description = f"{checkpoint.name} ({drafter.head.weight_format} head) and lookup"
+        return Drafts([LookupDrafter(), drafter], description, drafter.head.weight_bytes)
 
     def _from_module(self, module: Any) -> Drafts:
         from leadout.models.torch_backend.in_memory import name_of, own_tokenizer
@@ -160,6 +181,10 @@ class DraftLoader:
         bridge = BridgeDrafter(model, tokenizer, self.tokenizer, decoder_start=rules.decoder_start)
         description = f"{name} ({model.weight_format}, through text) and lookup"
         return Drafts([LookupDrafter(), bridge], description, model.weight_bytes)
+
+    @property
+    def _weights(self) -> str | None:
+        return None if self.settings.draft_weights == "stored" else self.settings.draft_weights
 
     @property
     def _has_encoder(self) -> bool:

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from leadout.api import backends
@@ -10,8 +12,10 @@ from leadout.api.drafts import DraftChoice, DraftLoader, TargetFacts
 from leadout.api.llm import LLM
 from leadout.api.requests import Target
 from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.provenance import signature_of
 from leadout.errors import LeadoutError
 from leadout.kernels import Cpu, open_cpu
+from leadout.models.eagle3 import is_head
 from leadout.models.native import NativeModel, read_architecture
 from leadout.models.protocol import Model, abilities
 from leadout.models.weights import estimate_bytes
@@ -22,6 +26,10 @@ from leadout.text import Tokenizer
 # Any stands for transformers' models and tokenizers, as it may not be installed.
 ModelChoice = str | os.PathLike[str] | Model | Any
 TokenizerChoice = str | os.PathLike[str] | Any | None
+
+# How checkpoints show that they ship layers for predicting several tokens.
+OWN_HEAD_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+OWN_HEAD_TENSORS = re.compile(r"(^|\.)(mtp|mtp_layers|nextn|medusa_head)\.")
 
 log = logging.getLogger("leadout")
 
@@ -76,6 +84,8 @@ def _from_checkpoint(
     name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
 ) -> tuple[Target, TargetFacts]:
     checkpoint = open_checkpoint(name)
+    if is_head(checkpoint.config):
+        raise LeadoutError(f"{checkpoint.name} is a head; pass it as the draft of its target")
     backend = backends.choose_backend(checkpoint, settings)
     text = text or checkpoint.tokenizer()
     configs = checkpoint.config, checkpoint.generation_config
@@ -108,8 +118,11 @@ def _from_checkpoint(
         has_encoder=has_encoder,
         rolls_back=abilities(model).rolls_back,
         device=device,
+        signature=partial(signature_of, checkpoint),
+        loaded=Target(checkpoint.name, model, text, rules),
     )
-    return Target(checkpoint.name, model, text, rules), facts
+    _mention_own_head(checkpoint.name, checkpoint.config, checkpoint.tensor_names)
+    return facts.loaded, facts
 
 
 def _from_module(
@@ -143,8 +156,11 @@ def _from_module(
         has_encoder=has_encoder,
         rolls_back=abilities(model).rolls_back,
         device=device,
+        signature=partial(in_memory.signature_of, module),
+        loaded=Target(name, model, text, rules),
     )
-    return Target(name, model, text, rules), facts
+    _mention_own_head(name, config, ())
+    return facts.loaded, facts
 
 
 def _from_own(model: Model, text: Tokenizer | None, settings: LoadSettings) -> Target:
@@ -180,6 +196,11 @@ def _rules(
     for config in configs:
         ids |= {key: value for key, value in config.items() if value is not None}
     return TokenRules.from_config(ids, vocab_size, has_encoder, name)
+
+
+def _mention_own_head(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> None:
+    if any(map(config.get, OWN_HEAD_KEYS)) or any(map(OWN_HEAD_TENSORS.search, tensors)):
+        log.warning("%s ships its own multi-token head, which goes unused", name)
 
 
 def _mention_rounding(name: str, device: str) -> None:

@@ -29,7 +29,7 @@ Messages = Sequence[Mapping[str, Any]]
 log = logging.getLogger("leadout")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
     name: str
     model: Model

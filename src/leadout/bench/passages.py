@@ -11,6 +11,9 @@ from leadout.bench.runs import Run, messages, raw_text
 from leadout.drafters.protocol import Draft, Query
 from leadout.engine.guessing import drawn_guess, ranked_guess
 from leadout.files import Prompt
+from leadout.kernels import Floats
+from leadout.models.cached_tokens import hidden_states_of
+from leadout.models.hidden_states import Tappable
 from leadout.sampling.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.settings import Settings, from_keywords
@@ -23,6 +26,7 @@ class Passage:
     answer: Sequence[int]
     sampler: Sampler
     seed: int
+    states: Floats | None = None  # the target's, if a head is to read them
 
     def before(self, position: int) -> list[int]:
         return [*self.prompt, *self.answer[:position]]
@@ -31,7 +35,12 @@ class Passage:
         """What the engine would ask a drafter for this position of the answer."""
         tokens = self.before(position)
         guess = self._guesser(tokens, Noise(self.seed, position))
-        return Query([*tokens], drafted, len(self.prompt), 1, self.source, state, guess)
+        return Query(
+            [*tokens], drafted, len(self.prompt), 1, self.source, state, guess, self._hidden
+        )
+
+    def _hidden(self, text: Sequence[int], start: int) -> Floats | None:
+        return None if self.states is None else self.states[start : len(text)]
 
     def _guesser(self, tokens: Sequence[int], noise: Noise) -> Callable[[ArrayLike], Draft]:
         def guess(logits: ArrayLike) -> Draft:
@@ -57,7 +66,9 @@ def passage(
     sampler = Sampler(
         checked, rules, model.vocab_size, len(tokens), min(room, checked.max_tokens or room)
     )
-    return Passage(tokens, source, run.token_ids, sampler, run.seed)
+    is_tapped = isinstance(model, Tappable) and model.tapped
+    states = hidden_states_of(model, [*tokens, *run.token_ids]) if is_tapped else None
+    return Passage(tokens, source, run.token_ids, sampler, run.seed, states)
 
 
 def prompt_tokens(target: Target, prompt: Prompt, raw: bool) -> list[int]:

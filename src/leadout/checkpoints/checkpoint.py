@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from leadout.checkpoints.files import quoted, reading
-from leadout.checkpoints.tensors import StoredTensor, TensorEntry
+from leadout.checkpoints.tensors import BLOCKS, StoredTensor, TensorEntry
 from leadout.errors import LeadoutError
 
 if TYPE_CHECKING:
@@ -46,6 +49,12 @@ class Checkpoint(ABC):
         return tuple(self._entries())
 
     @property
+    def vector_sizes(self) -> dict[str, int]:
+        """The tensors of one dimension, that can be read as floats."""
+        entries = (entry for entry in self._entries().values() if len(entry.shape) == 1)
+        return {entry.name: entry.shape[0] for entry in entries if entry.type in BLOCKS}
+
+    @property
     def weight_files(self) -> tuple[Path, ...]:
         return tuple(sorted({entry.file for entry in self._entries().values()}))
 
@@ -64,6 +73,12 @@ class Checkpoint(ABC):
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         """Map the tensor `name`, which the config says has `shape`."""
+        return self._entry(name, shape).load()
+
+    def integers(self, name: str, size: int) -> NDArray[np.int64]:
+        return self._entry(name, (size,)).integers()
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
         entry = self._entries().get(name)
         if entry is None:
             raise LeadoutError(
@@ -75,4 +90,4 @@ class Checkpoint(ABC):
                 f"{entry.file}: tensor {name} has shape {quoted(list(entry.shape))}, but the config"
                 f" calls for {list(shape)}; use the config and weights of one and the same model"
             )
-        return entry.load()
+        return entry

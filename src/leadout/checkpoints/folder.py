@@ -73,6 +73,11 @@ class FolderCheckpoint(Checkpoint):
         self._entries()  # downloads and checks them
         return tuple(self._folder / shard for shard in self._shards)
 
+    @property
+    def other_files(self) -> list[Path]:
+        """What a copy needs beside the config and the weights."""
+        return [path for name in _OPTIONAL_FILES if (path := self._folder / name).exists()]
+
     def weights_on_disk(self) -> bool:
         return all((self._folder / shard).exists() for shard in self._shards)
 
@@ -149,7 +154,8 @@ def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
 
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
-    if config.get("auto_map"):
+    # A head in speculators' layout names its config's class, which nothing here needs.
+    if config.get("auto_map") and config.get("speculators_model_type") != "eagle3":
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "
             "use a version of the model without it, or load it with transformers yourself and "

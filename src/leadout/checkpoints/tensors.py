@@ -96,6 +96,12 @@ class TensorEntry:
         data.flags.writeable = False
         return StoredTensor(self.name, self.file, self.type, self.shape, data)
 
+    def integers(self) -> NDArray[np.int64]:
+        width = {"I64": 8, "I32": 4}.get(self.type)
+        if not width or not 0 < self.size == width * math.prod(self.shape):
+            raise damaged(self.file, f"tensor {quoted(self.name)} is not a list of integers")
+        return self._map().copy().view(f"<i{width}").astype(np.int64)
+
     def _map(self) -> NDArray[np.uint8]:
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         with reading(self.file) as file:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from leadout.cli.batch_job import Job
 from leadout.cli.batch_rows import Result, RowAnswerer
@@ -42,12 +42,12 @@ def results_from_workers(
 
         _configure(job)
         answered = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
-            _Worker,  # type: ignore[arg-type]
+            cast(Any, _Worker),
             fn_constructor_args=[job],
             compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
             max_restarts=RESTARTS,
             max_task_retries=RESTARTS,
-            **needs,  # type: ignore[arg-type]
+            **cast(Any, needs),
         )
         try:
             for block in answered.iter_batches(batch_size=None, prefetch_batches=0):

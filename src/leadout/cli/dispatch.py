@@ -75,6 +75,8 @@ def _app() -> App:
         app.command(f"leadout.cli.{name}:{name}", name=name, help=summary, sort_key=order)
     train = App(name="train", help="Build a drafter.", sort_key=len(COMMANDS))
     train.command("leadout.cli.train:ngram", name="ngram", help="Count the n-grams of a text.")
+    train.command("leadout.cli.train_draft:distill", name="distill", help="Tune a small model.")
+    train.command("leadout.cli.train_draft:head", name="head", help="Train an EAGLE-3 head.")
     app.command(train)
     return app
 

@@ -28,6 +28,7 @@ from leadout.cli.options import (
     resolve_draft,
 )
 from leadout.cli.terminal import note, write
+from leadout.drafters.head import HeadDrafter
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
 from leadout.settings import Settings
@@ -94,6 +95,8 @@ def plan(
         f"Acceptance rests on {found.tokens} tokens."
     )
     closing = [*_advice([*candidates], found), *_caveats(found, settings, len(chosen))]
+    if any(isinstance(each.drafters[-1], HeadDrafter) for each in drafts):
+        closing.append("A head's later guesses are worse than its first, so expect less of it.")
     parts = [one_line(opening), *map(format_table, _tables(drafts, found))]
     write("\n\n".join([*parts, "\n".join(map(one_line, closing))]) + "\n")
 

@@ -60,7 +60,7 @@ class BridgeDrafter:
         by_sequence: dict[int, list[int]] = {}
         for index, query in enumerate(queries):
             by_sequence.setdefault(id(query.state), []).append(index)
-        jobs, asked = [], []
+        jobs, asked = [], list[tuple[int, int]]()
         for indices in by_sequence.values():
             if job := self._job([queries[index] for index in indices]):
                 span, rows, lasts = job

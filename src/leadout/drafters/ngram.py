@@ -71,7 +71,7 @@ class NgramDrafter:
 def save_table(path: Path, levels: Sequence[Level], tokenizer: Tokenizer) -> int:
     """Returns the file's size."""
     sizes = [len(level.keys) for level in levels] + [0] * (MAX_ORDER - len(levels))
-    parts = [
+    parts: list[bytes | memoryview] = [
         _HEADER.pack(MAGIC, VERSION, len(levels), bytes.fromhex(tokenizer.fingerprint), *sizes),
         *(np.asarray(level.keys, _KEY).data for level in levels),
         *(np.asarray(level.counts, _COUNT).data for level in levels),
@@ -132,4 +132,4 @@ def load_table(path: Path, tokenizer: Tokenizer) -> NgramDrafter:
 
 
 def _last_tokens(keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    return keys & (2**TOKEN_BITS - 1)
+    return np.asarray(keys & (2**TOKEN_BITS - 1))

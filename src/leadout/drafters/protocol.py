@@ -34,6 +34,8 @@ class Query:
     state: dict[str, Any]  # the drafter's own, shared by the queries on one sequence
     # Turns logits for the next token into a draft, with the request's settings, rule and noise.
     guess: Callable[[ArrayLike], Draft]
+    # For heads: the target's states at some of the committed tokens, from a place on.
+    _hidden: Callable[[Sequence[int], int], Floats | None] | None = None
 
 
 @runtime_checkable

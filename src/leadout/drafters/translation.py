@@ -57,7 +57,8 @@ class Translation:
         a number that it spells by the digit. So longer tokens in `last`'s place have a say too.
         """
         earlier, later = (distribution(row[: self._size], 1, 0, 1, 0) for row in (before, after))
-        weights = np.bincount(self._firsts, later, self._target_size)[: self._target_size]
+        sums = np.bincount(self._firsts, later, self._target_size)
+        weights = np.asarray(sums[: self._target_size], np.float64)
         if piece := self._draft.pieces[last]:
             weights *= float(earlier[last]) + 1e-30
             for rival in self._rivals(piece, earlier):
@@ -66,7 +67,7 @@ class Translation:
                 # Had the target meant two tokens that it has one for, it would have taken that.
                 if token < self._target_size and joined not in self._target.ids:
                     weights[token] += earlier[rival]
-        return np.log(weights / (weights.sum() + 1e-300) + 1e-30).astype(np.float32)
+        return np.asarray(np.log(weights / (weights.sum() + 1e-300) + 1e-30), np.float32)
 
     def _rivals(self, piece: bytes, probs: Floats) -> list[int]:
         low = bisect_right(self._sorted_pieces, piece)

@@ -45,7 +45,8 @@ class Engine:
         self.abilities = Abilities(  # of the target and its draft models together
             trees=all(own.trees for own in each),
             rolls_back=each[0].rolls_back,
-            cache_bytes_per_token=sum(own.cache_bytes_per_token for own in each),
+            cache_bytes_per_token=sum(own.cache_bytes_per_token for own in each)
+            + sum(getattr(drafter, "cache_bytes_per_token", 0) for drafter in drafters),
         )
 
     def team(self, kind: Hashable, speculate: bool, own: Sequence[Drafter] = ()) -> Team:
@@ -67,8 +68,6 @@ class Engine:
         start = self._clock()
         for request in requests:
             request.unread = self._cache(request).missing(request.tokens)
-            if not request.prefilled and not request.stats.prefill_seconds:
-                request.stats.cached_tokens = len(request.tokens) - 1 - request.unread
         reading = self._share_prefill([request for request in requests if request.unread], requests)
         writing = [request for request in requests if request.unread == reading.get(request, 0)]
         trees = self._draft(writing, beside_prefill=bool(reading))

@@ -127,6 +127,7 @@ class Request:
             source=self.session.source,
             state=self.session.drafter_states.setdefault(ask.drafter, {}),
             guess=guess,
+            _hidden=self.session.target.hidden if self.session.target else None,
         )
 
     def advance(self, nodes: Sequence[Node]) -> Chunk:

@@ -38,19 +38,27 @@ class Norm:
 
 @dataclass(frozen=True)
 class Pass:
+    cpu: Cpu
     program: Program
-    result: int
+    inputs: Sequence[int]
+    results: Sequence[int]
     weight_bytes: int  # what one pass reads, however many rows it has
 
-    def run(self, spans: Sequence["_Span"]) -> Floats:
-        return self.program.run(spans, self.result)
+    def run(self, spans: Sequence["_Span"], *inputs: Floats) -> list[Floats]:
+        return self.program.run(spans, [*zip(self.inputs, inputs, strict=True)], self.results)
 
 
 class Graph:
     def __init__(self, cpu: Cpu, cache: CacheShape) -> None:
-        self._program = Program(cpu, cache)
+        self._cpu, self._cache = cpu, cache
+        self._given: list[Value] = []
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._weight_bytes = 0
+
+    def given(self, width: int) -> Value:
+        """Rows that the caller hands to each pass."""
+        self._given.append(Value(width))
+        return self._given[-1]
 
     def embed(self, table: Matrix, by_position: bool = False) -> Value:
         return self._call(Program.embed, Value(table.inputs), table, by_position)
@@ -81,6 +89,9 @@ class Graph:
     def add(self, a: Value, b: Value) -> Value:
         return self._call(Program.add, _like(a), a, b)
 
+    def join(self, left: Value, right: Value) -> Value:
+        return self._call(Program.join, Value(left.width + right.width, left.scored), left, right)
+
     def scale(self, x: Value, factor: float) -> Value:
         return self._call(Program.scale, _like(x), x, factor)
 
@@ -110,7 +121,7 @@ class Graph:
     def scored_rows(self, x: Value) -> Value:
         return self._call(Program.select, Value(x.width, scored=True), x)
 
-    def finish(self, result: Value | None) -> Pass:
+    def finish(self, *results: Value) -> Pass:
         """Give each value a register, reusing those of dead values so that they stay in cache."""
         last_use = {
             value: index
@@ -118,7 +129,8 @@ class Graph:
             for value in arguments
             if isinstance(value, Value)
         }
-        registers: dict[Value, int] = {}
+        program = Program(self._cpu, self._cache)
+        registers = {value: program.add_register(value.width, False) for value in self._given}
         free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for index, (record, arguments) in enumerate(self._calls):
             values = list(dict.fromkeys(item for item in arguments if isinstance(item, Value)))
@@ -126,12 +138,13 @@ class Graph:
                 if value not in registers:
                     shape = value.width, value.scored
                     spare = free[shape]
-                    registers[value] = spare.pop() if spare else self._program.add_register(*shape)
-            record(self._program, *(registers[a] if isinstance(a, Value) else a for a in arguments))
+                    registers[value] = spare.pop() if spare else program.add_register(*shape)
+            record(program, *(registers[a] if isinstance(a, Value) else a for a in arguments))
             for value in values:
-                if last_use[value] == index and value is not result:
+                if last_use[value] == index and value not in results:
                     free[value.width, value.scored].append(registers[value])
-        return Pass(self._program, registers[result] if result else NO_REGISTER, self._weight_bytes)
+        inputs, outputs = ([registers[value] for value in each] for each in (self._given, results))
+        return Pass(self._cpu, program, inputs, outputs, self._weight_bytes)
 
     def _call(self, record: Callable[..., None], out: Value, *arguments: Any) -> Value:
         self._calls.append((record, (out, *arguments)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
 
-from leadout.kernels import Activation, Graph, Linear, Norm, Value
+from leadout.kernels import Activation, Graph, Linear, Matrix, Norm, Value
 from leadout.models.config import Config
 from leadout.models.weights import Weights
 
@@ -20,6 +20,16 @@ ACTIVATIONS = MappingProxyType(
         "gelu_pytorch_tanh": Activation.GELU_TANH,
     }
 )
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The places in a recorded pass that its runner needs."""
+
+    logits: Value
+    embedding: Matrix
+    output_layer: Matrix
+    layer_inputs: Sequence[Value] = ()  # for a head to read
 
 
 class Architecture(ABC):
@@ -37,8 +47,8 @@ class Architecture(ABC):
     def __init__(self, config: Config) -> None: ...
 
     @abstractmethod
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
-        """Record a pass in `graph`, and the encoder's if there is one. Returns the logits."""
+    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
+        """Record a pass in `graph`, and the encoder's if there is one."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self, cast
 
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
@@ -31,7 +31,7 @@ class CachedTokens:
     def missing(self, text: Sequence[int]) -> int:
         """How many tokens of `text`, but for its last, are yet to be read."""
         base = list(text[:-1])
-        shared = _shared_length(self._trunk, base)
+        shared = shared_length(self._trunk, base)
         if shared == len(self._trunk):
             shared += sum(1 for _ in self._follow(shared - 1, base[shared:]))
         return len(base) - shared
@@ -87,6 +87,14 @@ class CachedTokens:
         first = min(rows)
         return Span(self._cache, tokens, parents, len(tokens) - first), [r - first for r in rows]
 
+    def hidden(self, text: Sequence[int], start: int) -> Floats | None:
+        """A tapped model's states at `text` from `start` on, unless it has yet to read some."""
+        shared = shared_length(self._trunk, list(text))
+        slots = [*range(shared)]
+        if shared == len(self._trunk):
+            slots += (slot for slot, _, _ in self._follow(shared - 1, text[shared:]))
+        return cast(Any, self._cache).hidden[slots[start:]] if len(slots) == len(text) else None
+
     def drew(self, tokens: Sequence[int]) -> None:
         """The model itself has drawn these tokens, and added them after the last span's end."""
         for slot, token in enumerate(tokens, self._length):
@@ -103,7 +111,7 @@ class CachedTokens:
 
     def _keep(self, base: list[int], walks: Sequence[Path]) -> None:
         """Drop all that is neither in `base` nor on the way to the end of a walk."""
-        shared = _shared_length(self._trunk, base)
+        shared = shared_length(self._trunk, base)
         kept, branches = [], []
         if shared == len(self._trunk):
             kept = [slot for slot, _, _ in self._follow(shared - 1, base[shared:])]
@@ -118,11 +126,23 @@ class CachedTokens:
         self._length = self._live = shared + len(kept)
 
 
-def _shared_length(a: list[int], b: list[int]) -> int:
+def shared_length(a: list[int], b: list[int]) -> int:
     shortest = min(len(a), len(b))
     if a[:shortest] == b[:shortest]:
         return shortest
     return next(index for index in range(shortest) if a[index] != b[index])
+
+
+def hidden_states_of(
+    model: Model, text: Sequence[int], cache: CachedTokens | None = None
+) -> Floats:
+    """A tapped model's states at all but the last token. It reads what `cache` lacks."""
+    cache = cache or CachedTokens(model, ())
+    while cache.missing(text):
+        model.forward([cache.prefill(text)])
+    states = cache.hidden(text[:-1], 0)
+    assert states is not None
+    return states
 
 
 def score_together(model: Model, jobs: Sequence[tuple[Span, Sequence[int]]]) -> list[list[Floats]]:

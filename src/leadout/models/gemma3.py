@@ -7,7 +7,7 @@ from types import MappingProxyType
 import numpy as np
 
 from leadout.kernels import Activation, Graph, Norm, Value
-from leadout.models.blocks import ACTIVATIONS, Windows
+from leadout.models.blocks import ACTIVATIONS, Recorded, Windows
 from leadout.models.config import Config
 from leadout.models.llama import Llama
 from leadout.models.rotary import Rotary, scaled_rotary
@@ -43,22 +43,23 @@ class Gemma3(Llama):
         has_cap = config.get("final_logit_softcapping") is not None
         self.logit_cap = config.number("final_logit_softcapping") if has_cap else None
 
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
+    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
         def normed(x: Value, layer: int, place: str) -> Value:
             return self._normed(weights, graph, x, f"model.layers.{layer}.{place}_layernorm")
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
-        x = graph.scale(graph.embed(table), math.sqrt(self.width))
+        x, inputs = graph.scale(graph.embed(table), math.sqrt(self.width)), []
         for layer in range(self.cache_layers):
+            inputs.append(x)
             rotary = self.local_rotary if self.windows.of(layer) else self.rotary
             attended = self._attention(weights, graph, normed(x, layer, "input"), layer, rotary)
             x = graph.add(x, normed(attended, layer, "post_attention"))
             fed = self._mlp(weights, graph, normed(x, layer, "pre_feedforward"), layer)
             x = graph.add(x, normed(fed, layer, "post_feedforward"))
-        logits = self._logits(weights, graph, x, table)
+        logits, output_layer = self._logits(weights, graph, x, table)
         if cap := self.logit_cap:
             logits = graph.scale(graph.activate(graph.scale(logits, 1 / cap), Activation.TANH), cap)
-        return logits
+        return Recorded(logits, table, output_layer, inputs)
 
     def _read_windows(self, config: Config) -> Windows:
         period = config.size("sliding_window_pattern", 6)

@@ -3,7 +3,14 @@
 import math
 
 from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Value
-from leadout.models.blocks import ACTIVATIONS, Architecture, feed_forward, project, self_attention
+from leadout.models.blocks import (
+    ACTIVATIONS,
+    Architecture,
+    Recorded,
+    feed_forward,
+    project,
+    self_attention,
+)
 from leadout.models.config import Config
 from leadout.models.weights import Weights
 
@@ -26,7 +33,7 @@ class Gpt2(Architecture):
         self.scale_by_layer = config.flag("scale_attn_by_inverse_layer_idx", False)
         self.tied = config.flag("tie_word_embeddings", True)
 
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
+    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
         root = "" if "wte.weight" in weights else "transformer."
         width, inner = self.width, self.inner
 
@@ -36,7 +43,9 @@ class Gpt2(Architecture):
         table = weights.table(f"{root}wte", self.vocab_size, width)
         positions = weights.table(f"{root}wpe", self.context_length, width)
         x = graph.add(graph.embed(table), graph.embed(positions, by_position=True))
+        inputs = []
         for layer in range(self.cache_layers):
+            inputs.append(x)
             name = f"{root}h.{layer}"
             projections = weights.transposed(f"{name}.attn.c_attn", width, width, parts=3)
             projections += weights.transposed(f"{name}.attn.c_proj", width, width)
@@ -47,4 +56,5 @@ class Gpt2(Architecture):
             mlp += weights.transposed(f"{name}.mlp.c_proj", width, inner)
             x = graph.add(x, feed_forward(graph, normed(x, f"{name}.ln_2"), self.activation, mlp))
         head = table if self.tied else weights.table("lm_head", self.vocab_size, width)
-        return project(graph, normed(graph.scored_rows(x), f"{root}ln_f"), Linear(head))
+        logits = project(graph, normed(graph.scored_rows(x), f"{root}ln_f"), Linear(head))
+        return Recorded(logits, table, head, inputs)

@@ -9,6 +9,7 @@ from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Matrix, Norm, Value
 from leadout.models.blocks import (
     ACTIVATIONS,
     Architecture,
+    Recorded,
     Windows,
     feed_forward,
     project,
@@ -47,7 +48,7 @@ class Llama(Architecture):
         self.rotary = self._read_rotary(config)
         self.context_length = max(config.size("max_position_embeddings", 2048), self.rotary.reach)
 
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
+    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
         rotary = self.rotary
         if "rope_freqs.weight" in weights:  # how GGUF carries llama3's scaling
             divisors = weights.vector("rope_freqs.weight", len(rotary.frequencies))
@@ -55,14 +56,16 @@ class Llama(Architecture):
             rotary = replace(rotary, frequencies=[f / (d or 1) for f, d in pairs])
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
-        x = graph.embed(table)
+        x, inputs = graph.embed(table), []
         for layer in range(self.cache_layers):
+            inputs.append(x)
             name = f"model.layers.{layer}"
             normed = self._normed(weights, graph, x, f"{name}.input_layernorm")
             x = graph.add(x, self._attention(weights, graph, normed, layer, rotary))
             normed = self._normed(weights, graph, x, f"{name}.post_attention_layernorm")
             x = graph.add(x, self._mlp(weights, graph, normed, layer))
-        return self._logits(weights, graph, x, table)
+        logits, output_layer = self._logits(weights, graph, x, table)
+        return Recorded(logits, table, output_layer, inputs)
 
     def _read_windows(self, config: Config) -> Windows:
         config.only(sliding_window=None)
@@ -116,7 +119,9 @@ class Llama(Architecture):
         ]
         return feed_forward(graph, x, self.activation, layers)
 
-    def _logits(self, weights: Weights, graph: Graph, x: Value, table: Matrix) -> Value:
+    def _logits(
+        self, weights: Weights, graph: Graph, x: Value, table: Matrix
+    ) -> tuple[Value, Matrix]:
         x = self._normed(weights, graph, graph.scored_rows(x), "model.norm")
         head = table if self.tied else weights.table("lm_head", self.vocab_size, self.width)
-        return project(graph, x, Linear(head))
+        return project(graph, x, Linear(head)), head

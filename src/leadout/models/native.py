@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import cast
+
+import numpy as np
 
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph
+from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph, Matrix
 from leadout.models.blocks import Architecture
 from leadout.models.config import Config
 from leadout.models.gemma3 import Gemma3, Gemma3Multimodal
 from leadout.models.gpt2 import Gpt2
+from leadout.models.hidden_states import keep_states
 from leadout.models.llama import Llama
 from leadout.models.mistral import Mistral
-from leadout.models.paged_cache import PagedCache, Source
+from leadout.models.paged_cache import NO_CACHE, PagedCache, Source, run_rows, run_spans
 from leadout.models.protocol import Span
 from leadout.models.qwen2 import Qwen2
 from leadout.models.qwen3 import Qwen3
@@ -64,16 +66,18 @@ class NativeModel:
             plan.cache_layers, plan.cache_heads, plan.head_size, CACHE_FORMATS[cache]
         )
         loaded = Weights(checkpoint, cpu, weights, keep_quantized)
-        decoder, encoder = Graph(cpu, self._shape), Graph(cpu, self._shape)
-        self._decoder = decoder.finish(plan.record(loaded, decoder, encoder))
-        self._encoder = encoder.finish(None) if plan.has_encoder else None
+        self._graph, encoder = Graph(cpu, self._shape), Graph(cpu, self._shape)
+        self._recorded = plan.record(loaded, self._graph, encoder)
+        self._decoder = self._graph.finish(self._recorded.logits)
+        self._encoder = encoder.finish() if plan.has_encoder else None
         loaded.finish()
 
-        sizes = loaded.bytes_by_format
-        self.weight_format = max(sizes, key=sizes.__getitem__)
-        self.weight_bytes = sum(sizes.values())
+        self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
         self.pass_bytes = self._decoder.weight_bytes
         self.cache_bytes_per_token = self._shape.page_bytes // PAGE_SLOTS
+        self.embedding = self._recorded.embedding
+        self.layers, self.width = len(self._recorded.layer_inputs), self.embedding.inputs
+        self.tapped: list[int] = []
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
         if self._encoder is None:
@@ -84,10 +88,25 @@ class NativeModel:
         return PagedCache(self.cpu, self._shape, Source(encoded.pages, length))
 
     def forward(self, spans: Sequence[Span]) -> Floats:
-        batch = []
-        for span in spans:
-            cache = cast(PagedCache, span.cache)
-            cache.extend(span.parents)
-            own = [*cache.pages], cache.trunk, [*cache.parents]
-            batch.append((span.tokens, span.scored, *own, cache.source.pages, cache.source.length))
-        return self._decoder.run(batch)
+        logits, *states = run_spans(self._decoder, spans)
+        if states:
+            keep_states(spans, np.stack(states, 1))
+        return logits
+
+    def tap(self, layers: Sequence[int]) -> list[int]:
+        new = sorted({*layers} - {*self.tapped})
+        self.tapped += new
+        self.cache_bytes_per_token += 4 * self.width * len(new)
+        inputs = (self._recorded.layer_inputs[layer] for layer in self.tapped)
+        self._decoder = self._graph.finish(self._recorded.logits, *inputs)
+        return [*map(self.tapped.index, layers)]
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        return self._rows(self.embedding, tokens)
+
+    def output_weights(self, tokens: Sequence[int]) -> Floats:
+        return self._rows(self._recorded.output_layer, tokens)
+
+    def _rows(self, table: Matrix, tokens: Sequence[int]) -> Floats:
+        graph = Graph(self.cpu, NO_CACHE)
+        return run_rows(graph.finish(graph.embed(table)), tokens)

@@ -3,14 +3,17 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, Buffer, CacheShape, Cpu
+from leadout.kernels import PAGE_SLOTS, Buffer, CacheShape, Cpu, Floats, Pass
 from leadout.machine import available_memory, format_bytes
+from leadout.models.hidden_states import HiddenStates
+from leadout.models.protocol import Span
 
 # The free memory is read again each time that a cache grows by this much.
 GROWTH_BYTES = 64 << 20
+NO_CACHE = CacheShape(1, 1, 1, 2)  # for a pass without attention
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class PagedCache:
         self._cpu, self._shape = cpu, shape
         self.source = source or Source()
         self.pages: list[Buffer] = []
+        self.hidden = HiddenStates()
         self.trunk = 0  # the leading slots, each of which follows the one before
         self.parents: list[int] = []  # of the slots after them
         self._shared = 0  # leading pages that a fork may hold too
@@ -45,6 +49,7 @@ class PagedCache:
             first = renumbered[moved[0]]
             self._reserve(first, first + len(moved))
             self._cpu.move_slots(self._shape, self.pages, moved, first)
+        self.hidden.keep(length, slots)
         self.trunk = min(self.trunk, length)
         del self.parents[length - self.trunk :]
         self._link(parents)
@@ -57,6 +62,7 @@ class PagedCache:
         self._shared = len(self.pages)
         twin = copy.copy(self)
         twin.pages, twin.parents = [*self.pages], [*self.parents]
+        twin.hidden = self.hidden.fork()
         return twin
 
     def _parent(self, slot: int) -> int:
@@ -82,6 +88,22 @@ class PagedCache:
             if held // GROWTH_BYTES != (held + size) // GROWTH_BYTES:
                 _require_memory(max(size, GROWTH_BYTES), end)
             self.pages.append(Buffer(size))
+
+
+def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
+    batch = []
+    for span in spans:
+        cache = cast(PagedCache, span.cache)
+        cache.extend(span.parents)
+        own = [*cache.pages], cache.trunk, [*cache.parents]
+        batch.append((span.tokens, span.scored, *own, cache.source.pages, cache.source.length))
+    return recorded.run(batch, *inputs)
+
+
+def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:
+    """The first result of a pass that was recorded for NO_CACHE."""
+    span = Span(PagedCache(recorded.cpu, NO_CACHE), tokens, range(-1, len(tokens) - 1), 0)
+    return run_spans(recorded, [span], *inputs)[0]
 
 
 def _require_memory(needed: int, tokens: int) -> None:

@@ -40,7 +40,7 @@ def scaled_rotary(config: Config, rope: Config, head_size: int, theta_key: str) 
     kind = rope.choice(key, "default", {name: name for name in SCALINGS})
     # Decimal's powers and logarithms are the same on every platform, and libm's are not.
     powers = [float(Decimal(theta) ** (Decimal(i) / head_size)) for i in range(0, head_size, 2)]
-    frequencies = 1 / np.array(powers, np.float32)
+    frequencies: Floats = np.reciprocal(np.array(powers, np.float32))
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":

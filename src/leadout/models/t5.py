@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 
 from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Matrix, Sees, Value
-from leadout.models.blocks import ACTIVATIONS, Architecture, feed_forward, project, self_attention
+from leadout.models.blocks import (
+    ACTIVATIONS,
+    Architecture,
+    Recorded,
+    feed_forward,
+    project,
+    self_attention,
+)
 from leadout.models.config import Config
 from leadout.models.weights import Weights
 
@@ -34,7 +41,7 @@ class T5(Architecture):
         self.tied = config.flag("tie_word_embeddings", True)
         self.scale_output = config.flag("scale_decoder_outputs", self.tied)
 
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Value:
+    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
         table = weights.table("shared", self.vocab_size, self.width)
         self._record_encoder(weights, encoder, table)
 
@@ -53,9 +60,11 @@ class T5(Architecture):
         norm = weights.norm("decoder.final_layer_norm", self.width, self.epsilon)
         if self.scale_output:
             norm = replace(norm, weight=[value / math.sqrt(self.width) for value in norm.weight])
+        head = table
         if not self.tied or (not self.scale_output and "lm_head.weight" in weights):
-            table = weights.table("lm_head", self.vocab_size, self.width)
-        return project(graph, graph.normalize(graph.scored_rows(x), norm), Linear(table))
+            head = weights.table("lm_head", self.vocab_size, self.width)
+        logits = project(graph, graph.normalize(graph.scored_rows(x), norm), Linear(head))
+        return Recorded(logits, table, head)
 
     def _record_encoder(self, weights: Weights, graph: Graph, table: Matrix) -> None:
         bias = self._position_bias(weights, "encoder")

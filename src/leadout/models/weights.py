@@ -1,5 +1,6 @@
 """Turns a checkpoint's tensors into the kernels' matrices."""
 
+from collections import Counter
 from types import MappingProxyType
 
 import numpy as np
@@ -34,7 +35,15 @@ class Weights:
         self._weights, self._keep_quantized = weights, keep_quantized
         path = store_path(checkpoint, weights)
         self._store = PackedStore(path, checkpoint.fingerprint) if path else None
-        self.bytes_by_format: dict[str, int] = {}
+        self._bytes: Counter[str] = Counter()  # by format
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes.total()
+
+    @property
+    def main_format(self) -> str:
+        return self._bytes.most_common(1)[0][0]
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
@@ -87,7 +96,7 @@ class Weights:
         )
         if self._store:
             self._store.add(key, held, matrix)
-        self.bytes_by_format[held.name] = self.bytes_by_format.get(held.name, 0) + matrix.nbytes
+        self._bytes[held.name] += matrix.nbytes
         return matrix
 
     def _pack(

@@ -54,7 +54,7 @@ class Constraint:
         np.putmask(logits, ~allowed.view(bool), -math.inf)
         # A complete text ends, whatever min_tokens or a bias says.
         if count == sum(int(allowed[token]) for token in self._end) and logits.max() == -math.inf:
-            np.putmask(logits, allowed, 0)
+            np.putmask(logits, allowed.view(bool), 0)
 
     def allows(self, tokens: Sequence[int]) -> bool:
         """Whether the grammar can read these tokens. Far cheaper than a mask."""

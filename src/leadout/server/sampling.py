@@ -26,7 +26,7 @@ def settings_for(body: Body, max_tokens: int | None, logprobs: int | None) -> Se
         top_p=body.top_p or 1,
         logit_bias={_token_id(key): bias for key, bias in body.logit_bias.items()},
         json_schema=answer_schema(body),
-        prediction=body.prediction and text_of(body.prediction.content),
+        prediction=text_of(body.prediction.content) if body.prediction else None,
     )
 
 

@@ -41,7 +41,7 @@ def train_ngram(
     tokenizer = open_checkpoint(model).tokenizer()
     tokens = array("q")
     try:
-        for piece in _pieces(text):
+        for piece in text_pieces(text):
             tokens.extend(tokenizer.encode(piece, special_tokens=False))
         if not tokens or text.isspace():
             raise LeadoutError(f"{display_name(text_file)} holds no text; give a file with some")
@@ -52,7 +52,7 @@ def train_ngram(
     return NgramSummary(len(tokens), contexts, save_table(out, levels, tokenizer))
 
 
-def _pieces(text: str) -> Iterator[str]:
+def text_pieces(text: str) -> Iterator[str]:
     """Cut before a space, where tokenizers cut too."""
     start = 0
     while start < len(text):

@@ -15,7 +15,7 @@ WIDTH = 1 + CONTENDERS  # of a result: the token, which float32 holds exactly, t
 def choose(graphs: Graphs, logits: Tensor, choices: Sequence[Choice]) -> Tensor:
     """[rows, vocabulary] to [rows, WIDTH]."""
     rows, size = logits.shape
-    padded = [*choices, *choices[-1:] * (bucket(rows) - rows)]
+    padded = [*choices, *[choices[-1]] * (bucket(rows) - rows)]
     if len(padded) > rows:
         logits = torch.nn.functional.pad(logits, (0, 0, 0, len(padded) - rows))
     if not any(choice.temperature for choice in choices):

@@ -24,7 +24,7 @@ Capture = Callable[[Callable[[], Tensor], Any], tuple[Graph, Tensor]]
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream(device)
 
     def capture(function: Callable[[], Tensor], earlier: Any) -> tuple[Graph, Tensor]:
         graph, pool = torch.cuda.CUDAGraph(), earlier.pool() if earlier else None

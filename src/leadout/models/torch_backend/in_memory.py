@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from leadout.checkpoints.provenance import signature
 from leadout.errors import LeadoutError
 from leadout.models.torch_backend.opening import open_device
 from leadout.text import Tokenizer
@@ -52,3 +53,8 @@ def convert_tokenizer(tokenizer: Any) -> Tokenizer:
             return Tokenizer.from_folder(Path(folder))
         except LeadoutError as error:
             raise LeadoutError(str(error).replace(folder, name)) from None
+
+
+def signature_of(module: Any) -> str:
+    vectors = {name: weight for name, weight in module.named_parameters() if weight.ndim == 1}
+    return signature(vectors, lambda name: vectors[name].detach().float().cpu().numpy())

@@ -51,6 +51,11 @@ class TorchModel:
         self.pass_bytes = _pass_bytes(module)
         # The encoder's outputs, by source, where a caller has them already.
         self.encoded: Mapping[tuple[int, ...], Any] = {}
+        text = module.config.get_text_config(decoder=True)
+        takes_head = self.rolls_back and not self.has_encoder
+        self.layers: int = getattr(text, "num_hidden_layers", 0) if takes_head else 0
+        self.width: int = getattr(text, "hidden_size", 0)
+        self.tapped = self.caller.tapped
 
     def new_cache(self, source: Sequence[int] = ()) -> SlotCache | ReplayCache:
         with torch.inference_mode(), memory_errors(self.device):
@@ -78,6 +83,27 @@ class TorchModel:
                 return np.empty((0, self.vocab_size), np.float32)
             logits = parts[0] if len(parts) == 1 else torch.cat(parts)
             return logits.cpu().float().contiguous().numpy()
+
+    def tap(self, layers: Sequence[int]) -> list[int]:
+        if {self.embeddings([0]).size, self.output_weights([0]).size} != {self.width}:
+            raise LeadoutError(
+                f"{self.name} cannot take a head, as its embeddings are not as wide as its layers; "
+                "use a smaller model as the draft"
+            )
+        new = sorted({*layers} - {*self.tapped})
+        self.tapped += new
+        self.cache_bytes_per_token += 4 * self.width * len(new)
+        return [*map(self.tapped.index, layers)]
+
+    @torch.inference_mode()
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        rows = self.module.get_input_embeddings()(self.caller.row(tokens))[0]
+        return cast(Floats, rows.float().cpu().numpy())
+
+    @torch.inference_mode()
+    def output_weights(self, tokens: Sequence[int]) -> Floats:
+        rows = self.module.get_output_embeddings().weight[list(tokens)]
+        return cast(Floats, rows.float().cpu().numpy())
 
     def _packs(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         pack: list[Span] = []

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from leadout.kernels import Floats
+
 # What the cache is called depends on the architecture and on the version of transformers.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
@@ -19,6 +21,8 @@ class Caller:
         self.cache_name = next((name for name in CACHE_NAMES if name in takes), None)
         self.takes_positions = "position_ids" in takes and not self.has_encoder
         self._picks_rows = "logits_to_keep" in takes
+        self.tapped: list[int] = []
+        self.states: Floats | None = None  # of the last call: [row, tapped layer, width]
 
     def row(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor([list(values)], dtype=torch.long, device=self.device)
@@ -41,6 +45,11 @@ class Caller:
             inputs[self.cache_name] = cache
         if self._picks_rows:
             inputs["logits_to_keep"] = len(tokens) - min(rows, default=len(tokens) - 1)
+        if self.tapped:
+            inputs["output_hidden_states"] = True
         output = self.module(**inputs, use_cache=True, return_dict=True)
+        if self.tapped:
+            states = [output.hidden_states[layer][0].to(self.device) for layer in self.tapped]
+            self.states = torch.stack(states, 1).float().cpu().numpy()
         logits = output.logits[0, [row - len(tokens) for row in rows]]
         return logits, output.get(self.cache_name)

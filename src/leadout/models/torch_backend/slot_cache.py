@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache, EncoderDecoderCache
 
+from leadout.models.hidden_states import HiddenStates, keep_states
 from leadout.models.protocol import Span
 from leadout.models.torch_backend.passes import Caller
 
@@ -25,6 +26,7 @@ class SlotCache:
         self.encoded = encoded
         self.cross = DynamicCache()  # the keys and values of `encoded`
         self.layers: dict[int, Pair] = {}
+        self.hidden = HiddenStates()
         self.trunk = 0  # the leading slots, each of which follows the one before
         self.parents: list[int] = []  # of the slots after them
 
@@ -41,6 +43,7 @@ class SlotCache:
                 for tensor in pair:
                     index = index.to(tensor.device)
                     tensor[..., length : length + len(slots), :] = tensor.index_select(-2, index)
+        self.hidden.keep(length, slots)
         self.trunk = min(self.trunk, length)
         del self.parents[length - self.trunk :]
         self.link(parents)
@@ -48,7 +51,7 @@ class SlotCache:
     @torch.inference_mode()
     def fork(self) -> Self:
         twin, length = copy.copy(self), len(self)
-        twin.parents = [*self.parents]
+        twin.parents, twin.hidden = [*self.parents], self.hidden.fork()
         twin.layers = {layer: _grown(pair, length, length) for layer, pair in self.layers.items()}
         return twin
 
@@ -110,7 +113,7 @@ class _Packed(DynamicCache):
         self._written.add(layer_idx)
         if len(self._caches) == 1:
             return self._caches[0].write(layer_idx, self._starts[0], (key_states, value_states))
-        parts = key_states.split(self._counts, -2), value_states.split(self._counts, -2)  # type: ignore[no-untyped-call]
+        parts = key_states.split(self._counts, -2), value_states.split(self._counts, -2)
         pairs = [
             cache.write(layer_idx, start, (keys, values))
             for cache, start, keys, values in zip(self._caches, self._starts, *parts, strict=True)
@@ -139,7 +142,10 @@ def score_packed(call: Caller, windows: Windows, spans: Sequence[Span]) -> torch
         rows += range(len(tokens) - span.scored, len(tokens))
     is_chain = len(caches) == 1 and not caches[0].parents
     inputs = {} if is_chain else _tree_inputs(call, windows, caches, counts)
-    return call(tokens, rows, caches[0].encoded, packed, **inputs)[0]
+    logits, _ = call(tokens, rows, caches[0].encoded, packed, **inputs)
+    if call.states is not None:
+        keep_states(spans, call.states)
+    return logits
 
 
 def _tree_inputs(

@@ -25,6 +25,7 @@ class StaticModel:
     backend, trees, rolls_back = "torch", True, True
 
     def __init__(self, general: TorchModel, capture: Capture | None) -> None:
+        self.general = general
         self.module, self.device = general.module, general.device
         self.vocab_size, self.context_length = general.vocab_size, general.context_length
         self.weight_format, self.weight_bytes = general.weight_format, general.weight_bytes
@@ -137,7 +138,7 @@ class _Timer:
     def _mark(self) -> Any:
         if self._stream is None:
             return time.perf_counter()
-        return self._stream.record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
 
 
 def static_model(general: TorchModel, capture: Capture | None = None) -> StaticModel | None:

@@ -1,0 +1,193 @@
+"""`leadout train distill` and `leadout train head`."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from leadout.api.families import sibling_for
+from leadout.api.requests import RequestMaker
+from leadout.bench.runs import messages
+from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.checkpoints.folder import FolderCheckpoint
+from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
+from leadout.cli.options import (
+    DEFAULT_LOADING,
+    DEFAULT_MODEL,
+    MODEL_GROUP,
+    LoadFlags,
+    ModelFlag,
+    PathOrDash,
+)
+from leadout.cli.progress import Bar
+from leadout.cli.terminal import note, write
+from leadout.engine.request import Request
+from leadout.errors import LeadoutError, missing_extra
+from leadout.files import BadRow, Prompt, read_prompts, read_text
+from leadout.models.eagle3 import is_head
+from leadout.settings import LoadSettings, Settings
+from leadout.train.ngram import MAX_TEXT_BYTES
+
+if TYPE_CHECKING:
+    from leadout.train.course import Outcome, Questions
+
+CLEAR_GAIN = 1.03  # less is within the noise of a few timings
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TrainingFlags:
+    """What to learn from, and for how long.
+
+    Parameters
+    ----------
+    out
+        The folder for the draft. Run the same command again to go on after a kill.
+    prompts
+        Prompts like those that you expect: a text, JSON Lines, JSON or CSV file.
+    column
+        The field that holds the prompt.
+    text
+        In place of --prompts, a text for the model to score.
+    minutes
+        The most time to take. Up to half goes to making examples.
+    max_tokens
+        The longest answer, or piece of the text.
+    temperature
+        The one that you will use.
+    """
+
+    out: Path
+    prompts: PathOrDash | None = None
+    column: str | None = None
+    text: PathOrDash | None = None
+    minutes: float = 30
+    max_tokens: int = 256
+    temperature: float = 0
+
+    def __post_init__(self) -> None:
+        if (self.prompts is None) == (self.text is None):
+            raise LeadoutError("give either --prompts or --text, to learn from")
+        if not 0 < self.minutes < math.inf:
+            raise LeadoutError(f"--minutes must be a number above 0, not {self.minutes}")
+        Settings(max_tokens=self.max_tokens, temperature=self.temperature)
+
+
+def distill(
+    *,
+    flags: TrainingFlags,
+    raw: RawFlag = False,
+    template: TemplateFlags = DEFAULT_TEMPLATE,
+    model: ModelFlag = DEFAULT_MODEL,
+    draft: Annotated[str, Parameter(group=MODEL_GROUP)] = "auto",
+    loading: LoadFlags = DEFAULT_LOADING,
+) -> None:
+    """Tune a small model to guess what --model writes.
+
+    Parameters
+    ----------
+    draft
+        The model to start from, with the same tokenizer. auto takes a known relative.
+    """
+    _train(flags, Framing.from_flags(template, raw), model, draft, loading)
+
+
+def head(
+    *,
+    flags: TrainingFlags,
+    raw: RawFlag = False,
+    template: TemplateFlags = DEFAULT_TEMPLATE,
+    model: ModelFlag = DEFAULT_MODEL,
+    loading: LoadFlags = DEFAULT_LOADING,
+) -> None:
+    """Train an EAGLE-3 head, which guesses from --model's hidden states."""
+    _train(flags, Framing.from_flags(template, raw), model, None, loading)
+
+
+def _train(
+    flags: TrainingFlags, framing: Framing, model: str, draft: str | None, loading: LoadSettings
+) -> None:
+    if not all(map(find_spec, ("torch", "transformers", "safetensors"))):
+        raise missing_extra("training a draft", "train")
+    target = open_checkpoint(model)
+    material = _material(flags, framing, target)
+    start = None if draft is None else _starting_point(target, draft)
+
+    from leadout.train.course import Course, run_course
+
+    bars: dict[str, Bar] = {}
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if stage not in bars:
+            hide()
+        bars.setdefault(stage, Bar(stage)).update(done, total)
+
+    def hide() -> None:
+        for bar in bars.values():
+            bar.hide()
+
+    course = Course(target, start, material, loading, flags.temperature, flags.max_tokens)
+    try:
+        outcome = run_course(course, flags.out, flags.minutes, progress)
+    finally:
+        hide()
+    _report(outcome)
+    write(f"--draft {shlex.quote(str(flags.out.absolute()))}\n")
+
+
+def _material(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Questions | str":
+    if flags.text is not None:
+        if flags.column is not None or framing != Framing(raw=False):
+            raise LeadoutError("--text is read as it is; leave out --column and the prompt's flags")
+        return read_text(flags.text, limit=MAX_TEXT_BYTES)
+    assert flags.prompts is not None
+    rows, chosen = (
+        read_prompts(flags.prompts, column=flags.column),
+        framing.for_model(target.tokenizer()),
+    )
+    for row in rows:
+        if isinstance(row, BadRow):
+            note(f"line {row.line} is left out: {row.error}", "yellow")
+
+    def start(maker: RequestMaker, prompt: Prompt, settings: Settings) -> Request:
+        return chosen.request(maker, messages(prompt), settings)
+
+    from leadout.train.course import Questions
+
+    return Questions([row for row in rows if isinstance(row, Prompt)], start, ascii(chosen))
+
+
+def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:
+    sibling = sibling_for(target.config, target.parameter_count, 2 * target.parameter_count)
+    if name in ("lookup", "none") or (name == "auto" and not sibling):
+        raise LeadoutError(
+            f"no smaller relative of {target.name} is named or known to start from; name one "
+            "with --draft, or run `leadout train head`, which needs none"
+        )
+    draft = open_checkpoint(sibling if sibling and name == "auto" else name)
+    if not isinstance(draft, FolderCheckpoint) or is_head(draft.config):
+        raise LeadoutError(f"{name} cannot be tuned; give --draft a whole model in safetensors")
+    kinds = {bool(each.config.get("is_encoder_decoder")) for each in (target, draft)}
+    if len(kinds) > 1 or not target.tokenizer().same_tokens(draft.tokenizer()):
+        raise LeadoutError(
+            f"{draft.name} has other tokens than {target.name}, or is another kind of model; "
+            "choose a relative, or run `leadout train head`"
+        )
+    return draft
+
+
+def _report(outcome: "Outcome") -> None:
+    note(
+        f"α on {outcome.held_out} held-out examples: {outcome.alpha_before:.3f} before, "
+        f"{outcome.alpha_after:.3f} after"
+    )
+    note(
+        f"tokens/s on {outcome.raced} of them: {outcome.speed:.1f} with this draft, "
+        f"{outcome.rival_speed:.1f} with auto ({outcome.rival})"
+    )
+    if outcome.speed <= CLEAR_GAIN * outcome.rival_speed:
+        note("this draft is no better than auto; give it more --minutes or more data", "yellow")

@@ -1,0 +1,111 @@
+"""The folder of a draft in training. What a killed run needs to go on lies in `training/`."""
+
+import fcntl
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from leadout.atomic import atomic_write
+from leadout.checkpoints.provenance import FORMAT_VERSION
+from leadout.errors import LeadoutError
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Journal:
+    job: str  # a hash of all that the examples and the weights depend on
+    minutes: float
+    format_version: int = FORMAT_VERSION
+    seconds: float = 0  # spent, over all runs
+    collected: bool = False
+    progress: float = 0  # through the training, from 0 to 1
+    tokens: int = 0  # trained on, counting repeats
+    curve: list[list[float]] = field(default_factory=list)  # seconds, tokens and held-out α
+    finished: bool = False
+
+
+class Workshop:
+    def __init__(self, out: Path, job: str, minutes: float) -> None:
+        self.out, self.work = out, out / "training"
+        self.journal = self._read_journal() or Journal(job, minutes)
+        if self.journal.job != job:
+            raise LeadoutError(
+                f"{out} holds a run with another model, data or flags; repeat those, or choose "
+                "another --out"
+            )
+        if self.journal.finished and minutes != self.journal.minutes:
+            self.journal = Journal(job, minutes)  # the examples stay, and more may join them
+        self.journal.minutes = minutes
+        self._began = time.monotonic() - self.journal.seconds
+        self.save_journal()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def left(self, share: float) -> float:
+        """Seconds until this share of the time is spent."""
+        return share * self.journal.minutes * 60 - self.seconds
+
+    def save_journal(self) -> None:
+        self.journal.seconds = self.seconds
+        write_json(self.work / "journal.json", asdict(self.journal))
+
+    def _read_journal(self) -> Journal | None:
+        path = self.work / "journal.json"
+        try:
+            values = json.loads(path.read_bytes())
+            if values["format_version"] != FORMAT_VERSION:
+                raise LeadoutError(f"{path} is of another format; upgrade leadout")
+            return Journal(**values)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError, KeyError):
+            raise LeadoutError(f"{path} is damaged; delete it, and run again") from None
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """Make the folder, or take one that an earlier run made, and keep other runs out."""
+    work = out / "training"
+    try:
+        if out.exists() and not (work / "lock").exists() and any(p != work for p in out.iterdir()):
+            raise LeadoutError(f"{out} holds other files; choose an empty or new --out")
+        work.mkdir(parents=True, exist_ok=True)
+        lock = (work / "lock").open("a")
+    except OSError as error:
+        raise LeadoutError(f"cannot write {out}: {error.strerror}; choose another --out") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LeadoutError(f"another run is training in {out}; wait for it") from None
+        for torn in out.rglob(".leadout-*.tmp"):
+            torn.unlink()
+        yield
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(values, indent=2).encode() + b"\n")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(plain, {"format": "pt"}))
+
+
+def read_tensors(path: Path) -> Tensors:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError):
+        raise LeadoutError(f"{path} is damaged or gone; choose a new --out") from None
