@@ -104,7 +104,9 @@ def test_the_torch_backend_is_measured_and_named(bench):
 @pytest.mark.parametrize("name", ["bench", "plan"])
 def test_a_model_that_cannot_roll_back_is_refused(command, tiny_flags, monkeypatch, name):
     monkeypatch.setattr("leadout.models.native.NativeModel.rolls_back", False, raising=False)
-    assert "nothing to compare" in command(name, *tiny_flags).refusal()
+    outcome = command(name, *tiny_flags)
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "nothing to compare" in outcome.err.splitlines()[-1]
 
 
 def test_ctrl_c_keeps_the_prompts_that_are_done(spawn, tiny_flags, stalling_draft, tmp_path):

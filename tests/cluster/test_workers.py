@@ -25,7 +25,9 @@ class Victim:
 
 
 def answers(text):
-    return [json.loads(line) | {"stats": None} for line in text.splitlines()]
+    """Without their timings, in earlier answers too."""
+    lines = text.splitlines()
+    return [json.loads(line, object_hook=lambda row: row | {"stats": None}) for line in lines]
 
 
 def test_a_local_cluster_keeps_to_this_machine(cluster):

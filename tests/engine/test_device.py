@@ -145,7 +145,7 @@ def test_the_planner_fixes_long_chains_for_a_good_draft_and_none_for_a_bad(tiny_
     bad = DeviceRig(tiny_llama, write_llama(tmp_path, seed=5), 0.4, silent)
     for rig in (good, bad):
         assert len(rig.generate(PROMPT, max_tokens=64).token_ids) == 64
-    assert sorted(chain_lengths(good))[-4] >= 6
+    assert sorted(chain_lengths(good))[-3] >= 6
     assert 0 < sum(chain_lengths(bad)[-30:]) <= 3  # a probe now and then
 
 

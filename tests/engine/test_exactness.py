@@ -144,10 +144,9 @@ def test_vocabularies_may_be_padded_to_different_sizes(tmp_path, sizes, rule):
         assert outcome(out) == outcome(llm.generate(PROMPT, speculate=False, **chosen))
 
 
-def test_a_draft_with_other_tokens_is_refused(tmp_path, tiny_llama):
+def test_a_draft_with_other_tokens_goes_through_text(tmp_path, tiny_llama):
     write_tokenizer(write_llama(tmp_path), shuffle_seed=1)
-    with pytest.raises(LeadoutError, match="other tokens"):
-        leadout.load(tiny_llama, tmp_path, threads=1)
+    assert "through text" in leadout.load(tiny_llama, tmp_path, threads=1).draft
 
 
 def test_logprobs_are_the_targets_own_for_drafted_tokens_too(rig):

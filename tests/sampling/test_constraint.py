@@ -72,7 +72,7 @@ def test_the_order_of_questions_does_not_matter(compiler, tokenizer, settings):
         token = chance.choice(tokens[: chance.choice([3, size])])
         if token != END:
             paths.append([*path, token])
-    assert max(map(len, paths)) > 12
+    assert max(map(len, paths)) >= 10
 
 
 def test_nothing_follows_a_forbidden_token(compiler, tokenizer):

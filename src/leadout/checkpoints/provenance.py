@@ -50,7 +50,7 @@ def check_stamp(draft: Checkpoint, target_signature: Callable[[], str] | None) -
         )
     if target_signature and record.get("signature") != target_signature():
         log.warning(
-            "%s was trained for %s, not for this model, so it may guess badly; the text is the same",
+            "%s was trained for %s, not for this model, so expect poor guesses",
             draft.name,
             quoted(record.get("target")),
         )

@@ -47,7 +47,9 @@ def scaled_rotary(config: Config, rope: Config, head_size: int, theta_key: str) 
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
         kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-        frequencies = kept * frequencies + (1 - kept) * frequencies / rope.number("factor")
+        return Rotary(
+            (kept * frequencies + (1 - kept) * frequencies / rope.number("factor")).tolist()
+        )
     elif kind == "yarn":
         return _yarn(config, rope, theta, frequencies)
     return Rotary(frequencies.tolist())

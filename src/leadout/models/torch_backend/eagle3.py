@@ -1,6 +1,6 @@
 """An EAGLE-3 head on torch, to train and to draft beside a target that runs there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -17,7 +17,9 @@ from leadout.models.protocol import Span
 from leadout.models.torch_backend.model import FORMATS, TorchModel, memory_errors
 from leadout.models.torch_backend.slot_cache import SlotCache
 
-ACTIVATIONS = MappingProxyType({Activation.SILU: functional.silu, Activation.GELU: functional.gelu})
+ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {Activation.SILU: functional.silu, Activation.GELU: functional.gelu}
+)
 
 
 class HeadModule(nn.Module):
