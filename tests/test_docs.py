@@ -12,8 +12,8 @@ PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 MOST_TOKENS = 64
-# The other pages' examples need a server, a cluster or a GPU, and have tests beside those.
-RUNNABLE = ["README.md", "docs/extending.md", "docs/library.md", "docs/rules.md"]
+# The other pages' examples need a server or a cluster, and have tests beside those.
+RUNNABLE = ["README.md", "docs/extending.md", "docs/library.md", "docs/rules.md", "docs/torch.md"]
 
 
 def examples(page):

@@ -44,7 +44,7 @@ def load(
     """Load a model from a hub id, a folder, a GGUF file, `repo:Q4_K_M` or `ollama:name:tag`, or
     take a transformers model that is in memory.
 
-    `draft` is "auto", "lookup", None, a model, an n-gram table, or your own Drafter.
+    `draft` is "auto", "lookup", None, a model, a head, an n-gram table, or your own Drafter.
     `tokenizer` is a transformers tokenizer, or the id or folder of a model that has the same
     tokens. A Model of your own needs it.
     The settings are weights, draft_weights, cache, backend, device, threads and context.
