@@ -27,7 +27,7 @@ class LoadSettings:
     weights
         Quantize to int8 or int4. By default the weights stay as stored.
     draft_weights
-        The same for a draft model, whose errors cost only speed; or stored.
+        The same for a draft model, or stored. By default int8, or int4 beside a 4-bit model.
     cache
         The format of keys and values: f16, or f32 to compare with another implementation.
     backend
@@ -41,7 +41,7 @@ class LoadSettings:
     """
 
     weights: str | None = None
-    draft_weights: str = "int8"
+    draft_weights: str | None = None
     cache: str = "f16"
     backend: str = "auto"
     device: str | None = None
@@ -50,7 +50,7 @@ class LoadSettings:
 
     def __post_init__(self) -> None:
         _one_of(self, "weights", (None, *WEIGHTS))
-        _one_of(self, "draft_weights", (*WEIGHTS, "stored"))
+        _one_of(self, "draft_weights", (None, *WEIGHTS, "stored"))
         _one_of(self, "cache", ("f16", "f32"))
         _one_of(self, "backend", ("auto", "native", "torch"))
         if not isinstance(self.device, str | None):

@@ -148,3 +148,16 @@ def test_a_model_of_no_known_family_drafts_by_lookup(tiny_llama, caplog):
 def test_a_sibling_is_a_much_smaller_relative(config, millions, expected):
     values = dict(zip(("model_type", "vocab_size", "feed_forward_proj"), config, strict=False))
     assert sibling_for(values, millions * 10**6, millions * 2 * 10**6) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "held"),
+    [
+        ({}, "Q8_0"),
+        ({"weights": "int8"}, "Q8_0"),
+        ({"weights": "int4"}, "Q4_0"),
+        ({"weights": "int4", "draft_weights": "int8"}, "Q8_0"),
+    ],
+)
+def test_a_draft_is_int8_unless_its_target_has_four_bits(tiny_pairs, options, held):
+    assert f"({held})" in leadout.load(*tiny_pairs["llama"], threads=1, **options).draft

@@ -184,7 +184,11 @@ class DraftLoader:
 
     @property
     def _weights(self) -> str | None:
-        return None if self.settings.draft_weights == "stored" else self.settings.draft_weights
+        """A draft's errors cost only speed. Beside a 4-bit target, its time costs more."""
+        if asked := self.settings.draft_weights:
+            return None if asked == "stored" else asked
+        held = getattr(self.target.loaded.model, "weight_format", "") if self.target else ""
+        return "int4" if held.startswith("Q4") else "int8"
 
     @property
     def _has_encoder(self) -> bool:

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 MAX_ROWS = 64
-KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, MAX_ROWS])
+KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 24, 32, MAX_ROWS])
 # For each count of rows: a 1 for the level, then log(rows) split over the stretches between knots.
 BASIS = np.array(
     [[1, *np.log(np.clip(n, KNOTS[:-1], KNOTS[1:]) / KNOTS[:-1])] for n in range(MAX_ROWS + 1)]
 )
 # A slope is 0 where rows are free, and 1 where they cost in proportion. Start hopeful.
-FIRST_SLOPES = (0.02, 0.04, 0.15, 0.35, 0.55, 0.7, 0.8, 0.9)
+FIRST_SLOPES = (0.02, 0.04, 0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.8, 0.9)
 SLOPE_DOUBT = 0.25
 LEAST_SLOPE = 0.01
 
