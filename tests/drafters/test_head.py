@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -139,6 +141,18 @@ def test_a_head_that_does_not_fit_is_refused(deep, tmp_path, change, cause):
     write_head(tmp_path, **change)
     with pytest.raises(LeadoutError, match=cause):
         leadout.load(deep, tmp_path, threads=1)
+
+
+def test_a_draft_of_format_1_opens_and_knows_its_target(tmp_path, caplog):
+    target = write_llama(tmp_path / "target")
+    weights = target / "model.safetensors"
+    save_file(load_file(weights) | {"model.norm.weight": np.ones(WIDTH, np.float32)}, weights)
+    signature = hashlib.sha256(b"\x00\x3c" * WIDTH).hexdigest()[:16]  # of ones, in float16
+    record = {"format_version": 1, "target": "elsewhere", "signature": signature}
+    write_head(tmp_path / "head", leadout_draft=record)
+    for model in target, transformers.AutoModelForCausalLM.from_pretrained(target):
+        assert "head" in leadout.load(model, tmp_path / "head").draft
+    assert "was trained for" not in caplog.text
 
 
 def test_a_head_is_no_target_and_drafts_for_no_encoder_decoder(tiny_pairs, tmp_path):

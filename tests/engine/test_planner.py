@@ -68,12 +68,14 @@ def speedup(tmp_path_factory):
     write_tokenizer(folder)
     tokenizer = Tokenizer.from_folder(folder)
 
-    def run(machine, **settings):
+    def run(machine, answers=1, **settings):
         target = Target("simulated", machine, tokenizer, TokenRules())
         llm = LLM(target, Drafts([machine], "simulated"), lambda: machine.now)
-        out = llm.generate([5], max_tokens=TOKENS, **settings)
-        assert out.token_ids == [right_token(p) for p in range(1, TOKENS + 1)]
-        return (TOKENS - 1) * machine.pass_cost(1) / out.stats.decode_seconds
+        length = TOKENS // answers
+        outs = [llm.generate([5], max_tokens=length, **settings) for _ in range(answers)]
+        assert outs[-1].token_ids == [right_token(p) for p in range(1, length + 1)]
+        seconds = sum(out.stats.decode_seconds for out in outs)
+        return (TOKENS - answers) * machine.pass_cost(1) / seconds
 
     return run
 
@@ -102,6 +104,10 @@ def test_it_comes_close_to_the_best_fixed_length(speedup, rule, pass_cost, draft
 )
 def test_it_stops_drafting_when_nothing_pays(speedup, rule, pass_cost, draft_cost, hit_rate):
     assert speedup(Machine(pass_cost, draft_cost, lambda position: hit_rate), rule=rule) > 0.97
+
+
+def test_short_answers_do_not_each_pay_to_find_a_drafter_useless(speedup):
+    assert speedup(Machine(flat, 0.5, lambda position: 0.0), answers=20) > 0.97
 
 
 def test_it_notices_when_a_useless_drafter_becomes_good(speedup):

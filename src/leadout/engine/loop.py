@@ -9,7 +9,7 @@ from leadout.engine.costs import RowCosts
 from leadout.engine.device import DeviceScorer
 from leadout.engine.growth import Ask
 from leadout.engine.guessing import graft
-from leadout.engine.planner import Planner
+from leadout.engine.planner import DrafterRecord, Planner
 from leadout.engine.request import Request, Team
 from leadout.engine.results import Chunk
 from leadout.engine.tree import Node
@@ -36,6 +36,7 @@ class Engine:
         self._target_costs = RowCosts()
         self._drafter_costs = [RowCosts() for _ in drafters]
         self._calibrations: dict[Hashable, Calibration] = {}
+        self._records: dict[Hashable, Sequence[DrafterRecord]] = {}
         self._shortest_first = False
         self._device: DeviceScorer | None = None
         if isinstance(model, DeviceModel):
@@ -51,15 +52,18 @@ class Engine:
 
     def team(self, kind: Hashable, speculate: bool, own: Sequence[Drafter] = ()) -> Team:
         """The drafters for a new request, with those that it brings. Requests of one `kind` hand
-        on their calibration. Any thread may call this."""
+        on what they have learnt. Any thread may call this."""
         drafters = [*self.drafters, *own] if speculate and self.abilities.rolls_back else []
         costs = [*self._drafter_costs, *(RowCosts() for _ in own)][: len(drafters)]
         kind = kind, *map(type, own)
         calibration = self._calibrations.get(kind, Calibration()).for_new_request()
-        if drafters:
-            self._calibrations[kind] = calibration
         for_chains = range(len(drafters) - 1, max(len(self.drafters) - 2, -1), -1)
         planner = Planner(self._target_costs, costs, calibration)
+        if drafters:
+            earlier = self._records.get(kind, ())
+            planner.drafters[: len(earlier)] = [record.for_new_request() for record in earlier]
+            self._records[kind] = planner.drafters[: len(self.drafters)]
+            self._calibrations[kind] = calibration
         queued = self._device.queued if self._device else None
         return Team(drafters, for_chains, planner, self.abilities.trees, queued)
 

@@ -8,7 +8,7 @@ the cheap rows are split among them, and a full pass takes no drafts.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from leadout.engine.calibration import Calibration
 from leadout.engine.costs import MAX_ROWS, RowCosts
@@ -16,6 +16,7 @@ from leadout.engine.costs import MAX_ROWS, RowCosts
 MEMORY = 0.06  # the weight of the newest step in a running average
 FREE = 0.01  # of a pass: a drafter this cheap is asked without further thought
 FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another chance
+PROBE_SHARE = 0.02  # of the time since, the most that a probe may cost once three have failed
 ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
 THIN_GAIN = 1.5  # under this speed-up, a plain step now and then loses little
 PROMPT = 1000  # stands for the length of a prompt
@@ -32,6 +33,13 @@ class DrafterRecord:
     idle: int = 0  # steps since it was last asked
     patience: int = FIRST_PROBE
     behind: int = PROMPT  # tokens that it has not seen
+    affordable: bool = True  # whether catching up on those would be cheap enough for a probe
+
+    def for_new_request(self) -> "DrafterRecord":
+        """A drafter starts afresh, unless it was given up on: short answers would pay for finding
+        that out again each time."""
+        given_up = self.patience > FIRST_PROBE
+        return replace(self, behind=PROMPT) if given_up else DrafterRecord(self.costs)
 
     @property
     def warm(self) -> bool:
@@ -39,7 +47,7 @@ class DrafterRecord:
 
     @property
     def due(self) -> bool:
-        return self.idle >= self.patience
+        return self.idle >= self.patience and self.affordable
 
     def asked(self) -> None:
         self.patience = min(2 * self.patience, LAST_PROBE) if self.due else FIRST_PROBE
@@ -75,6 +83,9 @@ class Planner:
         self._roots, self._drafting = roots, 0.0
         for record in self.drafters:
             record.idle += 1
+            budget = PROBE_SHARE * record.idle * self._target(1)
+            reading = record.costs(record.behind)
+            record.affordable = record.patience < 8 * FIRST_PROBE or reading <= budget
 
     def spent(self, drafter: int, queries: int) -> None:
         self.drafters[drafter].asked()

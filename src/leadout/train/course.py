@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import random
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +27,8 @@ from leadout.models.torch_backend.model import memory_errors
 from leadout.models.torch_backend.opening import open_device
 from leadout.settings import LoadSettings, Settings
 from leadout.train.distill import DistilledDraft, require_room
-from leadout.train.examples import Examples
-from leadout.train.fitting import BEST, LATEST, Fitting
+from leadout.train.examples import Example, Examples
+from leadout.train.fitting import BEST, LATEST, Fitting, reuse_freed_memory
 from leadout.train.head import HeadStudent
 from leadout.train.ngram import text_pieces
 from leadout.train.student import Student
@@ -98,6 +99,7 @@ def run_course(course: Course, out: Path, minutes: float, progress: Progress) ->
         if not journal.collected:
             _collect(course, target, Teacher(target, columns), examples, workshop, progress)
         if not journal.finished:
+            reuse_freed_memory()
             student: Student = (
                 DistilledDraft(course.draft, device)
                 if course.draft
@@ -130,6 +132,7 @@ def _collect(
         return workshop.left(COLLECTING) <= 0 and len(examples) >= 2
 
     material = course.material
+    made: Iterator[tuple[int, Example]]
     if isinstance(material, str):
         pieces = _cut(material, target, _context(course, target), course.max_tokens)
         stage, total = "scoring the text", len(pieces)
@@ -139,15 +142,16 @@ def _collect(
         prompts = _shuffled(material.prompts)
         stage, total = "answering", len(prompts)
         requests = _requests(course, material, prompts, target, teacher, examples)
-        made = (item for item in teacher.answer(requests, out_of_time))
+        made = teacher.answer(requests, out_of_time)
     for number, example in made:
         examples[number] = example
         workshop.save_journal()
         progress(stage, len(examples), total)
     if len(examples) < 2:
+        shutil.rmtree(workshop.work)  # or the folder would refuse other data
         raise LeadoutError(
             "training needs two usable prompts or pieces of text at the very least, as one is "
-            "held out; give more, and a new --out"
+            "held out; give more"
         )
     log.info("%s of %s examples, %s held out", len(examples), total, len(examples.held_out))
     workshop.journal.collected = True

@@ -30,11 +30,14 @@ def require_room(draft: FolderCheckpoint, device: torch.device) -> None:
 
 
 class DistilledDraft:
-    learning_rate, weight_decay, most_epochs = 2e-4, 0.0, 3
+    learning_rate, weight_decay, most_epochs = 4e-5, 0.0, 3
 
     def __init__(self, draft: FolderCheckpoint, device: torch.device) -> None:
         self._draft, self._device = draft, device
         self.module: Any = open_module(draft, device, float32=True)  # with dropout off
+        # The tables of tokens are a large part of the work, and little data cannot improve them.
+        self.module.get_input_embeddings().requires_grad_(False)
+        self.module.get_output_embeddings().requires_grad_(False)
         self._known = len(self.module.get_input_embeddings().weight)
 
     def guess(self, batch: Sequence[Example], training: bool) -> list[Guesses]:
@@ -46,12 +49,15 @@ class DistilledDraft:
                 "input_ids": self._padded([example.source for example in batch]),
                 "attention_mask": self._padded([torch.ones_like(e.source) for e in batch]),
             }
-        logits = self.module(**inputs, use_cache=False).logits
-        places = torch.arange(1, logits.shape[1] + 1)
+        places = torch.arange(1, max(len(example.tokens) for example in batch))
         scored = torch.stack([(places >= e.first) & (places < len(e.tokens)) for e in batch])
+        with self.module.get_output_embeddings().register_forward_pre_hook(
+            lambda _, given: given[0][scored.to(self._device)][None]  # spares the other logits
+        ):
+            logits = self.module(**inputs, use_cache=False).logits[0]
         top_ids = torch.cat([example.top_ids for example in batch]).to(self._device)
         top_logprobs = torch.cat([example.top_logprobs for example in batch]).to(self._device)
-        return [Guesses(logits[scored.to(self._device)], top_ids, top_logprobs)]
+        return [Guesses(logits, top_ids, top_logprobs)]
 
     def tensors(self) -> Tensors:
         """A tied weight goes in once, under its first name."""

@@ -1,5 +1,7 @@
 """The training loop. Its schedule runs on the clock, so that it ends when the minutes do."""
 
+import ctypes
+import platform
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -119,6 +121,15 @@ class Fitting:
                 batch = []
         if batch:
             yield batch
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and faulting the next one in can take as
+    long as a step's arithmetic. This holds for the rest of the process."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def _bfloat16_is_faster(device: torch.device) -> bool:
