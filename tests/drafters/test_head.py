@@ -109,7 +109,7 @@ def test_the_states_handed_to_a_drafter_follow_the_accepted_path(tiny_pairs, bac
 
     llm = leadout.LLM(target, loader.load(Watcher()), iter(range(10**9)).__next__)
     outs = [llm.generate(PROMPT + ending, max_tokens=24) for ending in ("", " and")]
-    assert 0 < outs[1].stats.accepted < outs[1].stats.drafted
+    assert 0 < outs[0].stats.accepted < outs[0].stats.drafted
     assert outs[1].stats.cached_tokens
     for text, states in handed[::3]:
         np.testing.assert_allclose(states, hidden_states_of(target.model, text), atol=1e-3)

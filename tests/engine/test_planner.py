@@ -110,6 +110,11 @@ def test_short_answers_do_not_each_pay_to_find_a_drafter_useless(speedup):
     assert speedup(Machine(flat, 0.5, lambda position: 0.0), answers=20) > 0.97
 
 
+def test_a_drafter_that_failed_one_request_still_serves_the_next(speedup):
+    machine = Machine(flat, 0.1, lambda position: 0.9 * (machine.now > TOKENS / 2))
+    assert speedup(machine, answers=4) > 1.25
+
+
 def test_it_notices_when_a_useless_drafter_becomes_good(speedup):
     assert speedup(Machine(flat, 0.1, lambda position: 0.9 * (position > 150))) > 1.45
 

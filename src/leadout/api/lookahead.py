@@ -27,10 +27,10 @@ class Row(Request):
     ) -> None:
         nothing = Vocabulary({}, frozenset(), frozenset(), byte_level=True)
         no_text = TextStream(Tokenizer(TokenizerParts(nothing, lambda *_: [], {})), ())
-        team = engine.team((), speculate=True)
+        team = engine.team((), len(prompt), speculate=True)
         super().__init__(prompt, forecast, 0, no_text, Session(tuple(source)), team)
         self.ahead: deque[Floats] = deque()  # the logits for each of the last tokens
-        self._plain = engine.team((), speculate=False)
+        self._plain = engine.team((), len(prompt), speculate=False)
         self._misses = 0
 
     def advance(self, nodes: Sequence[Node]) -> Chunk:

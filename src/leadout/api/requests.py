@@ -99,11 +99,11 @@ class RequestMaker:
             secrets.randbits(31) if settings.seed is None else settings.seed,
             text,
             Session(source),
-            self._team(settings, constraint),
+            self._team(settings, constraint, len(source) + len(tokens)),
             choice,
         )
 
-    def _team(self, settings: Settings, constraint: Constraint | None) -> Team:
+    def _team(self, settings: Settings, constraint: Constraint | None, prompt_tokens: int) -> Team:
         own: list[Drafter] = []
         if settings.prediction:
             try:
@@ -119,7 +119,7 @@ class RequestMaker:
         # A processor with state would be shown drafts that never come to be.
         stateful = any(getattr(item, "stateful", False) for item in settings.logits_processors)
         kind = settings.temperature == 0, settings.rule == "coupled"
-        team = self._engine.team(kind, settings.speculate and not stateful, own)
+        team = self._engine.team(kind, prompt_tokens, settings.speculate and not stateful, own)
         if settings.speculate and not team.drafters:
             cause = "a logits processor is stateful" if stateful else "the model has no draft"
             if settings.lossy:

@@ -39,7 +39,7 @@ DraftFlag = Annotated[
     str,
     Parameter(
         group=MODEL_GROUP,
-        help="auto, lookup, none, a model, a head, an n-gram table, or your Drafter as module:object.",
+        help="auto, lookup, none, a model, a head, an n-gram table, or your own as module:object.",
     ),
 ]
 

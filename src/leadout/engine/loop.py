@@ -50,7 +50,9 @@ class Engine:
             + sum(getattr(drafter, "cache_bytes_per_token", 0) for drafter in drafters),
         )
 
-    def team(self, kind: Hashable, speculate: bool, own: Sequence[Drafter] = ()) -> Team:
+    def team(
+        self, kind: Hashable, prompt_tokens: int, speculate: bool, own: Sequence[Drafter] = ()
+    ) -> Team:
         """The drafters for a new request, with those that it brings. Requests of one `kind` hand
         on what they have learnt. Any thread may call this."""
         drafters = [*self.drafters, *own] if speculate and self.abilities.rolls_back else []
@@ -61,7 +63,7 @@ class Engine:
         planner = Planner(self._target_costs, costs, calibration)
         if drafters:
             earlier = self._records.get(kind, ())
-            planner.drafters[: len(earlier)] = [record.for_new_request() for record in earlier]
+            planner.drafters[: len(earlier)] = [r.for_new_request(prompt_tokens) for r in earlier]
             self._records[kind] = planner.drafters[: len(self.drafters)]
             self._calibrations[kind] = calibration
         queued = self._device.queued if self._device else None
@@ -173,7 +175,6 @@ class Engine:
             graft(draft, index, node, ask.limit, request.sampler, chain=ask.branches == 1)
         seconds = self._clock() - start
 
-        # A drafter that had text to catch up on took longer than it will again.
         if all(request.team.planner.drafters[index].warm for request, _ in asks):
             team.planner.drafters[index].costs.observe(len(places), seconds)
         for request, ask in asks:

@@ -16,10 +16,11 @@ from leadout.engine.costs import MAX_ROWS, RowCosts
 MEMORY = 0.06  # the weight of the newest step in a running average
 FREE = 0.01  # of a pass: a drafter this cheap is asked without further thought
 FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another chance
-PROBE_SHARE = 0.02  # of the time since, the most that a probe may cost once three have failed
+THRIFTY_PROBE = 8 * FIRST_PROBE  # once three have failed
+PROBE_SHARE = 0.02  # of the time since the last, the most that such a probe may cost
 ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
 THIN_GAIN = 1.5  # under this speed-up, a plain step now and then loses little
-PROMPT = 1000  # stands for the length of a prompt
+WARM = 8  # tokens: a drafter with more to catch up on is slower than it will be again
 DEAR_ROW = 0.8  # in a batch, of a plain token's time: no draft is sure enough to pay for that
 MAX_QUERIES = 8  # of one request, to one drafter at a time
 
@@ -32,18 +33,19 @@ class DrafterRecord:
     hit_rate: float = 0.75  # how often it named the token that was written
     idle: int = 0  # steps since it was last asked
     patience: int = FIRST_PROBE
-    behind: int = PROMPT  # tokens that it has not seen
+    behind: int = WARM + 1  # tokens that it has not seen
     affordable: bool = True  # whether catching up on those would be cheap enough for a probe
 
-    def for_new_request(self) -> "DrafterRecord":
+    def for_new_request(self, prompt_tokens: int) -> "DrafterRecord":
         """A drafter starts afresh, unless it was given up on: short answers would pay for finding
         that out again each time."""
-        given_up = self.patience > FIRST_PROBE
-        return replace(self, behind=PROMPT) if given_up else DrafterRecord(self.costs)
+        record = self if self.patience > FIRST_PROBE else DrafterRecord(self.costs)
+        patience = min(record.patience, THRIFTY_PROBE)
+        return replace(record, behind=WARM + prompt_tokens, patience=patience)
 
     @property
     def warm(self) -> bool:
-        return self.behind <= 8
+        return self.behind <= WARM
 
     @property
     def due(self) -> bool:
@@ -85,7 +87,7 @@ class Planner:
             record.idle += 1
             budget = PROBE_SHARE * record.idle * self._target(1)
             reading = record.costs(record.behind)
-            record.affordable = record.patience < 8 * FIRST_PROBE or reading <= budget
+            record.affordable = record.patience < THRIFTY_PROBE or reading <= budget
 
     def spent(self, drafter: int, queries: int) -> None:
         self.drafters[drafter].asked()
