@@ -52,7 +52,12 @@ struct IntegerBlock {
 
 // Two vectors of outputs share their broadcasts, and several rows hide the latency of a dot
 // product, where the registers allow.
-constexpr int kIntegerVectors = kSums >= 24 ? 2 : 1, kIntegerRows = kSums >= 24 ? 4 : 1;
+constexpr int kIntegerVectors = kSums >= 24 ? 2 : 1;
+#if defined(LEADOUT_AVXVNNI)
+constexpr int kIntegerRows = 4;
+#else
+constexpr int kIntegerRows = kSums >= 24 ? 4 : 1;
+#endif
 
 template <Format kFormat, int kRows>
 LEADOUT_INLINE void integer_tile(const IntegerBlock<kFormat>* weights, const QuantizedBlock* in,

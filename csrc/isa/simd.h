@@ -105,7 +105,7 @@ struct Dot {
 
   // `zero_term` is -zero * sum(activations).
   LEADOUT_INLINE void start(int32_t zero_term) {
-#if defined(LEADOUT_AVX2) || defined(LEADOUT_NEON)
+#if (defined(LEADOUT_AVX2) && !defined(LEADOUT_AVXVNNI)) || defined(LEADOUT_NEON)
     if (kBits == 8) zero_term = 0;  // there the zero comes off the codes instead
 #endif
     sum = Ints{} + zero_term;
@@ -114,6 +114,8 @@ struct Dot {
   LEADOUT_INLINE void add([[maybe_unused]] int group, Words codes, Ints four) {
 #if defined(LEADOUT_AVX512)
     sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(four)));
+#elif defined(LEADOUT_AVXVNNI)
+    sum = Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(four)));
 #elif defined(LEADOUT_AVX2)
     // maddubs sums pairs into 16 bits and saturates. Eight-bit codes go in as magnitudes, and
     // narrower ones are widened before 16 bits could overflow.
