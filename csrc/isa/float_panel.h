@@ -36,7 +36,8 @@ constexpr int kTileRows = kSums / 2;
 constexpr int pairs_for(int rows) {
   int pairs = kPanelPairs;
   while (2 * pairs * rows > kSums) pairs /= 2;
-  return pairs;
+  // AVX2's sixteen registers cannot hold twelve sums beside two pairs of weights and an input.
+  return kLanes == 8 && rows == 3 ? 1 : pairs;
 }
 
 template <Format kFormat, int kRows, class Prefetcher>

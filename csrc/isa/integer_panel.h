@@ -14,23 +14,27 @@ struct IntegerBlock {
   Words codes[8];
   Floats scale, second;  // `second` is the minimum, or the scale of the block's second half
 
-  LEADOUT_INLINE void unpack(const uint8_t* header, const uint8_t* block, int j) {
+  LEADOUT_INLINE static Words read_codes(const uint8_t* block, int j, int group) {
     auto plane = [&](int index) { return load<Words>(block + 128 * index + 4 * j); };
-#pragma GCC unroll 8
-    for (int group = 0; group < 8; ++group) {
-      if constexpr (kLayout.bits == 8) {
-        codes[group] = plane(group);
-      } else {
-        codes[group] = plane(group / 2) >> (group % 2 * 4) & 0x0f0f0f0fu;
-        if constexpr (kLayout.bits > 4) {
-          constexpr int kExtra = kLayout.bits - 4;
-          int at = group * kExtra % 8;
-          Words high = plane(4 + group * kExtra / 8);
-          high = at < 4 ? high << (4 - at) : high >> (at - 4);
-          codes[group] |= high & (kExtra == 1 ? 0x10101010u : 0x30303030u);
-        }
-      }
+    if constexpr (kLayout.bits == 8) return plane(group);
+    Words codes = plane(group / 2) >> (group % 2 * 4) & 0x0f0f0f0fu;
+    if constexpr (kLayout.bits == 5 || kLayout.bits == 6) {
+      constexpr int kExtra = kLayout.bits - 4;
+      int at = group * kExtra % 8;
+      Words high = plane(4 + group * kExtra / 8);
+      high = at < 4 ? high << (4 - at) : high >> (at - 4);
+      codes |= high & (kExtra == 1 ? 0x10101010u : 0x30303030u);
     }
+    return codes;
+  }
+
+  LEADOUT_INLINE void unpack(const uint8_t* header, const uint8_t* block, int j) {
+#pragma GCC unroll 8
+    for (int group = 0; group < 8; ++group) codes[group] = read_codes(block, j, group);
+    read_scales(header, block, j);
+  }
+
+  LEADOUT_INLINE void read_scales(const uint8_t* header, const uint8_t* block, int j) {
     const uint8_t* scales = block + kLayout.code_bytes();
     if constexpr (kLayout.two_level) {
       constexpr bool kSplit = kLayout.split_scales();

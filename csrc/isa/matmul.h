@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernel_set.h"
+#include "avx2_panel.h"
 #include "float_panel.h"
 #include "integer_panel.h"
 
@@ -22,9 +23,13 @@ void multiply_as(const Weights& weights, Rows in, const QuantizedBlock* quantize
   auto run_at = [&](int panel, int block) {
     return weights.data + panel * weights.panel_bytes + block / kRun * kLayout.run_bytes();
   };
-  auto multiply_run = [&](int panel, int block, auto& prefetcher) {
+  auto multiply_run = [&]<class Prefetcher>(int panel, int block, Prefetcher& prefetcher) {
     int count = least(kRun, blocks - block);
-    if constexpr (kLayout.integer()) {
+    if constexpr (has_avx2_tiles(kFormat) && __is_same(Prefetcher, Along)) {
+      multiply_avx2_panel<kFormat>(run_at(panel, block), count,
+                                   quantized + size_t(block) * in.count, in.count,
+                                   out.block(panel, 0), prefetcher);
+    } else if constexpr (kLayout.integer()) {
       multiply_integer_panel<kFormat>(run_at(panel, block), count,
                                       quantized + size_t(block) * in.count, in.count,
                                       out.block(panel, 0), prefetcher);
@@ -38,8 +43,8 @@ void multiply_as(const Weights& weights, Rows in, const QuantizedBlock* quantize
     for (int panel = first; panel < last; ++panel)
       for (int block = 0; block < blocks; block += kRun) multiply_run(panel, block, prefetcher);
   };
-  if (in.count <= (kLayout.integer() ? 24 : kTileRows))
-    return straight_through(Across(run_at(first, 0)));
+  constexpr int kMemoryBoundRows = has_avx2_tiles(kFormat) ? 1 : kLayout.integer() ? 24 : kTileRows;
+  if (in.count <= kMemoryBoundRows) return straight_through(Across(run_at(first, 0)));
   if (in.count <= kManyRows) return straight_through(Along(run_at(first, kRun)));
   // Each run of activations serves all the panels while it is in cache.
   for (int block = 0; block < blocks; block += kRun) {

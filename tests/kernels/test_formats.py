@@ -83,7 +83,8 @@ def test_extreme_codes_do_not_saturate(cpu, kind):
     x = np.repeat(np.float32([[1], [-1]]), 256, axis=1)
     for fill in (0x00, 0x7F, 0x80, 0xFF):
         rows, values = stored_rows(kind, 3, 256, fill)
-        assert_product(cpu, load(cpu, kind, rows, 256), values, x, x)
+        for some in (x, x[:1], x[1:]):  # one row can take another kernel than several
+            assert_product(cpu, load(cpu, kind, rows, 256), values, some, some)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q4_0"])
