@@ -36,44 +36,30 @@ void quantize_rows(Rows in, QuantizedBlock* out, int first_block, int last_block
   }
 }
 
-// Tries a few scales around the one that maps the largest weight to the lowest code, and keeps
-// the one with the least squared error. Large weights count for more: they matter more.
+// The largest weight is kept exact, as the lowest code or the next, whichever leaves the least
+// squared error. A free search finds less error still, but by clipping the outliers that a model
+// leans on: SmolLM2-1.7B's KL divergence in four bits is then up to a quarter higher.
 void quantize_weights(const float* values, int zero, uint8_t* codes, uint16_t* scales) {
   Floats lowest = splat(float(-zero)), highest = splat(float(zero - 1));
   auto code_of = [&](Floats x) { return nearest(smaller(larger(x, lowest), highest)); };
   for (int j = 0; j < kBlock; j += kLanes) {
-    Floats x[kBlock], importance[kBlock], extreme{}, mean_square{};
+    Floats x[kBlock], extreme{};
     for (int k = 0; k < kBlock; ++k) {
       x[k] = load<Floats>(values + k * kBlock + j);
       extreme = magnitude(x[k]) > magnitude(extreme) ? x[k] : extreme;
     }
-    Ints empty = magnitude(extreme) < 1e-30f;
-    Floats unit = empty ? Floats{} : -1 / extreme;
-    for (int k = 0; k < kBlock; ++k) {
-      Floats relative = x[k] * unit;
-      importance[k] = relative * relative;
-      mean_square = fma(importance[k], splat(1.0f / kBlock), mean_square);
-    }
-    for (int k = 0; k < kBlock; ++k) importance[k] += mean_square;
-
-    Floats best_fit{}, best_scale{};
-    for (int trial = -5; trial <= 5; ++trial) {
-      Floats inverse = unit * (float(zero) + float(trial) * (zero > 32 ? 0.3f : 0.18f));
-      Floats cross{}, square{};
-      for (int k = 0; k < kBlock; ++k) {
-        Floats code = code_of(x[k] * inverse), weighted = importance[k] * code;
-        cross = fma(weighted, x[k], cross), square = fma(weighted, code, square);
-      }
+    Floats least_error{}, best_scale{};
+    for (int steps = zero; steps >= zero - 1; --steps) {
       // The error is judged at the scale as it will be stored.
-      Halves rounded = to_halves(empty ? Floats{} : cross / square);
+      Halves rounded = to_halves(extreme / float(-steps));
       Floats scale = load_halves(&rounded), error{};
-      inverse = scale == 0 ? Floats{} : 1 / scale;
+      Floats inverse = scale == 0 ? Floats{} : 1 / scale;
       for (int k = 0; k < kBlock; ++k) {
         Floats miss = fma(code_of(x[k] * inverse), -scale, x[k]);
-        error = fma(importance[k] * miss, miss, error);
+        error = fma(miss, miss, error);
       }
-      Ints better = trial == -5 ? Ints{} - 1 : error < best_fit;
-      best_fit = better ? error : best_fit, best_scale = better ? scale : best_scale;
+      Ints better = steps == zero ? Ints{} - 1 : error < least_error;
+      least_error = better ? error : least_error, best_scale = better ? scale : best_scale;
     }
     store(scales + j, to_halves(best_scale));
     Floats inverse = best_scale == 0 ? Floats{} : 1 / best_scale;

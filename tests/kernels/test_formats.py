@@ -96,6 +96,14 @@ def test_quantizing_loses_no_more_than_ggufs_reference(cpu, kind):
     assert np.linalg.norm(ours - values) <= np.linalg.norm(reference - values)
 
 
+@pytest.mark.parametrize("kind", ["Q8_0", "Q6_0", "Q4_0"])
+def test_quantizing_keeps_each_blocks_largest_weight(cpu, kind):
+    values = np.random.default_rng(0).standard_t(5, (45, 32)).astype(np.float32)
+    largest = np.arange(45), np.abs(values).argmax(axis=1)
+    held = run(cpu, pack(cpu, values, kind))
+    np.testing.assert_allclose(held[largest], values[largest], rtol=2**-11)  # the scale is f16
+
+
 @pytest.mark.parametrize(("kind", "bits"), [("Q8_0", 8), ("Q6_0", 6), ("Q4_0", 4)])
 def test_quantized_rows_of_odd_width_are_close_and_multiply_as_they_read(cpu, kind, bits):
     random = np.random.default_rng(0)
