@@ -14,16 +14,15 @@ _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}  # where GGUF's n
 _RANDOM_BLOCKS = 65521  # a prime, so that rows do not repeat in step with it
 
 
-def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
+def write_gguf(folder: Path, out: Path, tensor_type="F32", quantize=gguf.quants.quantize) -> None:
     """Matrices take `tensor_type`; vectors stay F32, as in llama.cpp's own files."""
     config = _read_json(folder / "config.json")
     matrix_type = gguf.GGMLQuantizationType[tensor_type]
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(out, architecture)
     writer.add_name(folder.name)
-    writer.add_file_type(
-        gguf.LlamaFileType["ALL_F32" if tensor_type == "F32" else f"MOSTLY_{tensor_type}"]
-    )
+    kinds = gguf.LlamaFileType
+    writer.add_file_type(kinds.__members__.get(f"MOSTLY_{tensor_type}", kinds.ALL_F32))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_config(writer, config)
     _add_tokenizer(writer, folder, config)
@@ -63,7 +62,7 @@ def write_gguf(folder: Path, out: Path, tensor_type: str = "F32") -> None:
             halves = values.reshape(-1, 2, _head_dim(config) // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         chunks = [
-            gguf.quants.quantize(values[row : row + _CHUNK_ROWS].astype(np.float32), kind)
+            quantize(values[row : row + _CHUNK_ROWS].astype(np.float32), kind)
             for row in range(0, len(values), _CHUNK_ROWS)
         ]
         writer.write_tensor_data(np.concatenate(chunks))

@@ -21,7 +21,9 @@ LOGIT_SPREAD = 2.5
 
 class _Tensors(dict):
     def __init__(self, seed, noise):
-        self._random, self._noise = np.random.default_rng(seed), noise
+        """`seed` is a number, or a RandomState for weights that no NumPy release may change."""
+        is_frozen = isinstance(seed, np.random.RandomState)
+        self._random, self._noise = seed if is_frozen else np.random.default_rng(seed), noise
 
     def draw(self, name, *shape, scale=1.0, mean=0.0):
         base, disturbance = self._random.standard_normal((2, *shape))
