@@ -15,11 +15,11 @@ import jsonschema
 from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report, progress
 from leadout import LLM
-from leadout.api.loading import load_target
 from leadout.bench.runs import Pair, Run, timed_pair, timed_run
 from leadout.bench.summary import speedup
+from leadout.constraints.compiler import ConstraintCompiler
 from leadout.files import Prompt
-from leadout.sampling.constraint_compiler import ConstraintCompiler
+from leadout.loading.load import load_target
 from leadout.settings import WEIGHTS, LoadSettings, Settings
 
 TASKS = Path(__file__).with_name("constrained.json")

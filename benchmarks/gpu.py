@@ -19,14 +19,14 @@ from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report, progress
 from benchmarks.peers.transformers_peer import FirstTokenClock
 from leadout import LLM
-from leadout.api.drafts import Drafts
-from leadout.api.requests import Target
-from leadout.drafters.model import ModelDrafter
-from leadout.models.protocol import Span
-from leadout.models.torch_backend.model import TorchModel
-from leadout.models.torch_backend.passes import Caller
-from leadout.models.torch_backend.static_model import StaticModel, static_model
+from leadout.backends.torch.model import TorchModel
+from leadout.backends.torch.passes import Caller
+from leadout.backends.torch.static_model import StaticModel, static_model
+from leadout.engine.inputs import Target
+from leadout.model import Span
 from leadout.sampling.token_rules import TokenRules
+from leadout.speculation.drafters.model import ModelDrafter
+from leadout.speculation.drafters.protocol import Drafts
 from leadout.text import Tokenizer
 from tests.tiny_tokenizer import write_tokenizer
 

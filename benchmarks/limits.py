@@ -23,7 +23,7 @@ import leadout
 from benchmarks.peers import passes
 from benchmarks.peers.conversion import DEFAULT_WORK, model_folder
 from benchmarks.peers.report import Report, progress
-from leadout.api.loading import load_target
+from leadout.backends.native.model import NativeModel
 from leadout.bench.costs import pass_costs
 from leadout.bench.prompts import BUILT_IN, WARM_UP
 from leadout.bench.runs import Pair, Run, timed_pair, timed_run
@@ -32,8 +32,8 @@ from leadout.checkpoints import open_checkpoint
 from leadout.files import Prompt
 from leadout.kernels import open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
+from leadout.loading.load import load_target
 from leadout.machine import default_threads
-from leadout.models.native import NativeModel
 from leadout.settings import WEIGHTS, LoadSettings
 from tests.gguf_files import write_random_gguf
 
@@ -120,7 +120,7 @@ START_UP = """
 import json, sys, time
 launched, model, weights, threads, question = json.loads(sys.argv[1])
 import leadout
-from leadout.api.loading import load_target
+from leadout.loading.load import load_target
 from leadout.checkpoints.folder import FolderCheckpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.settings import LoadSettings

@@ -15,10 +15,10 @@ from benchmarks.peers.conversion import DEFAULT_WORK, gguf_file
 from benchmarks.peers.llama_cpp_model import BATCH_ROWS, LlamaCppModel
 from benchmarks.peers.report import Report, progress
 from leadout import Span
+from leadout.backends.native.model import NativeModel
 from leadout.checkpoints import open_checkpoint
 from leadout.kernels import Floats, open_cpu
 from leadout.machine import default_threads
-from leadout.models.native import NativeModel
 
 Scorer = Callable[[Sequence[int]], Floats]
 Measures = NDArray[np.float64]  # [passages, (loss, KL divergence, top-token agreement)]

@@ -17,7 +17,7 @@ from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.race import Answer, Writer, race
 from benchmarks.peers.report import Report
 from benchmarks.peers.transformers_peer import load
-from leadout.api.loading import load_target
+from leadout.loading.load import load_target
 from leadout.machine import default_threads
 from leadout.settings import LoadSettings
 

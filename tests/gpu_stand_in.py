@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from leadout import LLM
-from leadout.api.drafts import Drafts
-from leadout.api.loading import load_target
-from leadout.drafters.lookup import LookupDrafter
-from leadout.drafters.model import ModelDrafter
-from leadout.models.torch_backend.model import TorchModel
-from leadout.models.torch_backend.static_model import StaticModel
+from leadout.backends.torch.model import TorchModel
+from leadout.backends.torch.static_model import StaticModel
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
+from leadout.speculation.drafters.lookup import LookupDrafter
+from leadout.speculation.drafters.model import ModelDrafter
+from leadout.speculation.drafters.protocol import Drafts
 from tests.engine.rig import Clock, Rig
 
 READS = {

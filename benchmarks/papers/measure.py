@@ -16,17 +16,17 @@ from benchmarks.papers.prompt_keeper import PromptKeeper
 from benchmarks.papers.quality import score_answer
 from benchmarks.papers.results import DEFAULTS, PLAIN, CaseResult, Result, Sample, variant
 from leadout import LLM, theory
-from leadout.api.drafts import Drafts
-from leadout.api.llm import Target
-from leadout.api.loading import load_target
+from leadout.backends.native.model import NativeModel
 from leadout.bench.acceptance import trace_passage
 from leadout.bench.costs import measure_costs
 from leadout.bench.passages import Passage, passage, prompt_tokens
 from leadout.bench.runs import alternate, timed_run
 from leadout.files import Prompt
+from leadout.llm import Target
+from leadout.loading.load import load_target
 from leadout.machine import cpu_name, default_threads
-from leadout.models.native import NativeModel
 from leadout.settings import LoadSettings
+from leadout.speculation.drafters.protocol import Drafts
 from leadout.train.ngram import train_ngram
 
 log = logging.getLogger(__name__)

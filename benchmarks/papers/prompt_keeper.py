@@ -7,9 +7,9 @@ from typing import cast
 import numpy as np
 
 from leadout import Span
+from leadout.backends.native.model import NativeModel
+from leadout.cache.paged import PagedCache
 from leadout.kernels import Floats
-from leadout.models.native import NativeModel
-from leadout.models.paged_cache import PagedCache
 
 
 @dataclass

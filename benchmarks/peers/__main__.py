@@ -11,9 +11,9 @@ from benchmarks.peers import passes
 from benchmarks.peers.conversion import DEFAULT_WORK, GGUF_TYPES, gguf_file
 from benchmarks.peers.race import leadout_writers, race, report_race
 from benchmarks.peers.report import Report, progress
-from leadout.api.loading import load_target
 from leadout.checkpoints import open_checkpoint
 from leadout.kernels.cpu import instruction_set
+from leadout.loading.load import load_target
 from leadout.machine import default_threads
 from leadout.settings import LoadSettings
 

@@ -7,8 +7,8 @@ from typing import Protocol
 
 from benchmarks.peers.race import SETTLE_SECONDS
 from leadout import Model, Span
+from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.kernels import Floats
-from leadout.models.cached_tokens import PREFILL_ROWS
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 CONTEXT = 256

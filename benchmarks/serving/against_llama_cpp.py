@@ -17,7 +17,7 @@ from benchmarks.peers.conversion import gguf_file
 from benchmarks.peers.report import Report, progress
 from benchmarks.serving.questions import Questions
 from benchmarks.serving.servers import Body, Run, start_server
-from leadout.models.cached_tokens import shared_length
+from leadout.cache.cached_tokens import shared_length
 
 Row = tuple[int, int, int]  # sequence, position, token
 

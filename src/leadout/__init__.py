@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leadout import rules, theory
-    from leadout.api.custom_generate import custom_generate
-    from leadout.api.llm import LLM
-    from leadout.api.loading import load
-    from leadout.api.streams import Stream
     from leadout.checking.check import CheckReport, check
-    from leadout.drafters.protocol import Draft, Drafter, Query
     from leadout.engine.results import Chunk, Completion, Stats, TokenLogprob
+    from leadout.engine.streams import Stream
     from leadout.errors import LeadoutError
-    from leadout.models.protocol import Cache, Model, Span
+    from leadout.integrations.custom_generate import custom_generate
+    from leadout.llm import LLM
+    from leadout.loading.load import load
+    from leadout.model import Cache, Model, Span
+    from leadout.speculation.drafters.protocol import Draft, Drafter, Query
 
 __version__ = "0.1.0"
 
@@ -44,15 +44,15 @@ __all__ = [
 
 # Imported on first use, so that the command can catch Ctrl-C before anything slow begins.
 _HOMES = {
-    "api.custom_generate": ("custom_generate",),
-    "api.llm": ("LLM",),
-    "api.loading": ("load",),
-    "api.streams": ("Stream",),
+    "integrations.custom_generate": ("custom_generate",),
+    "llm": ("LLM",),
+    "loading.load": ("load",),
+    "engine.streams": ("Stream",),
     "checking.check": ("CheckReport", "check"),
-    "drafters.protocol": ("Draft", "Drafter", "Query"),
+    "speculation.drafters.protocol": ("Draft", "Drafter", "Query"),
     "engine.results": ("Chunk", "Completion", "Stats", "TokenLogprob"),
     "errors": ("LeadoutError",),
-    "models.protocol": ("Cache", "Model", "Span"),
+    "model": ("Cache", "Model", "Span"),
 }
 
 if not TYPE_CHECKING:

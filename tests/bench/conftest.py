@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from leadout.api.loading import load_target
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from tests.engine.rig import Clock, TimedModel
 

@@ -7,7 +7,7 @@ from benchmarks.papers import data, results
 from benchmarks.papers.experiments import CNN
 from benchmarks.papers.prompt_keeper import PromptKeeper
 from leadout import LLM, LeadoutError
-from leadout.api.loading import load_target
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from tests.tiny_models import write_llama, write_t5
 

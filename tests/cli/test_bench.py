@@ -103,7 +103,9 @@ def test_the_torch_backend_is_measured_and_named(bench):
 
 @pytest.mark.parametrize("name", ["bench", "plan"])
 def test_a_model_that_cannot_roll_back_is_refused(command, tiny_flags, monkeypatch, name):
-    monkeypatch.setattr("leadout.models.native.NativeModel.rolls_back", False, raising=False)
+    monkeypatch.setattr(
+        "leadout.backends.native.model.NativeModel.rolls_back", False, raising=False
+    )
     outcome = command(name, *tiny_flags)
     assert (outcome.status, outcome.out) == (1, "")
     assert "nothing to compare" in outcome.err.splitlines()[-1]

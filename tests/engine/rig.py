@@ -4,8 +4,8 @@ import weakref
 from dataclasses import replace
 
 from leadout import LLM, Draft
-from leadout.api.loading import load_target
-from leadout.api.writer import Writer
+from leadout.engine.llm_engine import Writer
+from leadout.loading.load import load_target
 from leadout.settings import BatchLimits, LoadSettings
 
 PROMPT = "the rain in the north, the rain in the south"

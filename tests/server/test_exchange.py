@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from leadout.api.loading import load_target
-from leadout.api.writer import Writer
+from leadout.engine.llm_engine import Writer
+from leadout.loading.load import load_target
 from leadout.server import exchange
 from leadout.server.app import app_for
 from leadout.server.settings import ServerSettings

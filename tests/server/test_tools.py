@@ -9,8 +9,8 @@ from fastapi.testclient import TestClient
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from leadout.api.loading import load_target
-from leadout.api.writer import Writer
+from leadout.engine.llm_engine import Writer
+from leadout.loading.load import load_target
 from leadout.server.app import app_for
 from leadout.server.settings import ServerSettings
 from leadout.settings import LoadSettings

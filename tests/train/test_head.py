@@ -2,9 +2,9 @@ import numpy as np
 import torch
 
 from leadout import Draft, Query
-from leadout.api.loading import load_target
-from leadout.models.cached_tokens import hidden_states_of
-from leadout.models.eagle3 import usual_layers
+from leadout.backends.native.eagle3 import usual_layers
+from leadout.cache.cached_tokens import hidden_states_of
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from leadout.train.examples import Examples
 from leadout.train.head import STEPS, HeadStudent

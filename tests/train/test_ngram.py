@@ -6,7 +6,7 @@ import pytest
 
 from leadout import LeadoutError
 from leadout.checkpoints import open_checkpoint
-from leadout.drafters.ngram import load_table
+from leadout.speculation.drafters.ngram import load_table
 from leadout.train import ngram
 from leadout.train.ngram import train_ngram
 from tests.tiny_models import write_llama

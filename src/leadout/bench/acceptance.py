@@ -9,16 +9,16 @@ import numpy as np
 
 from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock
-from leadout.drafters.model import ModelDrafter
-from leadout.drafters.protocol import Drafter
-from leadout.engine.guessing import graft
-from leadout.engine.tree import Node
+from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.models.cached_tokens import CachedTokens, score_together
-from leadout.models.protocol import Model
+from leadout.model import Model
 from leadout.sampling import rules
 from leadout.sampling.noise import Noise
+from leadout.speculation.drafters.model import ModelDrafter
+from leadout.speculation.drafters.protocol import Drafter
+from leadout.speculation.drafts import graft
+from leadout.speculation.tree import Node
 
 BULK = 32  # positions that a model scores in one pass
 

@@ -11,22 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM
-from leadout.api.requests import Target
 from leadout.bench.acceptance import Trace, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import Passage, passage, prompt_tokens
 from leadout.bench.prompts import WARM_UP, label
 from leadout.bench.runs import Clock, Pair, Run, alternate, plain_settings, timed_run
 from leadout.bench.summary import looped
-from leadout.drafters.protocol import Drafter
+from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.files import Prompt
 from leadout.kernels import open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
-from leadout.models.protocol import abilities
+from leadout.llm import LLM
+from leadout.model import abilities
 from leadout.settings import Settings, from_keywords
+from leadout.speculation.drafters.protocol import Drafter, Drafts
 
 log = logging.getLogger("leadout")
 

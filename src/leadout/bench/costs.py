@@ -9,9 +9,9 @@ from typing import Any
 
 from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock, alternate
-from leadout.drafters.protocol import Drafter
-from leadout.models.cached_tokens import PREFILL_ROWS
-from leadout.models.protocol import Model, Span
+from leadout.cache.cached_tokens import PREFILL_ROWS
+from leadout.model import Model, Span
+from leadout.speculation.drafters.protocol import Drafter
 
 ROUNDS, MOST_ROUNDS = 3, 25
 PATIENCE = 4.0  # seconds; more rounds are timed while they last

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM
-from leadout.api.requests import Target
 from leadout.bench.acceptance import acceptance, alpha, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import passage
 from leadout.bench.replay import Prediction, predict
 from leadout.bench.runs import Clock, exact_settings, timed_run
 from leadout.bench.summary import loops
+from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.files import Prompt
+from leadout.llm import LLM
+from leadout.speculation.drafters.protocol import Drafts
 
 LENGTHS = (1, 2, 3, 4, 5, 6, 7, 9, 11, 15)
 PAYS = 1.05  # a smaller gain is within the noise of the timings

@@ -6,17 +6,17 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from leadout.api.requests import Target
 from leadout.bench.runs import Run, messages, raw_text
-from leadout.drafters.protocol import Draft, Query
-from leadout.engine.guessing import drawn_guess, ranked_guess
+from leadout.cache.cached_tokens import hidden_states_of
+from leadout.cache.hidden_states import Tappable
+from leadout.engine.inputs import Target
 from leadout.files import Prompt
 from leadout.kernels import Floats
-from leadout.models.cached_tokens import hidden_states_of
-from leadout.models.hidden_states import Tappable
 from leadout.sampling.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.settings import Settings, from_keywords
+from leadout.speculation.drafters.protocol import Draft, Query
+from leadout.speculation.drafts import drawn_guess, ranked_guess
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from leadout import __version__
-from leadout.api.backends import backend_of
 from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
@@ -15,8 +14,9 @@ from leadout.bench.replay import predict
 from leadout.bench.runs import Pair, Run, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
 from leadout.kernels.cpu import instruction_set
+from leadout.loading.backends import backend_of
 from leadout.machine import cpu_name
-from leadout.models.protocol import abilities
+from leadout.model import abilities
 from leadout.settings import Settings
 
 Report = dict[str, Any]

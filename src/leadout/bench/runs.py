@@ -7,10 +7,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from leadout.api.llm import LLM
 from leadout.engine.results import Chunk
 from leadout.errors import LeadoutError
 from leadout.files import Prompt
+from leadout.llm import LLM
 from leadout.settings import Settings
 
 Clock = Callable[[], float]

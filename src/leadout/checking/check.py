@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from leadout.api.drafts import DraftChoice, DraftLoader
-from leadout.api.llm import LLM
-from leadout.api.requests import Prompt, Target
+from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
 from leadout.checking import toy
 from leadout.checking.tally import Tally
+from leadout.engine.inputs import Prompt, Target
 from leadout.errors import LeadoutError
 from leadout.kernels import mix, open_cpu
-from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
-from leadout.models.protocol import abilities
+from leadout.llm import LLM
+from leadout.loading.drafts import DraftChoice, DraftLoader
+from leadout.model import abilities
 from leadout.sampling.rules import Rule
 from leadout.sampling.sampler import Sampler
 from leadout.settings import LoadSettings, Settings, from_keywords

@@ -6,12 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from leadout.api.drafts import Drafts
-from leadout.api.llm import LLM, Target
-from leadout.drafters.model import ModelDrafter
 from leadout.kernels import Floats, uniform
-from leadout.models.protocol import Span
+from leadout.llm import LLM, Target
+from leadout.model import Span
 from leadout.sampling.token_rules import TokenRules
+from leadout.speculation.drafters.model import ModelDrafter
+from leadout.speculation.drafters.protocol import Drafts
 from leadout.text import Tokenizer
 from leadout.text.vocabulary import TokenizerParts, Vocabulary
 

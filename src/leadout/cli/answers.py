@@ -11,12 +11,12 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from leadout.api.requests import Messages
 from leadout.cli.framing import Framing
 from leadout.cli.progress import Bar
 from leadout.cli.startup import Loaded
 from leadout.cli.terminal import console, note, write
 from leadout.cli.trace import Trace, legend
+from leadout.engine.inputs import Messages
 from leadout.engine.results import Chunk, Completion
 from leadout.errors import LeadoutError
 from leadout.settings import Settings

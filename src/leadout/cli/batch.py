@@ -6,7 +6,6 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from leadout.api.backends import choose_backend
 from leadout.checkpoints import open_checkpoint
 from leadout.cli.batch_job import Job, describe_job
 from leadout.cli.batch_ray import results_from_workers
@@ -24,9 +23,10 @@ from leadout.cli.options import (
 )
 from leadout.cli.progress import Bar
 from leadout.cli.terminal import note, write
-from leadout.cluster import check_cluster
 from leadout.errors import LeadoutError
 from leadout.files import BadRow, BatchResults, Prompt, read_prompts, result_line
+from leadout.integrations.ray import check_cluster
+from leadout.loading.backends import choose_backend
 from leadout.settings import BatchLimits
 
 BATCHING_GROUP = Group("Batching", sort_key=4)

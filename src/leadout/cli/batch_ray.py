@@ -11,9 +11,15 @@ from typing import Any, cast
 
 from leadout.cli.batch_job import Job
 from leadout.cli.batch_rows import Result, RowAnswerer
-from leadout.cluster import last_line, portable_name, ray_cluster, share_of_cores, worker_needs
 from leadout.errors import LeadoutError
 from leadout.files import BadRow, Prompt
+from leadout.integrations.ray import (
+    last_line,
+    portable_name,
+    ray_cluster,
+    share_of_cores,
+    worker_needs,
+)
 
 # A worker takes this many full batches at a time. More would keep its passes fuller, and
 # cost more time when it dies.

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from leadout.api.loading import load_target
-from leadout.api.writer import Writer
 from leadout.cli.batch_job import Job
 from leadout.cli.framing import said_by
 from leadout.cli.options import resolve_draft
+from leadout.engine.llm_engine import Writer
 from leadout.engine.request import Request
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.files import BadRow, Prompt
+from leadout.loading.load import load_target
 from leadout.sampling.sampler import NoTokenError
 
 Result = dict[str, Any]

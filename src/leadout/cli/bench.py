@@ -11,7 +11,6 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.cells import cell_len
 
-from leadout.api.loading import load_target
 from leadout.atomic import atomic_write, check_writable
 from leadout.bench.benchmark import Benchmark, Result, fitting, require_measurable, require_rollback
 from leadout.bench.prompts import choose_prompts, label
@@ -33,6 +32,7 @@ from leadout.cli.options import (
 )
 from leadout.cli.terminal import note, printable, write
 from leadout.errors import LeadoutError
+from leadout.loading.load import load_target
 from leadout.machine import default_threads
 from leadout.settings import MAX_DRAFT_LENGTH
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from cyclopts import Parameter
 
 from leadout.cli.terminal import note, typed_text
+from leadout.constraints.syntax import MAX_CHARS, as_lark
 from leadout.errors import LeadoutError
 from leadout.files.text_files import display_name, read_text
-from leadout.sampling.constraint_syntax import MAX_CHARS, as_lark
 
 _RULE = re.compile(r"\bstart\s*:|::=")
 _FILE_NAME = re.compile(r"[\w./~-]+\.(txt|re|regexp?)")

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Self
 
 from cyclopts import Group, Parameter
 
-from leadout.api.llm import LLM
-from leadout.api.requests import Messages, RequestMaker
-from leadout.api.streams import Progress, Stream
 from leadout.cli.options import MAX_TEXT_BYTES, keywords
 from leadout.cli.terminal import note, typed_text
+from leadout.engine.inputs import Messages, RequestMaker
 from leadout.engine.request import Request
+from leadout.engine.streams import Progress, Stream
 from leadout.errors import LeadoutError
 from leadout.files import read_text
+from leadout.llm import LLM
 from leadout.settings import Settings
 from leadout.text import Tokenizer
 

@@ -12,15 +12,15 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from leadout.api.drafts import DraftChoice
 from leadout.cli.constraint_flags import file_or_text
 from leadout.cli.terminal import typed_text
 from leadout.cli.user_code import load_object, names_code, running
-from leadout.drafters.protocol import Drafter
 from leadout.errors import LeadoutError
 from leadout.files import read_text
-from leadout.models.protocol import Model
+from leadout.loading.drafts import DraftChoice
+from leadout.model import Model
 from leadout.settings import LoadSettings, Settings
+from leadout.speculation.drafters.protocol import Drafter
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MAX_TEXT_BYTES = 16 * 2**20

@@ -7,8 +7,6 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from leadout.api.drafts import Drafts
-from leadout.api.loading import load_target
 from leadout.bench.benchmark import fitting, predictable, require_measurable, require_rollback
 from leadout.bench.forecast import Forecast, Outlook, forecast
 from leadout.bench.prompts import choose_prompts
@@ -28,10 +26,12 @@ from leadout.cli.options import (
     resolve_draft,
 )
 from leadout.cli.terminal import note, write
-from leadout.drafters.head import HeadDrafter
 from leadout.errors import LeadoutError
+from leadout.loading.load import load_target
 from leadout.machine import format_bytes
 from leadout.settings import Settings
+from leadout.speculation.drafters.head import HeadDrafter
+from leadout.speculation.drafters.protocol import Drafts
 
 MAX_TOKENS = 64
 

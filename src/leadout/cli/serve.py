@@ -92,7 +92,7 @@ def _serve_here(settings: ServerSettings, draft: str) -> None:
 
 
 def _serve_on_ray(settings: ServerSettings, draft: str, replicas: int, address: str | None) -> None:
-    from leadout.cluster import check_cluster, portable_name, share_of_cores
+    from leadout.integrations.ray import check_cluster, portable_name, share_of_cores
     from leadout.server.replicas import serve_replicas
 
     check_cluster(replicas, "--replicas")

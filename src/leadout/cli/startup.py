@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from leadout.api.drafts import DraftChoice
-from leadout.api.llm import LLM
-from leadout.api.loading import load_target
 from leadout.cli.terminal import note
+from leadout.llm import LLM
+from leadout.loading.drafts import DraftChoice
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings, Settings
 from leadout.text import Tokenizer
 

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from rich.style import Style
 
-from leadout.api.marks import Marker
 from leadout.cli.terminal import printable
+from leadout.engine.marks import Marker
 from leadout.engine.results import Chunk
 from leadout.text import Tokenizer
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from leadout.api.families import sibling_for
-from leadout.api.requests import RequestMaker
+from leadout.backends.native.eagle3 import is_head
 from leadout.bench.runs import messages
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
@@ -25,10 +24,11 @@ from leadout.cli.options import (
 )
 from leadout.cli.progress import Bar
 from leadout.cli.terminal import note, write
+from leadout.engine.inputs import RequestMaker
 from leadout.engine.request import Request
 from leadout.errors import LeadoutError, missing_extra
 from leadout.files import BadRow, Prompt, read_prompts, read_text
-from leadout.models.eagle3 import is_head
+from leadout.loading.families import sibling_for
 from leadout.settings import LoadSettings, Settings
 from leadout.train.ngram import MAX_TEXT_BYTES
 

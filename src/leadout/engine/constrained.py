@@ -1,10 +1,10 @@
 """Requests with a constraint, which spend no rows on drafts that it forbids."""
 
-from leadout.engine.beams import BeamRequest
-from leadout.engine.growth import Growth
+from leadout.constraints.constraint import Constraint
 from leadout.engine.request import Request
-from leadout.engine.tree import Node
-from leadout.sampling.constraint import Constraint
+from leadout.speculation.beam_search import BeamRequest
+from leadout.speculation.strategies import Growth
+from leadout.speculation.tree import Node
 
 
 class ConstrainedRequest(Request):

@@ -3,20 +3,20 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from leadout.drafters.protocol import Drafter
-from leadout.engine.calibration import Calibration
-from leadout.engine.costs import RowCosts
-from leadout.engine.device import DeviceScorer
-from leadout.engine.growth import Ask
-from leadout.engine.guessing import graft
-from leadout.engine.planner import DrafterRecord, Planner
+from leadout.backends.torch.orders import DeviceModel
+from leadout.backends.torch.runner import DeviceScorer
+from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
 from leadout.engine.request import Request, Team
 from leadout.engine.results import Chunk
-from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
-from leadout.models.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
-from leadout.models.device import DeviceModel
-from leadout.models.protocol import Abilities, Model, Span, abilities
+from leadout.model import Abilities, Model, Span, abilities
+from leadout.speculation.drafters.protocol import Drafter
+from leadout.speculation.drafts import graft
+from leadout.speculation.planner.calibration import Calibration
+from leadout.speculation.planner.costs import RowCosts
+from leadout.speculation.planner.planner import DrafterRecord, Planner
+from leadout.speculation.strategies import Ask
+from leadout.speculation.tree import Node
 
 # Of prompts, in a pass that others' streams wait for: about the fewest that run at full speed.
 ROWS_BESIDE_STREAMS = 48

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from leadout.cache.cached_tokens import CachedTokens
 from leadout.engine.request import Request, Session
-from leadout.models.cached_tokens import CachedTokens
 
 MAX_ENTRIES = 64  # each is compared with every new prompt
 SWITCH_GAIN = 32  # tokens to be saved before a cache that has been started is given up

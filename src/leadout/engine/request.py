@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from leadout.drafters.prediction import PredictionDrafter
-from leadout.drafters.protocol import Drafter, Query
-from leadout.engine import growth
-from leadout.engine.guessing import drawn_guess, ranked_guess
-from leadout.engine.planner import Planner
+from leadout.backends.torch.orders import Choice
+from leadout.cache.cached_tokens import CachedTokens, Path
 from leadout.engine.results import Chunk, Completion, FinishReason, Stats, TokenLogprob
-from leadout.engine.tree import Node
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
-from leadout.models.cached_tokens import CachedTokens, Path
-from leadout.models.device import Choice
 from leadout.sampling import rules
 from leadout.sampling.noise import Noise, position_key
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
+from leadout.speculation import strategies as growth
+from leadout.speculation.drafters.prediction import PredictionDrafter
+from leadout.speculation.drafters.protocol import Drafter, Query
+from leadout.speculation.drafts import drawn_guess, ranked_guess
+from leadout.speculation.planner.planner import Planner
+from leadout.speculation.tree import Node
 from leadout.text import TextStream
 
 

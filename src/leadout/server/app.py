@@ -12,10 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from leadout import __version__
-from leadout.api.backends import backend_of
-from leadout.api.loading import load_target
-from leadout.api.writer import Writer
-from leadout.models.protocol import Model
+from leadout.engine.llm_engine import Writer
+from leadout.loading.backends import backend_of
+from leadout.loading.load import load_target
+from leadout.model import Model
 from leadout.server.bodies import receive_body
 from leadout.server.chat import Chat
 from leadout.server.completions import Completions

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leadout.api.requests import Target
-from leadout.api.writer import Writer
+from leadout.engine.inputs import Target
+from leadout.engine.llm_engine import Writer
 from leadout.engine.request import Request
 from leadout.engine.results import Completion, TokenLogprob
 from leadout.server.history import template_input

@@ -9,8 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from leadout.cluster import check_cluster, last_line, ray_cluster, share_of_cores, worker_needs
 from leadout.errors import LeadoutError
+from leadout.integrations.ray import (
+    check_cluster,
+    last_line,
+    ray_cluster,
+    share_of_cores,
+    worker_needs,
+)
 
 APPLICATION = "leadout"
 # Beyond a replica's own limit, so that it is the replica that refuses, in OpenAI's words.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from leadout.api.marks import Marker
-from leadout.api.requests import Target
+from leadout.engine.inputs import Target
+from leadout.engine.marks import Marker
 from leadout.engine.request import Request
 from leadout.engine.results import Chunk, Completion, TokenLogprob
 from leadout.server.pump import Update

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from leadout.api.drafts import DraftChoice
 from leadout.errors import LeadoutError
+from leadout.loading.drafts import DraftChoice
 from leadout.settings import BatchLimits, LoadSettings
 
 MAX_BODY_BYTES = 4 * 2**20

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from leadout.sampling.constraint_syntax import LAYOUT, marker
+from leadout.constraints.syntax import LAYOUT, marker
 from leadout.server.refusals import Refusal
 from leadout.server.schema import Function
 from leadout.server.tools import CALL_CLOSE, CALL_OPEN, Form, Offer

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import torch
 
-from leadout.api import backends
-from leadout.api.drafts import DraftLoader
-from leadout.api.heads import tappable
-from leadout.api.llm import LLM
-from leadout.api.loading import load_target
-from leadout.api.requests import RequestMaker, Target
+from leadout.backends.native.eagle3 import usual_layers
+from leadout.backends.torch.model import memory_errors
+from leadout.backends.torch.opening import open_device
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
 from leadout.checkpoints.provenance import signature_of, stamp
+from leadout.engine.inputs import RequestMaker, Target
 from leadout.engine.request import Request
 from leadout.errors import LeadoutError
 from leadout.files import Prompt
-from leadout.models.eagle3 import usual_layers
-from leadout.models.torch_backend.model import memory_errors
-from leadout.models.torch_backend.opening import open_device
+from leadout.llm import LLM
+from leadout.loading import backends
+from leadout.loading.drafts import DraftLoader
+from leadout.loading.heads import tappable
+from leadout.loading.load import load_target
 from leadout.settings import LoadSettings, Settings
 from leadout.train.distill import DistilledDraft, require_room
 from leadout.train.examples import Example, Examples

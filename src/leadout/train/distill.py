@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from leadout.api.memory import require_bytes
 from leadout.atomic import atomic_write
+from leadout.backends.torch.opening import open_module, require_device_memory
 from leadout.checkpoints.folder import CONFIG, FolderCheckpoint
-from leadout.models.torch_backend.opening import open_module, require_device_memory
+from leadout.loading.memory import require_bytes
 from leadout.train.examples import Example
 from leadout.train.student import Guesses
 from leadout.train.workshop import Tensors, write_json

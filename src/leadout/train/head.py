@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.api.heads import tappable
-from leadout.api.requests import Target
+from leadout.backends.native.eagle3 import ARCHITECTURE, LAYER, LAYER_IDS, HeadShape, usual_layers
+from leadout.backends.torch.eagle3 import HeadModule
 from leadout.checkpoints.folder import CONFIG
-from leadout.models.eagle3 import ARCHITECTURE, LAYER, LAYER_IDS, HeadShape, usual_layers
-from leadout.models.torch_backend.eagle3 import HeadModule
+from leadout.engine.inputs import Target
+from leadout.loading.heads import tappable
 from leadout.train.examples import Example, Examples
 from leadout.train.student import Guesses
 from leadout.train.workshop import Tensors, write_json

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from leadout.atomic import check_writable
 from leadout.checkpoints import open_checkpoint
-from leadout.drafters.ngram import MAX_ORDER, TOKEN_BITS, Level, save_table
 from leadout.errors import LeadoutError
 from leadout.files import read_text
 from leadout.files.text_files import display_name
+from leadout.speculation.drafters.ngram import MAX_ORDER, TOKEN_BITS, Level, save_table
 
 MAX_TEXT_BYTES = 50_000_000
 PIECE_CHARS = 2**16  # tokenizing takes a hundred bytes or more per character

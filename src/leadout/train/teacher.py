@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from leadout.api.drafts import Drafts
-from leadout.api.requests import Target
-from leadout.api.writer import Writer
+from leadout.cache.cached_tokens import CachedTokens, hidden_states_of, score_together
+from leadout.engine.inputs import Target
+from leadout.engine.llm_engine import Writer
 from leadout.engine.request import Request
 from leadout.engine.results import Chunk
 from leadout.kernels import log_softmax, top
-from leadout.models.cached_tokens import CachedTokens, hidden_states_of, score_together
 from leadout.settings import BatchLimits
+from leadout.speculation.drafters.protocol import Drafts
 from leadout.train.examples import Example
 
 TOP = 16  # probabilities kept for each place

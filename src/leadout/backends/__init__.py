@@ -1,0 +1,1 @@
+"""What runs a model: leadout's own kernels, or torch."""

@@ -1,0 +1,1 @@
+"""Models on leadout's own CPU kernels."""

@@ -1,0 +1,112 @@
+"""A checkpoint, running on the kernels."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+
+import numpy as np
+
+from leadout.backends.native.architectures.gemma3 import Gemma3, Gemma3Multimodal
+from leadout.backends.native.architectures.gpt2 import Gpt2
+from leadout.backends.native.architectures.llama import Llama
+from leadout.backends.native.architectures.mistral import Mistral
+from leadout.backends.native.architectures.qwen2 import Qwen2
+from leadout.backends.native.architectures.qwen3 import Qwen3
+from leadout.backends.native.architectures.t5 import T5
+from leadout.backends.native.blocks import Architecture
+from leadout.backends.native.config import Config
+from leadout.backends.native.weights import Weights
+from leadout.cache.hidden_states import keep_states
+from leadout.cache.paged import NO_CACHE, PagedCache, Source, run_rows, run_spans
+from leadout.checkpoints import Checkpoint
+from leadout.errors import LeadoutError
+from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph, Matrix
+from leadout.model import Span
+
+ARCHITECTURES: MappingProxyType[str, type[Architecture]] = MappingProxyType(
+    {
+        "llama": Llama,
+        "mistral": Mistral,
+        "qwen2": Qwen2,
+        "qwen3": Qwen3,
+        "gemma3": Gemma3Multimodal,
+        "gemma3_text": Gemma3,
+        "gpt2": Gpt2,
+        "t5": T5,
+    }
+)
+CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
+
+
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    config = Config(checkpoint.config, checkpoint.name)
+    return config.choice("model_type", "", ARCHITECTURES)(config)
+
+
+class NativeModel:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        cpu: Cpu,
+        *,
+        weights: str | None = None,
+        keep_quantized: bool = False,
+        cache: str = "f16",
+        context: int | None = None,
+    ) -> None:
+        plan = read_architecture(checkpoint)
+        if context and plan.fixed_context and context > plan.context_length:
+            raise LeadoutError(
+                f"context is {context}, but {checkpoint.name} was made for "
+                f"{plan.context_length} tokens; ask for no more than that"
+            )
+        self.cpu = cpu
+        self.vocab_size = plan.vocab_size
+        self.context_length = context or plan.context_length
+        self._shape = CacheShape(
+            plan.cache_layers, plan.cache_heads, plan.head_size, CACHE_FORMATS[cache]
+        )
+        loaded = Weights(checkpoint, cpu, weights, keep_quantized)
+        self._graph, encoder = Graph(cpu, self._shape), Graph(cpu, self._shape)
+        self._recorded = plan.record(loaded, self._graph, encoder)
+        self._decoder = self._graph.finish(self._recorded.logits)
+        self._encoder = encoder.finish() if plan.has_encoder else None
+        loaded.finish()
+
+        self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
+        self.pass_bytes = self._decoder.weight_bytes
+        self.cache_bytes_per_token = self._shape.page_bytes // PAGE_SLOTS
+        self.embedding = self._recorded.embedding
+        self.layers, self.width = len(self._recorded.layer_inputs), self.embedding.inputs
+        self.tapped: list[int] = []
+
+    def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
+        if self._encoder is None:
+            return PagedCache(self.cpu, self._shape)
+        encoded, length = PagedCache(self.cpu, self._shape), len(source)
+        encoded.extend(range(-1, length - 1))
+        self._encoder.run([(source, 0, encoded.pages, length, (), encoded.pages, length)])
+        return PagedCache(self.cpu, self._shape, Source(encoded.pages, length))
+
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        logits, *states = run_spans(self._decoder, spans)
+        if states:
+            keep_states(spans, np.stack(states, 1))
+        return logits
+
+    def tap(self, layers: Sequence[int]) -> list[int]:
+        new = sorted({*layers} - {*self.tapped})
+        self.tapped += new
+        self.cache_bytes_per_token += 4 * self.width * len(new)
+        inputs = (self._recorded.layer_inputs[layer] for layer in self.tapped)
+        self._decoder = self._graph.finish(self._recorded.logits, *inputs)
+        return [*map(self.tapped.index, layers)]
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        return self._rows(self.embedding, tokens)
+
+    def output_weights(self, tokens: Sequence[int]) -> Floats:
+        return self._rows(self._recorded.output_layer, tokens)
+
+    def _rows(self, table: Matrix, tokens: Sequence[int]) -> Floats:
+        graph = Graph(self.cpu, NO_CACHE)
+        return run_rows(graph.finish(graph.embed(table)), tokens)

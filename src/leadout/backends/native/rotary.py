@@ -1,0 +1,76 @@
+"""Rotary positions: how fast each pair of a head's dimensions turns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from leadout.backends.native.config import MAX_SIZE, Config
+from leadout.kernels import Floats
+
+SCALINGS = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Sequence[float]  # radians per position
+    sharpness: float = 1  # multiplies the attention scores
+    reach: int = 0  # the context that the scaling is for, where it names one
+
+
+def read_rotary(config: Config, head_size: int) -> Rotary:
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return scaled_rotary(config, rope, head_size, "rope_theta")
+
+
+def scaled_rotary(config: Config, rope: Config, head_size: int, theta_key: str) -> Rotary:
+    """`rope` is the config's section on scaling. Older configs keep theta outside it."""
+    for part in (config, rope):
+        part.only(partial_rotary_factor=1)
+    holder, theta_key = (
+        (config, theta_key) if rope.get("rope_theta") is None else (rope, "rope_theta")
+    )
+    if (theta := holder.number(theta_key, 10000)) <= 1:
+        holder.invalid(theta_key, "above 1")
+    if rope.number("factor", 1) < 1:
+        rope.invalid("factor", "at least 1")
+    key = "rope_type" if rope.get("rope_type") else "type"
+    kind = rope.choice(key, "default", {name: name for name in SCALINGS})
+    # Decimal's powers and logarithms are the same on every platform, and libm's are not.
+    powers = [float(Decimal(theta) ** (Decimal(i) / head_size)) for i in range(0, head_size, 2)]
+    frequencies: Floats = np.reciprocal(np.array(powers, np.float32))
+    if kind == "linear":
+        frequencies /= rope.number("factor")
+    elif kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+        kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+        return Rotary(
+            (kept * frequencies + (1 - kept) * frequencies / rope.number("factor")).tolist()
+        )
+    elif kind == "yarn":
+        return _yarn(config, rope, theta, frequencies)
+    return Rotary(frequencies.tolist())
+
+
+def _yarn(config: Config, rope: Config, theta: float, frequencies: Floats) -> Rotary:
+    """Peng et al. 2023: pairs that turned often in training keep their speed, and the rest slow."""
+    rope.only(truncate=True, mscale=None, mscale_all_dim=None)
+    factor, pairs = rope.number("factor"), len(frequencies)
+    trained = rope.size("original_max_position_embeddings", config.get("max_position_embeddings"))
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * _log(trained / (2 * math.pi * times)) / _log(theta)
+
+    first = max(math.floor(pair_that_turns(max(rope.number("beta_fast", 32), 1e-9))), 0)
+    last = min(math.ceil(pair_that_turns(max(rope.number("beta_slow", 1), 1e-9))), 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+    scaled = slowed * frequencies / factor + (1 - slowed) * frequencies
+    gain = rope.number("attention_factor", 1 + 0.1 * _log(factor))  # of queries and keys alike
+    return Rotary(scaled.tolist(), gain * gain, min(int(factor * trained), MAX_SIZE))
+
+
+def _log(value: float) -> float:
+    return float(Decimal(value).ln())

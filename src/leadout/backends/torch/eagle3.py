@@ -1,0 +1,140 @@
+"""An EAGLE-3 head on torch, to train and to draft beside a target that runs there."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from leadout.backends.native.eagle3 import EMBEDDING, LAYER, HeadShape, read_token_ids, stored_name
+from leadout.backends.torch.model import FORMATS, TorchModel, memory_errors
+from leadout.backends.torch.slot_cache import SlotCache
+from leadout.checkpoints import Checkpoint
+from leadout.errors import LeadoutError
+from leadout.kernels import Activation, Floats
+from leadout.model import Span
+
+ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
+    {Activation.SILU: functional.silu, Activation.GELU: functional.gelu}
+)
+
+
+class HeadModule(nn.Module):
+    """Its parameters have the names of a checkpoint. Which keys a row sees is up to the caller."""
+
+    def __init__(self, shape: HeadShape) -> None:
+        super().__init__()
+        self.shape = shape
+        for name, size in shape.tensors().items():
+            holder: nn.Module = self
+            for part in name.split(".")[:-1]:
+                if not hasattr(holder, part):
+                    holder.add_module(part, nn.Module())
+                holder = holder.get_submodule(part)
+            holder.weight = nn.Parameter(torch.ones(size))
+        self._frequencies = torch.tensor(shape.layer.rotary.frequencies)
+
+    def fuse(self, states: Tensor) -> Tensor:
+        return self._linear("fc", states)
+
+    def open(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """What attention reads, and the residual."""
+        normed = self._normed(f"{LAYER}.hidden_norm", hidden)
+        both = torch.cat([self._normed(f"{LAYER}.input_layernorm", embedded), normed], -1)
+        return both, normed if self.shape.norm_before_residual else hidden
+
+    def heads(self, part: str, x: Tensor, positions: Tensor) -> Tensor:
+        """Queries, keys or values, as [1, heads, rows, head size]."""
+        flat = self._linear(f"{LAYER}.self_attn.{part}_proj", x)
+        heads = flat.unflatten(-1, (-1, self.shape.layer.head_size)).transpose(0, 1)[None]
+        if part == "v":
+            return cast(Tensor, heads)
+        angles = positions[:, None] * self._frequencies.to(positions.device)
+        cos, sin, (low, high) = angles.cos(), angles.sin(), heads.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(flat.dtype)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, sees: Tensor) -> Tensor:
+        scale = self.shape.layer.scale * self.shape.layer.rotary.sharpness
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, sees, scale=scale, enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1).flatten(1)
+
+    def close(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the output that the next guess reads."""
+        x = residual + self._linear(f"{LAYER}.self_attn.o_proj", attended)
+        normed = self._normed(f"{LAYER}.post_attention_layernorm", x)
+        gate, up = (self._linear(f"{LAYER}.mlp.{part}_proj", normed) for part in ("gate", "up"))
+        gated = ACTIVATIONS[self.shape.layer.activation](gate) * up
+        x = x + self._linear(f"{LAYER}.mlp.down_proj", gated)
+        return self._linear("lm_head", self._normed("norm", x)), x
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return functional.linear(x, self.get_parameter(f"{name}.weight"))
+
+    def _normed(self, name: str, x: Tensor) -> Tensor:
+        weight = self.get_parameter(f"{name}.weight")
+        unit = functional.rms_norm(x.float(), weight.shape, eps=self.shape.layer.epsilon)
+        return unit.to(weight.dtype) * weight
+
+
+class TorchHead:
+    def __init__(self, checkpoint: Checkpoint, shape: HeadShape, target: TorchModel) -> None:
+        layer, self._device = shape.layer, target.device
+        if layer.activation not in ACTIVATIONS:
+            raise LeadoutError(
+                f"{checkpoint.name} has a hidden_act that heads on torch lack; use backend=native"
+            )
+        self._embed: Any = target.module.get_input_embeddings()
+        rows = len(self._embed.weight)
+        self.token_ids = read_token_ids(checkpoint, shape, min(rows, target.vocab_size))
+        self.context_length = layer.context_length
+        # The target's states can be too large for float16.
+        self._dtype = torch.bfloat16 if target.module.dtype == torch.bfloat16 else torch.float32
+
+        def read(name: str, size: tuple[int, ...]) -> Tensor:
+            values = checkpoint.tensor(stored_name(checkpoint, name), size).to_float32()
+            return torch.from_numpy(values).to(self._device, self._dtype)
+
+        with memory_errors(self._device):
+            tensors = {name: read(name, size) for name, size in shape.tensors().items()}
+            self._module = HeadModule(shape)
+            self._module.load_state_dict(tensors, assign=True)
+            if EMBEDDING in checkpoint:
+                tensors[EMBEDDING] = read(EMBEDDING, (rows, shape.width))
+                self._embed = nn.Embedding.from_pretrained(tensors[EMBEDDING])
+        self.weight_format = FORMATS[self._dtype]
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        self.cache_bytes_per_token = 2 * layer.cache_heads * layer.head_size * self._dtype.itemsize
+
+    def new_cache(self, source: Sequence[int] = ()) -> SlotCache:
+        return SlotCache(None)
+
+    @torch.inference_mode()
+    def fuse(self, states: Floats) -> Floats:
+        return self._module.fuse(self._upload(states, self._dtype)).float().cpu().numpy()
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], hidden: Floats) -> tuple[Floats, Floats]:
+        module, attended, residuals, start = self._module, [], [], 0
+        with memory_errors(self._device):
+            embedded = self._embed(self._upload([token for s in spans for token in s.tokens]))
+            both, residual = module.open(embedded, self._upload(hidden, self._dtype))
+            for span in spans:
+                cache, count = cast(SlotCache, span.cache), len(span.tokens)
+                rows, start = both[start : start + count], start + count
+                cache.link(span.parents)
+                every, sees = cache.ancestry(count)
+                q, k, v = (module.heads(part, rows, self._upload(every[-count:])) for part in "qkv")
+                keys, values = cache.write(0, len(cache) - count, (k, v))
+                mixed = module.attend(q, keys, values, self._upload(sees))
+                attended.append(mixed[count - span.scored :])
+                residuals.append(residual[start - span.scored : start])
+            logits, outputs = module.close(torch.cat(attended), torch.cat(residuals))
+            return logits.float().cpu().numpy(), outputs.float().cpu().numpy()
+
+    def _upload(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self._device, dtype)

@@ -1,0 +1,1 @@
+"""What a model keeps of a sequence between passes."""

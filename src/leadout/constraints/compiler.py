@@ -1,0 +1,118 @@
+"""Compiles constraints for one model, and keeps the last few."""
+
+import json
+import re
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from leadout.constraints.constraint import Constraint
+from leadout.constraints.syntax import as_lark, constraint_name, markers, one_line
+from leadout.constraints.trial import survives
+from leadout.errors import LeadoutError
+from leadout.settings import Settings
+from leadout.text import Tokenizer
+from leadout.text.spelling import Speller
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+KEPT_GRAMMARS = 16
+SPECIAL = b"\xff"  # how llguidance tells a token that no text stands for
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """What llguidance reads of a tokenizer."""
+
+    speller: Speller
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id = None
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self.speller.spell(data)
+
+
+class ConstraintCompiler:
+    """Safe to share between threads. It costs nothing until a request has a constraint."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end: frozenset[int]) -> None:
+        self._tokenizer, self._size, self._end = tokenizer, vocab_size, end
+        self._lock = threading.Lock()
+        self._table: LLTokenizer | None = None
+        self._kept: dict[tuple[str, bool], LLMatcher] = {}
+
+    def compile(self, settings: Settings, start: int, drops_space: bool) -> Constraint | None:
+        """`start` is the position of the first token that the grammar reads. With `drops_space`,
+        the text loses a space that it starts with."""
+        if (name := constraint_name(settings)) is None:
+            return None
+        if not self._end:
+            raise LeadoutError(
+                f"{name} needs an end token, and this model names none; "
+                "set eos_token_id in its generation_config.json"
+            )
+        key = as_lark(name, getattr(settings, name)), drops_space
+        with self._lock:
+            matcher = self._kept.get(key)
+        matcher = matcher or self._compile(name, *key)
+        with self._lock:
+            self._kept.pop(key, None)
+            self._kept[key] = matcher
+            if len(self._kept) > KEPT_GRAMMARS:
+                del self._kept[next(iter(self._kept))]
+            return Constraint(name, matcher.deep_copy(), start, self._end)
+
+    def _compile(self, name: str, lark: str, drops_space: bool) -> "LLMatcher":
+        answer = {"name": "answer", "lark_grammar": lark}
+        try:
+            if not survives(json.dumps({"grammars": [answer]})):
+                raise LeadoutError(f"{name} is too large or too deeply nested; simplify it")
+        except OSError as error:
+            raise LeadoutError(f"cannot start Python to check {name}: {error}") from None
+        matcher = self._matcher(name, [answer])
+        if drops_space:
+            # SentencePiece starts a text with a space. One of the grammar's own must come second.
+            space = self._tokens().tokenize_bytes(b" ")
+            opening = '" "' if matcher.validate_tokens(space) else '" "?'
+            matcher = self._matcher(name, [{"lark_grammar": f"start: {opening} @answer"}, answer])
+        return matcher
+
+    def _matcher(self, name: str, grammars: list[dict[str, str]]) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        text, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokens(), text, log_level=0, limits=limits)
+        if error := matcher.get_error():
+            raise LeadoutError(_explained(name, error))
+        # What fails at the first token should fail now.
+        Constraint(name, matcher, 0, self._end)([], np.zeros(self._size, np.float32))
+        return matcher
+
+    def _tokens(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._table is None:
+                named = {n for n in markers(self._tokenizer).values() if n < self._size} | self._end
+                speller = Speller(self._tokenizer, self._size, named)
+                tokens = [b"" if piece.startswith(SPECIAL) else piece for piece in speller.pieces]
+                for token in named:
+                    tokens[token] = SPECIAL + (self._tokenizer.vocabulary.spelling(token) or b"?")
+                wrapper = TokenizerWrapper(_Tokens(speller, tokens, min(self._end)))
+                self._table = LLTokenizer(wrapper, eos_token=sorted(self._end))
+            return self._table
+
+
+def _explained(name: str, error: str) -> str:
+    if "does not fetch resources" in error:
+        return f'{name} has a $ref to another document; copy that under "$defs" and refer there'
+    problem = one_line(error)
+    if name == "grammar":
+        problem = re.sub(r"^(?:at )?(\d+)\((\d+)\)", r"line \1, column \2", problem)
+    else:  # the place is one in the grammar that was made of it
+        problem = re.sub(r"^(?:at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
+    return f"{name} is invalid or unsupported ({problem}); correct that part or leave it out"

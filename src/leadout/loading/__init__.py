@@ -1,0 +1,1 @@
+"""Finds a model, its drafters and its backend."""

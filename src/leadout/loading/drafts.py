@@ -1,0 +1,214 @@
+"""Turns `draft=` into drafters."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from leadout.backends.native.eagle3 import is_head
+from leadout.backends.native.model import NativeModel, read_architecture
+from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.provenance import check_stamp
+from leadout.engine.inputs import Target
+from leadout.errors import LeadoutError
+from leadout.kernels import Cpu
+from leadout.loading import backends
+from leadout.loading.families import sibling_for
+from leadout.loading.heads import attach_head
+from leadout.loading.memory import require_memory
+from leadout.model import Model, abilities
+from leadout.sampling.token_rules import TokenRules
+from leadout.settings import LoadSettings
+from leadout.speculation.drafters.lookup import LookupDrafter
+from leadout.speculation.drafters.model import ModelDrafter
+from leadout.speculation.drafters.ngram import is_table, load_table
+from leadout.speculation.drafters.protocol import Drafter, Drafts
+from leadout.text import Tokenizer
+
+DraftChoice = str | os.PathLike[str] | Drafter | Model | Any | None  # Any: a transformers model
+MAX_PADDING = 1024  # by which two models of one tokenizer may differ in their count of logits
+
+log = logging.getLogger("leadout")
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    """What the choice of a draft depends on."""
+
+    config: Mapping[str, Any]
+    parameters: int
+    weight_bytes: int
+    is_local: bool
+    has_encoder: bool
+    rolls_back: bool
+    device: str
+    signature: Callable[[], str]  # what a trained draft knows its target by
+    loaded: Target
+
+
+@dataclass(frozen=True)
+class DraftLoader:
+    """Loads drafts for one target."""
+
+    target: TargetFacts | None  # None for a user's own model
+    tokenizer: Tokenizer
+    settings: LoadSettings
+    cpu: Cpu
+
+    def load(self, draft: DraftChoice) -> Drafts:
+        if draft is None:
+            return Drafts((), "none")
+        if self.target and not self.target.rolls_back:
+            if draft != "auto":
+                log.warning("the draft is not loaded, as this model cannot verify drafts")
+            return self.load(None)
+        if isinstance(draft, type):
+            raise LeadoutError(f"draft is the class {draft.__name__}; pass an instance of it")
+        if isinstance(draft, Drafter):
+            return Drafts([draft], type(draft).__name__)
+        if backends.is_transformers(draft, "PreTrainedModel"):
+            return self._from_module(draft)
+        if isinstance(draft, Model):
+            return _with_lookup(draft, type(draft).__name__)
+        if not isinstance(draft, str | os.PathLike):
+            raise LeadoutError(
+                f"draft cannot be a {type(draft).__name__}; pass auto, lookup, None, a model or "
+                "its id or path, an n-gram table's path, or an object with a propose() method"
+            )
+        if draft == "auto":
+            return self._automatic()
+        if draft == "lookup":
+            return Drafts([LookupDrafter()], "lookup")
+        path = Path(os.path.expanduser(draft))  # noqa: PTH111 - Path's raises for an unknown user
+        if is_table(path):
+            table = load_table(path, self.tokenizer)
+            return Drafts([table], f"{os.fspath(draft)} ({table.order}-gram table)", table.nbytes)
+        checkpoint = open_checkpoint(draft)
+        check_stamp(checkpoint, self.target.signature if self.target else None)
+        if is_head(checkpoint.config):
+            return self._from_head(checkpoint)
+        return self._from_checkpoint(checkpoint, checkpoint.tokenizer())
+
+    def _automatic(self) -> Drafts:
+        target = self.target
+        if target is None:
+            return self.load("lookup")
+        if not (sibling := sibling_for(target.config, target.parameters, target.weight_bytes)):
+            return self.load("lookup")
+        try:
+            checkpoint = open_checkpoint(sibling, download=not target.is_local)
+        except LeadoutError as error:
+            if target.is_local:
+                log.warning("drafting by lookup; --draft %s would fetch a better draft", sibling)
+            else:
+                log.warning("drafting by lookup, as %s cannot be had: %s", sibling, error)
+            return self.load("lookup")
+        try:
+            if not self.tokenizer.same_tokens(tokenizer := checkpoint.tokenizer()):
+                raise LeadoutError("its tokenizer has other tokens")
+            return self._from_checkpoint(checkpoint, tokenizer)
+        except LeadoutError as error:
+            log.warning("drafting by lookup, as %s cannot be used: %s", sibling, error)
+            return self.load("lookup")
+
+    def _from_checkpoint(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Drafts:
+        """A draft runs beside its target on a GPU. On the CPU the kernels are fastest."""
+        settings, device = self.settings, self.target.device if self.target else "cpu"
+        on_gpu = backends.names_gpu(device) and not isinstance(checkpoint, GgufCheckpoint)
+        model: Model
+        if not on_gpu and backends.is_native(checkpoint, settings):
+            self._require_kind(checkpoint.name, read_architecture(checkpoint).has_encoder)
+            weights = self._weights
+            require_memory(checkpoint, weights, "draft_weights")
+            model = NativeModel(
+                checkpoint, self.cpu, weights=weights, keep_quantized=True, cache=settings.cache
+            )
+        else:
+            backends.require_torch(f"{checkpoint.name}, whose architecture is not native,")
+            from leadout.backends.torch.opening import model_class
+
+            self._require_kind(checkpoint.name, model_class(checkpoint)[1].is_encoder_decoder)
+            self._refuse_int4(checkpoint.name)
+            backends.set_torch_threads(settings.threads)
+            model = backends.adapt(backends.open_on_torch(checkpoint, device))
+        config = {**checkpoint.config, **checkpoint.generation_config}
+        return self._loaded(model, checkpoint.name, tokenizer, config)
+
+    def _from_head(self, checkpoint: Checkpoint) -> Drafts:
+        if self.target is None:
+            raise LeadoutError(
+                f"{checkpoint.name} is a head, and cannot read a model of your own; "
+                "choose another draft"
+            )
+        if not isinstance(self.target.loaded.model, NativeModel):
+            self._refuse_int4(checkpoint.name)
+        drafter = attach_head(checkpoint, self.target.loaded, self._weights)
+        description = f"{checkpoint.name} ({drafter.head.weight_format} head) and lookup"
+        return Drafts([LookupDrafter(), drafter], description, drafter.head.weight_bytes)
+
+    def _from_module(self, module: Any) -> Drafts:
+        from leadout.backends.torch.in_memory import name_of, own_tokenizer
+
+        self._require_kind(name := name_of(module), module.config.is_encoder_decoder)
+        self._refuse_int4(name)
+        model, tokenizer = backends.adapt(module), own_tokenizer(module)
+        if tokenizer is None and abs(model.vocab_size - self.tokenizer.size) > MAX_PADDING:
+            raise LeadoutError(
+                f"{name} has other tokens than this model, and its tokenizer was not found; "
+                "pass the draft's id or folder instead"
+            )
+        return self._loaded(model, name, tokenizer, module.generation_config.to_dict())
+
+    def _loaded(
+        self, model: Any, name: str, tokenizer: Tokenizer | None, config: Mapping[str, Any]
+    ) -> Drafts:
+        if tokenizer is None or self.tokenizer.same_tokens(tokenizer):
+            return _with_lookup(model, f"{name} ({model.weight_format})", model.weight_bytes)
+        from leadout.speculation.drafters.bridge import BridgeDrafter
+
+        _require_rollback(model, name)
+        rules = TokenRules.from_config(config, model.vocab_size, self._has_encoder, name)
+        bridge = BridgeDrafter(model, tokenizer, self.tokenizer, decoder_start=rules.decoder_start)
+        description = f"{name} ({model.weight_format}, through text) and lookup"
+        return Drafts([LookupDrafter(), bridge], description, model.weight_bytes)
+
+    @property
+    def _weights(self) -> str | None:
+        """A draft's errors cost only speed. Beside a 4-bit target, its time costs more."""
+        if asked := self.settings.draft_weights:
+            return None if asked == "stored" else asked
+        held = getattr(self.target.loaded.model, "weight_format", "") if self.target else ""
+        return "int4" if held.startswith("Q4") else "int8"
+
+    @property
+    def _has_encoder(self) -> bool:
+        return self.target is not None and self.target.has_encoder
+
+    def _require_kind(self, name: str, has_encoder: bool) -> None:
+        if has_encoder != self._has_encoder:
+            raise LeadoutError(
+                f"{name} cannot draft for this model, as only one of the two is an "
+                "encoder-decoder; choose a draft of the same family, or lookup"
+            )
+
+    def _refuse_int4(self, name: str) -> None:
+        if self.settings.draft_weights == "int4":
+            raise LeadoutError(
+                f"draft_weights=int4 needs the native backend, and {name} runs on torch; "
+                "leave it out"
+            )
+
+
+def _with_lookup(model: Model, name: str, weight_bytes: int = 0) -> Drafts:
+    _require_rollback(model, name)
+    return Drafts([LookupDrafter(), ModelDrafter(model)], f"{name} and lookup", weight_bytes)
+
+
+def _require_rollback(model: Model, name: str) -> None:
+    if not abilities(model).rolls_back:
+        raise LeadoutError(
+            f"{name} cannot draft, as its state cannot roll back; choose another draft, or lookup"
+        )

@@ -1,0 +1,207 @@
+"""From a model's name to an LLM."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from leadout.backends.native.eagle3 import is_head
+from leadout.backends.native.model import NativeModel, read_architecture
+from leadout.backends.native.weights import estimate_bytes
+from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.provenance import signature_of
+from leadout.engine.inputs import Target
+from leadout.errors import LeadoutError
+from leadout.kernels import Cpu, open_cpu
+from leadout.llm import LLM
+from leadout.loading import backends
+from leadout.loading.drafts import DraftChoice, DraftLoader, TargetFacts
+from leadout.model import Model, abilities
+from leadout.sampling.token_rules import TokenRules
+from leadout.settings import LoadSettings, from_keywords
+from leadout.text import Tokenizer
+
+# Any stands for transformers' models and tokenizers, as it may not be installed.
+ModelChoice = str | os.PathLike[str] | Model | Any
+TokenizerChoice = str | os.PathLike[str] | Any | None
+
+# How checkpoints show that they ship layers for predicting several tokens.
+OWN_HEAD_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+OWN_HEAD_TENSORS = re.compile(r"(^|\.)(mtp|mtp_layers|nextn|medusa_head)\.")
+
+log = logging.getLogger("leadout")
+
+
+def load(
+    model: ModelChoice,
+    draft: DraftChoice = "auto",
+    *,
+    tokenizer: TokenizerChoice = None,
+    **settings: Any,
+) -> LLM:
+    """Load a model from a hub id, a folder, a GGUF file, `repo:Q4_K_M` or `ollama:name:tag`, or
+    take a transformers model that is in memory.
+
+    `draft` is "auto", "lookup", None, a model, a head, an n-gram table, or your own Drafter.
+    `tokenizer` is a transformers tokenizer, or the id or folder of a model that has the same
+    tokens. A Model of your own needs it.
+    The settings are weights, draft_weights, cache, backend, device, threads and context.
+    """
+    checked = from_keywords(LoadSettings, settings)
+    target, loader = load_target(model, checked, tokenizer)
+    drafts = loader.load(draft)
+    log.info("draft: %s", drafts.description)
+    if checked.draft_weights and not drafts.weight_bytes:
+        log.warning("draft_weights has nothing to act on, as no draft model is loaded")
+    return LLM(target, drafts)
+
+
+def load_target(
+    model: ModelChoice, settings: LoadSettings, tokenizer: TokenizerChoice = None
+) -> tuple[Target, DraftLoader]:
+    """The target alone, and the means to load any number of drafts for it."""
+    text, cpu = _given_tokenizer(tokenizer), open_cpu(settings.threads)
+    facts: TargetFacts | None = None
+    if isinstance(model, str | os.PathLike):
+        target, facts = _from_checkpoint(model, text, settings, cpu)
+    elif backends.is_transformers(model, "PreTrainedModel"):
+        target, facts = _from_module(model, text, settings)
+    elif isinstance(model, Model):
+        target = _from_own(model, text, settings)
+    else:
+        raise LeadoutError(
+            f"model cannot be a {type(model).__name__}; "
+            "pass a hub id, a path, a transformers model or a leadout.Model"
+        )
+    if not abilities(target.model).rolls_back:
+        log.warning("%s keeps a state that cannot roll back, so it decodes plainly", target.name)
+    return target, DraftLoader(facts, target.tokenizer, settings, cpu)
+
+
+def _from_checkpoint(
+    name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
+) -> tuple[Target, TargetFacts]:
+    checkpoint = open_checkpoint(name)
+    if is_head(checkpoint.config):
+        raise LeadoutError(f"{checkpoint.name} is a head; pass it as the draft of its target")
+    backend = backends.choose_backend(checkpoint, settings)
+    text = text or checkpoint.tokenizer()
+    configs = checkpoint.config, checkpoint.generation_config
+    model: Model
+    if backend == "native":
+        plan, device = read_architecture(checkpoint), "cpu"
+        has_encoder = plan.has_encoder
+        rules = _rules(checkpoint.name, text, plan.vocab_size, has_encoder, *configs)
+        backends.mention_gpu(checkpoint, settings)
+        model = NativeModel(
+            checkpoint,
+            cpu,
+            weights=settings.weights,
+            cache=settings.cache,
+            context=settings.context,
+        )
+    else:
+        backends.set_torch_threads(settings.threads)
+        module = backends.open_on_torch(checkpoint, settings.device, settings.cache == "f32")
+        model, device = backends.adapt(module, settings.context), str(module.device)
+        has_encoder = module.config.is_encoder_decoder
+        rules = _rules(checkpoint.name, text, model.vocab_size, has_encoder, *configs)
+        if settings.backend == "auto":
+            _mention_rounding(checkpoint.name, device)
+    facts = TargetFacts(
+        config=checkpoint.config,
+        parameters=checkpoint.parameter_count,
+        weight_bytes=estimate_bytes(checkpoint, settings.weights),
+        is_local=checkpoint.is_local,
+        has_encoder=has_encoder,
+        rolls_back=abilities(model).rolls_back,
+        device=device,
+        signature=partial(signature_of, checkpoint),
+        loaded=Target(checkpoint.name, model, text, rules),
+    )
+    _mention_own_head(checkpoint.name, checkpoint.config, checkpoint.tensor_names)
+    return facts.loaded, facts
+
+
+def _from_module(
+    module: Any, text: Tokenizer | None, settings: LoadSettings
+) -> tuple[Target, TargetFacts]:
+    """The caller's model is used as it is: never moved, cast or changed."""
+    from leadout.backends.torch import in_memory
+
+    if settings.backend == "native":
+        raise LeadoutError(
+            "backend=native cannot run a transformers model; pass its id or folder instead"
+        )
+    backends.refuse_weights(settings)
+    in_memory.require_as_asked(module, settings.device, float32=settings.cache == "f32")
+    name, device = in_memory.name_of(module), str(module.device)
+    if (text := text or in_memory.own_tokenizer(module)) is None:
+        raise LeadoutError(f"no tokenizer was found for {name}; pass its own as tokenizer=")
+    if settings.threads:
+        backends.set_torch_threads(settings.threads)
+    model = backends.adapt(module, settings.context)
+    config, has_encoder = module.config.to_dict(), module.config.is_encoder_decoder
+    generation = module.generation_config.to_dict()
+    rules = _rules(name, text, model.vocab_size, has_encoder, config, generation)
+    if settings.backend == "auto":
+        _mention_rounding(name, device)
+    facts = TargetFacts(
+        config=config,
+        parameters=module.num_parameters(),
+        weight_bytes=module.get_memory_footprint(),
+        is_local=True,
+        has_encoder=has_encoder,
+        rolls_back=abilities(model).rolls_back,
+        device=device,
+        signature=partial(in_memory.signature_of, module),
+        loaded=Target(name, model, text, rules),
+    )
+    _mention_own_head(name, config, ())
+    return facts.loaded, facts
+
+
+def _from_own(model: Model, text: Tokenizer | None, settings: LoadSettings) -> Target:
+    if text is None:
+        raise LeadoutError("a model of your own needs tokenizer=, a model's id or folder")
+    for option in ("weights", "cache", "context", "backend", "device"):
+        if getattr(settings, option) != getattr(LoadSettings, option):
+            raise LeadoutError(f"{option} is up to your own model; leave it out")
+    name = type(model).__name__
+    return Target(name, model, text, _rules(name, text, model.vocab_size, False))
+
+
+def _given_tokenizer(tokenizer: TokenizerChoice) -> Tokenizer | None:
+    if tokenizer is None:
+        return None
+    if isinstance(tokenizer, str | os.PathLike):
+        return open_checkpoint(tokenizer).tokenizer()
+    if backends.is_transformers(tokenizer, "PreTrainedTokenizerBase"):
+        from leadout.backends.torch.in_memory import convert_tokenizer
+
+        return convert_tokenizer(tokenizer)
+    raise LeadoutError(
+        f"tokenizer cannot be a {type(tokenizer).__name__}; "
+        "pass a model's id or folder, or a transformers tokenizer"
+    )
+
+
+def _rules(
+    name: str, text: Tokenizer, vocab_size: int, has_encoder: bool, *configs: Mapping[str, Any]
+) -> TokenRules:
+    """As in transformers, a generation config replaces what the model's config says of tokens."""
+    ids = {"eos_token_id": text.eos_id, "bos_token_id": text.bos_id}
+    for config in configs:
+        ids |= {key: value for key, value in config.items() if value is not None}
+    return TokenRules.from_config(ids, vocab_size, has_encoder, name)
+
+
+def _mention_own_head(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> None:
+    if any(map(config.get, OWN_HEAD_KEYS)) or any(map(OWN_HEAD_TENSORS.search, tensors)):
+        log.warning("%s ships its own multi-token head, which goes unused", name)
+
+
+def _mention_rounding(name: str, device: str) -> None:
+    log.warning("%s runs on torch (%s), where the text may vary by rounding", name, device)

@@ -1,0 +1,1 @@
+"""Proposes draft tokens, and verifies them against the target's logits."""

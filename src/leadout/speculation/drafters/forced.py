@@ -1,0 +1,18 @@
+"""Drafts the tokens that a constraint leaves no choice about."""
+
+from collections.abc import Sequence
+
+from leadout.constraints.constraint import Constraint
+from leadout.speculation.drafters.protocol import Draft, Query
+
+
+class ForcedDrafter:
+    """Serves one request. The target verifies these drafts like any others: it must read them
+    anyway, and its log-probabilities may be wanted."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+
+    def propose(self, queries: Sequence[Query]) -> list[Draft]:
+        runs = (self._constraint.forced(query.tokens)[: query.limit] for query in queries)
+        return [Draft(tokens, [1.0] * len(tokens)) for tokens in runs]

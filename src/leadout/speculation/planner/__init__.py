@@ -1,0 +1,1 @@
+"""Estimates costs and acceptance rates, and from them how much to draft."""

@@ -1,0 +1,89 @@
+import os
+
+import pytest
+
+import leadout
+from leadout.backends.native import packed_store
+from leadout.checkpoints import Checkpoint
+from tests.tiny_models import write_gpt2, write_llama
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("LEADOUT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(packed_store, "MIN_STORED_BYTES", 0)
+    return tmp_path / "cache" / "packed"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Loads a model. Returns what it writes, and how many matrices came from the checkpoint."""
+    read, tensor = [], Checkpoint.tensor
+
+    def counted(self, name, shape):
+        read.append(len(shape) == 2)
+        return tensor(self, name, shape)
+
+    def run(model, weights="int4"):
+        read.clear()
+        llm = leadout.load(model, draft=None, weights=weights, threads=1)
+        return llm.generate([5, 6], max_tokens=6, logprobs=3).logprobs, sum(read)
+
+    monkeypatch.setattr(Checkpoint, "tensor", counted)
+    return run
+
+
+@pytest.mark.parametrize("write", [write_llama, write_gpt2])
+def test_a_second_start_gives_the_same_bits_without_quantizing(tmp_path, store, start, write):
+    model = write(tmp_path / "model")
+    first, read = start(model)
+    assert read > 0
+    assert start(model) == (first, 0)
+    assert start(model, "int8")[0] != first
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
+        lambda data: data[:32] + b"Q5_0" + data[36:],
+        lambda data: b"",
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, store, start, damage):
+    model = write_llama(tmp_path / "model")
+    first, _ = start(model)
+    (entry,) = store.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert start(model)[0] == first
+    assert entry.read_bytes() == whole
+
+
+def test_new_weights_replace_a_stale_entry(tmp_path, store, start):
+    old, _ = start(write_llama(tmp_path / "model"))
+    new, _ = start(write_llama(tmp_path / "model", seed=1))
+    assert len(list(store.iterdir())) == 1
+    assert new == start(write_llama(tmp_path / "elsewhere", seed=1))[0] != old
+
+
+def test_an_entry_unused_for_a_month_is_removed(tmp_path, store, start):
+    start(write_llama(tmp_path / "old"))
+    (entry,) = store.iterdir()
+    os.utime(entry, (0, 0))
+    start(write_llama(tmp_path / "new"))
+    assert not entry.exists()
+
+
+def test_a_store_that_cannot_be_written_is_no_error(tmp_path, store, start):
+    store.parent.write_text("a file in the folder's place")
+    model = write_llama(tmp_path / "model")
+    assert start(model) == start(model)
+
+
+def test_the_store_can_be_turned_off(tmp_path, store, start, monkeypatch):
+    monkeypatch.setenv("LEADOUT_CACHE", "off")
+    model = write_llama(tmp_path / "model")
+    start(model)
+    assert start(model)[1] > 0

@@ -1,0 +1,125 @@
+"""The planner at work on a simulated machine, whose clock moves only by what things cost."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+from leadout import LLM, Draft
+from leadout.llm import Target
+from leadout.sampling.token_rules import TokenRules
+from leadout.speculation.drafters.protocol import Drafts
+from leadout.text import Tokenizer
+from tests.tiny_tokenizer import write_tokenizer
+
+VOCAB, TOKENS = 300, 600
+
+
+def chance_at(position, salt):
+    return zlib.crc32(f"{position} {salt}".encode()) * 2654435761 % 2**32 / 2**32
+
+
+def right_token(position):
+    return 3 + int(chance_at(position, "token") * 290)
+
+
+class Positions(list):
+    def keep(self, length, slots=()):
+        self[:] = self[:length] + [self[slot] for slot in slots]
+
+
+class Machine:
+    """The target, the drafter and the clock. The drafter's hit rate may depend on the position."""
+
+    vocab_size, context_length = VOCAB, 10_000
+
+    def __init__(self, pass_cost, draft_cost, hit_rate, second_guess=0.0):
+        self.pass_cost, self.draft_cost = pass_cost, draft_cost
+        self.hit_rate, self.second_guess = hit_rate, second_guess
+        self.now = 0.0
+
+    def new_cache(self, source):
+        return Positions()
+
+    def forward(self, spans):
+        (span,) = spans
+        self.now += self.pass_cost(len(span.tokens))
+        for parent in span.parents:
+            span.cache.append(span.cache[parent] + 1 if parent >= 0 else 0)
+        wanted = span.cache[len(span.cache) - span.scored :]
+        return np.eye(VOCAB, dtype=np.float32)[[right_token(p + 1) for p in wanted]]
+
+    def propose(self, queries):
+        self.now += self.draft_cost
+        return [self.draft(len(query.tokens)) for query in queries]
+
+    def draft(self, position):
+        luck, rate = chance_at(position, "luck"), self.hit_rate(position)
+        first = right_token(position) if luck < rate else 0
+        if not self.second_guess:
+            return Draft([first])
+        second = right_token(position) if rate <= luck < rate + self.second_guess else 1
+        return Draft([first, second], [rate, self.second_guess], [-1, -1])
+
+
+@pytest.fixture(scope="module")
+def speedup(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    tokenizer = Tokenizer.from_folder(folder)
+
+    def run(machine, answers=1, **settings):
+        target = Target("simulated", machine, tokenizer, TokenRules())
+        llm = LLM(target, Drafts([machine], "simulated"), lambda: machine.now)
+        length = TOKENS // answers
+        outs = [llm.generate([5], max_tokens=length, **settings) for _ in range(answers)]
+        assert outs[-1].token_ids == [right_token(p) for p in range(1, length + 1)]
+        seconds = sum(out.stats.decode_seconds for out in outs)
+        return (TOKENS - answers) * machine.pass_cost(1) / seconds
+
+    return run
+
+
+def flat(rows):
+    return max(1 + 0.01 * rows, 0.11 * rows)
+
+
+def steep(rows):
+    return 0.6 + 0.4 * rows
+
+
+@pytest.mark.parametrize("rule", ["coupled", "rejection"])
+@pytest.mark.parametrize("pass_cost", [flat, steep])
+@pytest.mark.parametrize(("draft_cost", "hit_rate"), [(0.05, 0.7), (0.02, 0.92), (0.2, 0.8)])
+def test_it_comes_close_to_the_best_fixed_length(speedup, rule, pass_cost, draft_cost, hit_rate):
+    machine = Machine(pass_cost, draft_cost, lambda position: hit_rate)
+    best = max(speedup(machine, draft_length=length) for length in (1, 2, 3, 5, 8))
+    assert speedup(machine, rule=rule) > 0.93 * best
+
+
+@pytest.mark.parametrize("rule", ["coupled", "rejection"])
+@pytest.mark.parametrize(
+    ("pass_cost", "draft_cost", "hit_rate"),
+    [(flat, 0.3, 0.0), (steep, 0.001, 0.05), (flat, 1.0, 0.7), (lambda rows: rows, 0.05, 0.7)],
+)
+def test_it_stops_drafting_when_nothing_pays(speedup, rule, pass_cost, draft_cost, hit_rate):
+    assert speedup(Machine(pass_cost, draft_cost, lambda position: hit_rate), rule=rule) > 0.97
+
+
+def test_short_answers_do_not_each_pay_to_find_a_drafter_useless(speedup):
+    assert speedup(Machine(flat, 0.5, lambda position: 0.0), answers=20) > 0.97
+
+
+def test_a_drafter_that_failed_one_request_still_serves_the_next(speedup):
+    machine = Machine(flat, 0.1, lambda position: 0.9 * (machine.now > TOKENS / 2))
+    assert speedup(machine, answers=4) > 1.25
+
+
+def test_it_notices_when_a_useless_drafter_becomes_good(speedup):
+    assert speedup(Machine(flat, 0.1, lambda position: 0.9 * (position > 150))) > 1.45
+
+
+def test_a_tree_beats_any_chain_when_the_second_guess_is_often_right(speedup):
+    machine = Machine(flat, 0.03, lambda position: 0.5, second_guess=0.35)
+    best = max(speedup(machine, draft_length=length) for length in (2, 3, 4, 6))
+    assert speedup(machine) > 1.2 * best
