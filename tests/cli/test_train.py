@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import leadout
-from leadout.train import fitting
+from leadout.train import trainer
 from tests.engine.rig import assert_mixed
 from tests.tiny_models import write_gpt2, write_llama, write_t5
 
@@ -32,7 +32,7 @@ def prompts(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(fitting, "CPU_BATCH", 200)
+    monkeypatch.setattr(trainer, "CPU_BATCH", 200)
 
 
 def alphas(outcome):

@@ -33,9 +33,9 @@ from leadout.settings import LoadSettings, Settings
 from leadout.train.ngram import MAX_TEXT_BYTES
 
 if TYPE_CHECKING:
-    from leadout.train.course import Outcome, Questions
+    from leadout.train.schedule import PromptSource, TrainingResult
 
-CLEAR_GAIN = 1.03  # less is within the noise of a few timings
+CLEAR_GAIN = 1.03  # a smaller speed-up is within the noise of so few timings
 
 
 @Parameter(name="*")
@@ -46,7 +46,7 @@ class TrainingFlags:
     Parameters
     ----------
     out
-        The folder for the draft. Run the same command again to go on after a kill.
+        The folder for the draft. Run the same command again to resume after a kill.
     prompts
         Prompts like those that you expect: a text, JSON Lines, JSON or CSV file.
     column
@@ -54,11 +54,11 @@ class TrainingFlags:
     text
         In place of --prompts, a text for the model to score.
     minutes
-        The most time to take. Up to half goes to making examples.
+        The most time to take. Up to half goes to collecting the dataset.
     max_tokens
         The longest answer, or piece of the text.
     temperature
-        The one that you will use.
+        The temperature that you will generate with.
     """
 
     out: Path
@@ -86,7 +86,7 @@ def distill(
     draft: Annotated[str, Parameter(group=MODEL_GROUP)] = "auto",
     loading: LoadFlags = DEFAULT_LOADING,
 ) -> None:
-    """Tune a small model to guess what --model writes.
+    """Tune a small model to predict what --model writes.
 
     Parameters
     ----------
@@ -104,7 +104,7 @@ def head(
     model: ModelFlag = DEFAULT_MODEL,
     loading: LoadFlags = DEFAULT_LOADING,
 ) -> None:
-    """Train an EAGLE-3 head, which guesses from --model's hidden states."""
+    """Train an EAGLE-3 head, which drafts from --model's hidden states."""
     _train(flags, Framing.from_flags(template, raw), model, None, loading)
 
 
@@ -114,10 +114,10 @@ def _train(
     if not all(map(find_spec, ("torch", "transformers", "safetensors"))):
         raise missing_extra("training a draft", "train")
     target = open_checkpoint(model)
-    material = _material(flags, framing, target)
+    source = _source(flags, framing, target)
     start = None if draft is None else _starting_point(target, draft)
 
-    from leadout.train.course import Course, run_course
+    from leadout.train.schedule import TrainingJob, run_schedule
 
     bars: dict[str, Bar] = {}
 
@@ -130,16 +130,16 @@ def _train(
         for bar in bars.values():
             bar.hide()
 
-    course = Course(target, start, material, loading, flags.temperature, flags.max_tokens)
+    job = TrainingJob(target, start, source, loading, flags.temperature, flags.max_tokens)
     try:
-        outcome = run_course(course, flags.out, flags.minutes, progress)
+        result = run_schedule(job, flags.out, flags.minutes, progress)
     finally:
         hide()
-    _report(outcome)
+    _report(result)
     write(f"--draft {shlex.quote(str(flags.out.absolute()))}\n")
 
 
-def _material(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Questions | str":
+def _source(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "PromptSource | str":
     if flags.text is not None:
         if flags.column is not None or framing != Framing(raw=False):
             raise LeadoutError("--text is read as it is; leave out --column and the prompt's flags")
@@ -156,9 +156,9 @@ def _material(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Qu
     def start(maker: RequestMaker, prompt: Prompt, settings: Settings) -> Request:
         return chosen.request(maker, messages(prompt), settings)
 
-    from leadout.train.course import Questions
+    from leadout.train.schedule import PromptSource
 
-    return Questions([row for row in rows if isinstance(row, Prompt)], start, ascii(chosen))
+    return PromptSource([row for row in rows if isinstance(row, Prompt)], start, ascii(chosen))
 
 
 def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:
@@ -180,14 +180,14 @@ def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:
     return draft
 
 
-def _report(outcome: "Outcome") -> None:
+def _report(result: "TrainingResult") -> None:
     note(
-        f"α on {outcome.held_out} held-out examples: {outcome.alpha_before:.3f} before, "
-        f"{outcome.alpha_after:.3f} after"
+        f"α on {result.held_out} held-out examples: {result.alpha_before:.3f} before, "
+        f"{result.alpha_after:.3f} after"
     )
     note(
-        f"tokens/s on {outcome.raced} of them: {outcome.speed:.1f} with this draft, "
-        f"{outcome.rival_speed:.1f} with auto ({outcome.rival})"
+        f"tokens/s on {result.timed_prompts} of them: {result.speed:.1f} with this draft, "
+        f"{result.auto_speed:.1f} with auto ({result.auto_draft})"
     )
-    if outcome.speed <= CLEAR_GAIN * outcome.rival_speed:
+    if result.speed <= CLEAR_GAIN * result.auto_speed:
         note("this draft is no better than auto; give it more --minutes or more data", "yellow")

@@ -1,4 +1,4 @@
-"""A small model, tuned to guess what the target writes (Zhou et al. 2023)."""
+"""A small model, fine-tuned on the target's distribution (Zhou et al. 2023)."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +12,12 @@ from leadout.atomic import atomic_write
 from leadout.backends.torch.opening import open_module, require_device_memory
 from leadout.checkpoints.folder import CONFIG, FolderCheckpoint
 from leadout.loading.memory import require_bytes
-from leadout.train.examples import Example
-from leadout.train.student import Guesses
-from leadout.train.workshop import Tensors, write_json
+from leadout.train.dataset import Example
+from leadout.train.run_folder import Tensors, write_json
+from leadout.train.student import Predictions
 
-BYTES_PER_WEIGHT = (
-    24  # in float32: itself, its gradient, Adam's two, and copies to compute and save
-)
+# Six float32 values: the weight, its gradient, Adam's two moments, and copies to compute and save.
+BYTES_PER_WEIGHT = 24
 
 
 def require_room(draft: FolderCheckpoint, device: torch.device) -> None:
@@ -30,17 +29,17 @@ def require_room(draft: FolderCheckpoint, device: torch.device) -> None:
 
 
 class DistilledDraft:
-    learning_rate, weight_decay, most_epochs = 4e-5, 0.0, 3
+    learning_rate, weight_decay, max_epochs = 4e-5, 0.0, 3
 
     def __init__(self, draft: FolderCheckpoint, device: torch.device) -> None:
         self._draft, self._device = draft, device
         self.module: Any = open_module(draft, device, float32=True)  # with dropout off
-        # The tables of tokens are a large part of the work, and little data cannot improve them.
+        # The embeddings are frozen: they cost much to train, and a small dataset cannot help them.
         self.module.get_input_embeddings().requires_grad_(False)
         self.module.get_output_embeddings().requires_grad_(False)
         self._known = len(self.module.get_input_embeddings().weight)
 
-    def guess(self, batch: Sequence[Example], training: bool) -> list[Guesses]:
+    def predict(self, batch: Sequence[Example], training: bool) -> list[Predictions]:
         # Padding follows the text, where causal attention keeps it from mattering.
         inputs = {"input_ids": self._padded([example.tokens[:-1] for example in batch])}
         if self.module.config.is_encoder_decoder:
@@ -49,15 +48,15 @@ class DistilledDraft:
                 "input_ids": self._padded([example.source for example in batch]),
                 "attention_mask": self._padded([torch.ones_like(e.source) for e in batch]),
             }
-        places = torch.arange(1, max(len(example.tokens) for example in batch))
-        scored = torch.stack([(places >= e.first) & (places < len(e.tokens)) for e in batch])
+        positions = torch.arange(1, max(len(example.tokens) for example in batch))
+        scored = torch.stack([(positions >= e.first) & (positions < len(e.tokens)) for e in batch])
         with self.module.get_output_embeddings().register_forward_pre_hook(
-            lambda _, given: given[0][scored.to(self._device)][None]  # spares the other logits
+            lambda _, given: given[0][scored.to(self._device)][None]  # skips unscored positions
         ):
             logits = self.module(**inputs, use_cache=False).logits[0]
         top_ids = torch.cat([example.top_ids for example in batch]).to(self._device)
         top_logprobs = torch.cat([example.top_logprobs for example in batch]).to(self._device)
-        return [Guesses(logits, top_ids, top_logprobs)]
+        return [Predictions(logits, top_ids, top_logprobs)]
 
     def tensors(self) -> Tensors:
         """A tied weight goes in once, under its first name."""
@@ -67,7 +66,7 @@ class DistilledDraft:
             names.setdefault(tensor.data_ptr(), name)
         return {name: state[name] for name in names.values()}
 
-    def describe(self, out: Path, stamp: dict[str, Any]) -> None:
+    def write_config(self, out: Path, stamp: dict[str, Any]) -> None:
         for path in self._draft.other_files:
             with atomic_write(out / path.name) as file:
                 file.write(path.read_bytes())

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head, trained on its own guesses several steps ahead (Li et al. 2025)."""
+"""An EAGLE-3 head, trained on its own predictions several steps ahead (Li et al. 2025)."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,24 +12,26 @@ from leadout.backends.torch.eagle3 import HeadModule
 from leadout.checkpoints.folder import CONFIG
 from leadout.engine.inputs import Target
 from leadout.loading.heads import tappable
-from leadout.train.examples import Example, Examples
-from leadout.train.student import Guesses
-from leadout.train.workshop import Tensors, write_json
+from leadout.train.dataset import Dataset, Example
+from leadout.train.run_folder import Tensors, write_json
+from leadout.train.student import Predictions
 
-STEPS = 3  # guesses in a row, each but the first from the head's own output
-MOST_TOKENS = 32_000
-COVERAGE = 0.995  # of the target's probability, by the trimmed vocabulary
-SAMPLE = 32  # examples that show how large the target's states are
+STEPS = 3  # draft steps in training; all but the first read the head's own output
+MAX_DRAFT_VOCAB = 32_000
+COVERAGE = 0.995  # the share of the target's probability that the draft vocabulary must cover
+SAMPLE = 32  # examples used to estimate the scale of the target's hidden states
 
 
 class HeadStudent:
-    learning_rate, weight_decay, most_epochs = 1e-3, 0.1, 12
+    learning_rate, weight_decay, max_epochs = 1e-3, 0.1, 12
 
-    def __init__(self, target: Target, examples: Examples, device: torch.device) -> None:
+    def __init__(self, target: Target, dataset: Dataset, device: torch.device) -> None:
         self._target, self._device = tappable(target), device
         size, width = target.model.vocab_size, self._target.width
-        self._ids = _likeliest_tokens(examples, size)
-        self._places = torch.full((size,), -1).index_put((self._ids,), torch.arange(len(self._ids)))
+        self._ids = _likeliest_tokens(dataset, size)
+        self._draft_ids = torch.full((size,), -1).index_put(
+            (self._ids,), torch.arange(len(self._ids))
+        )
         heads, reads = max(width // 64, 2), usual_layers(self._target.layers)
         self._config = {
             "architectures": [ARCHITECTURE],
@@ -53,15 +55,18 @@ class HeadStudent:
         self._head = HeadModule(HeadShape(self._config, "the head", self._target.layers))
         self._initialize()
         self.module: torch.nn.Module = self._head.to(device)
-        # The layers' states differ a hundredfold in size. They are evened out here, and the saved
-        # weights take that in. A text's first token is left out, as its state is huge.
-        states = torch.cat([examples[n].hidden for n in examples.for_training[:SAMPLE]]).float()
+        # The layers' states differ a hundredfold in size. They are normalized here, and the scale
+        # is folded into the saved weights. A text's first token is left out, as its state is huge.
+        states = torch.cat([dataset[n].hidden for n in dataset.for_training[:SAMPLE]]).float()
         typical = states[states.norm(dim=1) <= 4 * states.norm(dim=1).median()]
         self._scale = typical.square().mean(0).add(1e-8).rsqrt().to(device)
 
-    def guess(self, batch: Sequence[Example], training: bool) -> list[Guesses]:
-        """The examples lie end to end. A row guesses at each step, and then moves one token on. It
-        sees the rows up to its own as the target's states made them, and its own earlier steps."""
+    def predict(self, batch: Sequence[Example], training: bool) -> list[Predictions]:
+        """EAGLE-3's training-time test, on examples packed into one sequence.
+
+        At each step a row predicts one token further. It attends to the first-step keys of its
+        example's rows up to itself, and to the keys of its own earlier steps.
+        """
         head = self._head
 
         def joined(parts: list[Tensor]) -> Tensor:
@@ -70,10 +75,10 @@ class HeadStudent:
         tokens = torch.cat([example.tokens[1:] for example in batch]).tolist()
         embedded = torch.from_numpy(self._target.embeddings(tokens)).to(self._device)
         positions = joined([torch.arange(len(example.hidden)) for example in batch])
-        # For the token that a row guesses: its place among those scored, and how many follow it.
+        # For the token that a row predicts: its index among those scored, and how many follow it.
         place = joined([torch.arange(len(e.hidden)) + 2 - e.first for e in batch])
         left = joined([torch.arange(len(example.hidden)).flip(0) - 1 for example in batch])
-        top_ids = joined([self._places[example.top_ids] for example in batch])
+        top_ids = joined([self._draft_ids[example.top_ids] for example in batch])
         top_logprobs = joined([example.top_logprobs for example in batch])
         counts = [len(example.top_ids) for example in batch]
         offsets = joined(
@@ -86,12 +91,12 @@ class HeadStudent:
         rows = ((place >= 0) & (left >= 0)).nonzero()[:, 0]
         back = rows[:, None] - torch.arange(len(positions), device=self._device)
         sees = (back >= 0) & (back <= positions[rows, None])
-        both, residual, guesses = both[rows], residual[rows], []
+        both, residual, predictions = both[rows], residual[rows], []
         for step in range(STEPS if training else 1):
             queries = head.heads("q", both, positions[rows] + step)
             logits, hidden = head.close(head.attend(queries, keys, values, sees), residual)
             scored = (offsets + place)[rows] + step
-            guesses.append(Guesses(logits, top_ids[scored], top_logprobs[scored]))
+            predictions.append(Predictions(logits, top_ids[scored], top_logprobs[scored]))
             going = left[rows] > step
             if step + 1 == STEPS or not training or not going.any():
                 break
@@ -100,20 +105,20 @@ class HeadStudent:
             own = [head.heads(part, both, positions[rows] + step + 1) for part in "kv"]
             keys, values = torch.cat([keys, own[0]], 2), torch.cat([values, own[1]], 2)
             sees = torch.cat([sees[going], rows[:, None] == rows], 1)
-        return guesses
+        return predictions
 
     def tensors(self) -> Tensors:
         weights = self._head.state_dict()
         weights["fc.weight"] = weights["fc.weight"] * self._scale
-        vocabulary = {"d2t": self._ids - torch.arange(len(self._ids)), "t2d": self._places >= 0}
+        vocabulary = {"d2t": self._ids - torch.arange(len(self._ids)), "t2d": self._draft_ids >= 0}
         return {name: tensor.bfloat16() for name, tensor in weights.items()} | vocabulary
 
-    def describe(self, out: Path, stamp: dict[str, Any]) -> None:
+    def write_config(self, out: Path, stamp: dict[str, Any]) -> None:
         write_json(out / CONFIG, self._config | stamp)
 
     @torch.no_grad()
     def _initialize(self) -> None:
-        """Little data cannot teach what a good start gives for nothing."""
+        """Start from useful weights, because a small dataset cannot train them from noise."""
         generator, weights = torch.Generator().manual_seed(0), dict(self._head.named_parameters())
         for weight in weights.values():
             if weight.ndim == 2:
@@ -128,10 +133,10 @@ class HeadStudent:
         weights["lm_head.weight"].copy_(rows / rows.norm(dim=1).mean().clamp(min=1e-8))
 
 
-def _likeliest_tokens(examples: Examples, size: int) -> Tensor:
+def _likeliest_tokens(dataset: Dataset, size: int) -> Tensor:
     mass = torch.zeros(size, dtype=torch.float64)
-    for example in map(examples.__getitem__, examples.for_training):
+    for example in map(dataset.__getitem__, dataset.for_training):
         mass.index_add_(0, example.top_ids.flatten(), example.top_logprobs.flatten().exp().double())
     shares, ids = mass.sort(descending=True, stable=True)
     count = int((shares.cumsum(0) < COVERAGE * shares.sum()).sum()) + 1
-    return ids[: min(count + -count % 32, MOST_TOKENS)].sort().values
+    return ids[: min(count + -count % 32, MAX_DRAFT_VOCAB)].sort().values

@@ -1,4 +1,4 @@
-"""What the training asks of a draft, and how its guesses are judged."""
+"""The trainer's interface to a draft, and the loss and acceptance rate of its predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,26 +8,26 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from leadout.train.examples import Example
-from leadout.train.workshop import Tensors
+from leadout.train.dataset import Example
+from leadout.train.run_folder import Tensors
 
-# Both sides are compared at no less than this. Colder, only the top token would teach anything.
-LEAST_TEMPERATURE = 0.7
+# The loss uses at least this temperature. Below it, only the top token would give a gradient.
+MIN_TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True)
-class Guesses:
-    logits: Tensor  # [place, the draft's vocabulary]
-    top_ids: Tensor  # [place, rank]: the target's likeliest, in that vocabulary or else -1
+class Predictions:
+    logits: Tensor  # [position, the draft's vocabulary]
+    top_ids: Tensor  # [position, rank]: the target's top tokens as draft ids, -1 if it has none
     top_logprobs: Tensor
 
     def loss(self, temperature: float) -> Tensor:
-        """Cross-entropy, for each place."""
-        target_probs, draft_logprobs = self._compared(max(temperature, LEAST_TEMPERATURE))
+        """Cross-entropy, for each position."""
+        target_probs, draft_logprobs = self._compared(max(temperature, MIN_TEMPERATURE))
         return -(target_probs * draft_logprobs).sum(-1)
 
     def overlap(self, temperature: float) -> Tensor:
-        """Σ min(p, q), for each place."""
+        """The acceptance rate α = Σ min(p, q), for each position."""
         if temperature == 0:
             return (self.logits.argmax(-1) == self.top_ids[:, 0]).float()
         target_probs, draft_logprobs = self._compared(max(temperature, 1e-3))
@@ -44,13 +44,13 @@ class Student(Protocol):
     module: torch.nn.Module
     learning_rate: float
     weight_decay: float
-    most_epochs: int
+    max_epochs: int
 
-    def guess(self, batch: Sequence[Example], training: bool) -> list[Guesses]:
-        """The first guess at every scored place, and in training perhaps later ones."""
+    def predict(self, batch: Sequence[Example], training: bool) -> list[Predictions]:
+        """One entry per draft step. Evaluation needs the first; training may use later ones."""
 
     def tensors(self) -> Tensors:
         """The weights, as a checkpoint holds them."""
 
-    def describe(self, out: Path, stamp: dict[str, Any]) -> None:
+    def write_config(self, out: Path, stamp: dict[str, Any]) -> None:
         """Write the checkpoint's other files, the config last."""

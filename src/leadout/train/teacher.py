@@ -14,9 +14,9 @@ from leadout.engine.results import Chunk
 from leadout.kernels import log_softmax, top
 from leadout.settings import BatchLimits
 from leadout.speculation.drafters.protocol import Drafts
-from leadout.train.examples import Example
+from leadout.train.dataset import Example
 
-TOP = 16  # probabilities kept for each place
+TOP = 16  # probabilities kept for each position
 LIMITS = BatchLimits(max_batch=32, prefix_memory=256)
 SCORED_TOGETHER = 64
 

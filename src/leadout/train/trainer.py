@@ -1,4 +1,4 @@
-"""The training loop. Its schedule runs on the clock, so that it ends when the minutes do."""
+"""The training loop. The learning rate decays by the clock, so training ends on time."""
 
 import ctypes
 import platform
@@ -11,24 +11,24 @@ from typing import Any
 import torch
 
 from leadout.errors import LeadoutError
-from leadout.train.examples import Example, Examples
+from leadout.train.dataset import Dataset, Example
+from leadout.train.run_folder import RunFolder, read_tensors, write_tensors
 from leadout.train.student import Student
-from leadout.train.workshop import Workshop, read_tensors, write_tensors
 
 CPU_BATCH, GPU_BATCH = 512, 2048  # tokens
-WARM_UP_STEPS = 20  # after a resume too: Adam's moments are not saved
+WARM_UP_STEPS = 20  # repeated after a resume, because Adam's moments are not saved
 EVALUATIONS = 8
 SAVE_SECONDS = 90
-LATER_GUESS = 0.8  # the weight of a guess, over that of the one before it
+STEP_DECAY = 0.8  # the loss of each further draft step is weighted by this factor again
 LATEST, BEST = "latest.safetensors", "best.safetensors"
 
 
-class Fitting:
+class Trainer:
     def __init__(
-        self, student: Student, examples: Examples, workshop: Workshop, temperature: float
+        self, student: Student, dataset: Dataset, folder: RunFolder, temperature: float
     ) -> None:
-        self._student, self._examples, self._workshop = student, examples, workshop
-        self._temperature, self._journal = temperature, workshop.journal
+        self._student, self._dataset, self._folder = student, dataset, folder
+        self._temperature, self._state = temperature, folder.state
         device = next(student.module.parameters()).device
         self._batch_tokens = CPU_BATCH if device.type == "cpu" else GPU_BATCH
         self._precision = partial(
@@ -38,29 +38,29 @@ class Fitting:
     def run(self, until: float) -> Iterator[float | None]:
         """Train until this share of the time is spent. Yields after each step, with α if it was
         measured. The weights that did best on the held-out examples are then in BEST."""
-        journal, module = self._journal, self._student.module
-        if journal.curve:
-            latest = read_tensors(self._workshop.work / LATEST)
+        state, module = self._state, self._student.module
+        if state.curve:
+            latest = read_tensors(self._folder.work / LATEST)
             if latest.keys() != dict(module.named_parameters()).keys():
-                raise LeadoutError(f"{self._workshop.out} holds other weights; choose a new --out")
-            module.load_state_dict(latest, strict=False)  # tied weights are there once
+                raise LeadoutError(f"{self._folder.out} holds other weights; choose a new --out")
+            module.load_state_dict(latest, strict=False)  # a tied weight is stored only once
         else:
             yield self._evaluate()
         optimizer = self._optimizer()
-        most = self._student.most_epochs * len(self._examples.for_training)
+        max_examples = self._student.max_epochs * len(self._dataset.for_training)
         saved = time.monotonic()
         for step, batch in enumerate(self._epochs(), 1):
-            if journal.progress >= 1:
+            if state.progress >= 1:
                 return
-            began, before = time.monotonic(), journal.progress
+            began, before = time.monotonic(), state.progress
             rate = self._student.learning_rate * min(step / WARM_UP_STEPS, 1 - before)
             self._step(optimizer, batch, rate)
             took = time.monotonic() - began
-            by_clock = (1 - before) * took / (took + max(self._workshop.left(until), 0))
-            journal.progress = min(before + max(by_clock, len(batch) / most) + 1e-9, 1)
-            journal.tokens += sum(len(example.top_ids) for example in batch)
+            by_clock = (1 - before) * took / (took + max(self._folder.seconds_left(until), 0))
+            state.progress = min(before + max(by_clock, len(batch) / max_examples) + 1e-9, 1)
+            state.tokens += sum(len(example.top_ids) for example in batch)
             alpha = None
-            if int(journal.progress * EVALUATIONS) > int(before * EVALUATIONS):
+            if int(state.progress * EVALUATIONS) > int(before * EVALUATIONS):
                 alpha, saved = self._evaluate(), time.monotonic()
             elif time.monotonic() - saved > SAVE_SECONDS:
                 self._save()
@@ -78,9 +78,11 @@ class Fitting:
 
     def _step(self, optimizer: torch.optim.Optimizer, batch: list[Example], rate: float) -> None:
         with self._precision():
-            guesses = self._student.guess(batch, training=True)
-        losses = [LATER_GUESS**n * g.loss(self._temperature).sum() for n, g in enumerate(guesses)]
-        (torch.stack(losses).sum() / max(len(guesses[0].logits), 1)).backward()
+            predictions = self._student.predict(batch, training=True)
+        losses = [
+            STEP_DECAY**n * g.loss(self._temperature).sum() for n, g in enumerate(predictions)
+        ]
+        (torch.stack(losses).sum() / max(len(predictions[0].logits), 1)).backward()
         size = torch.nn.utils.clip_grad_norm_(self._student.module.parameters(), 1.0)
         if size.isfinite():
             for group in optimizer.param_groups:
@@ -92,29 +94,29 @@ class Fitting:
     def _evaluate(self) -> float:
         overlaps = []
         with self._precision():
-            for batch in self._batches(self._examples.held_out):
-                first = self._student.guess(batch, training=False)[0]
+            for batch in self._batches(self._dataset.held_out):
+                first = self._student.predict(batch, training=False)[0]
                 overlaps.append(first.overlap(self._temperature))
-        alpha, curve = float(torch.cat(overlaps).mean().nan_to_num()), self._journal.curve
+        alpha, curve = float(torch.cat(overlaps).mean().nan_to_num()), self._state.curve
         if all(alpha > earlier for _, _, earlier in curve):
-            write_tensors(self._workshop.work / BEST, self._student.tensors())
-        curve.append([round(self._workshop.seconds), self._journal.tokens, round(alpha, 4)])
+            write_tensors(self._folder.work / BEST, self._student.tensors())
+        curve.append([round(self._folder.seconds), self._state.tokens, round(alpha, 4)])
         self._save()
         return alpha
 
     def _save(self) -> None:
-        write_tensors(self._workshop.work / LATEST, dict(self._student.module.named_parameters()))
-        self._workshop.save_journal()
+        write_tensors(self._folder.work / LATEST, dict(self._student.module.named_parameters()))
+        self._folder.save_state()
 
     def _epochs(self) -> Iterator[list[Example]]:
-        numbers, order = self._examples.for_training, random.Random(self._journal.tokens)
+        numbers, order = self._dataset.for_training, random.Random(self._state.tokens)
         while True:
             order.shuffle(numbers)
             yield from self._batches(numbers)
 
     def _batches(self, numbers: Sequence[int]) -> Iterator[list[Example]]:
         batch: list[Example] = []
-        for example in map(self._examples.__getitem__, numbers):
+        for example in map(self._dataset.__getitem__, numbers):
             batch.append(example)
             if sum(len(each.tokens) for each in batch) >= self._batch_tokens:
                 yield batch
@@ -133,7 +135,7 @@ def reuse_freed_memory() -> None:
 
 
 def _bfloat16_is_faster(device: torch.device) -> bool:
-    """Without hardware for it, it is many times slower."""
+    """Measured on a CPU, because bfloat16 is many times slower without hardware support."""
 
     def seconds(multiply: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The folder of a draft in training. What a killed run needs to go on lies in `training/`."""
+"""The output folder of a training run. Its `training/` holds what a killed run needs to resume."""
 
 import fcntl
 import json
@@ -20,7 +20,9 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass
-class Journal:
+class TrainerState:
+    """Stored as `journal.json`, with these field names."""
+
     job: str  # a hash of all that the examples and the weights depend on
     minutes: float
     format_version: int = FORMAT_VERSION
@@ -32,40 +34,40 @@ class Journal:
     finished: bool = False
 
 
-class Workshop:
+class RunFolder:
     def __init__(self, out: Path, job: str, minutes: float) -> None:
         self.out, self.work = out, out / "training"
-        self.journal = self._read_journal() or Journal(job, minutes)
-        if self.journal.job != job:
+        self.state = self._read_state() or TrainerState(job, minutes)
+        if self.state.job != job:
             raise LeadoutError(
                 f"{out} holds a run with another model, data or flags; repeat those, or choose "
                 "another --out"
             )
-        if self.journal.finished and minutes != self.journal.minutes:
-            self.journal = Journal(job, minutes)  # the examples stay, and more may join them
-        self.journal.minutes = minutes
-        self._began = time.monotonic() - self.journal.seconds
-        self.save_journal()
+        if self.state.finished and minutes != self.state.minutes:
+            self.state = TrainerState(job, minutes)  # train afresh, but keep the dataset
+        self.state.minutes = minutes
+        self._began = time.monotonic() - self.state.seconds
+        self.save_state()
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def left(self, share: float) -> float:
+    def seconds_left(self, share: float) -> float:
         """Seconds until this share of the time is spent."""
-        return share * self.journal.minutes * 60 - self.seconds
+        return share * self.state.minutes * 60 - self.seconds
 
-    def save_journal(self) -> None:
-        self.journal.seconds = self.seconds
-        write_json(self.work / "journal.json", asdict(self.journal))
+    def save_state(self) -> None:
+        self.state.seconds = self.seconds
+        write_json(self.work / "journal.json", asdict(self.state))
 
-    def _read_journal(self) -> Journal | None:
+    def _read_state(self) -> TrainerState | None:
         path = self.work / "journal.json"
         try:
             values = json.loads(path.read_bytes())
             if values["format_version"] != FORMAT_VERSION:
                 raise LeadoutError(f"{path} is of another format; upgrade leadout")
-            return Journal(**values)
+            return TrainerState(**values)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, TypeError, KeyError):
@@ -73,7 +75,7 @@ class Workshop:
 
 
 @contextmanager
-def claim(out: Path) -> Iterator[None]:
+def lock_run_folder(out: Path) -> Iterator[None]:
     """Make the folder, or take one that an earlier run made, and keep other runs out."""
     work = out / "training"
     try:

@@ -1,31 +1,31 @@
-"""Texts with the target's likeliest tokens at each place, a file for each."""
+"""The training data: texts with the target's top tokens at each position, one file per text."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from torch import Tensor
 
-from leadout.train.workshop import read_tensors, write_tensors
+from leadout.train.run_folder import read_tensors, write_tensors
 
-HOLD_OUT_EVERY, MOST_HELD_OUT = 16, 64
+HOLD_OUT_EVERY, MAX_HELD_OUT = 16, 64
 
 
 @dataclass(frozen=True)
 class Example:
     source: Tensor  # an encoder-decoder's prompt; otherwise empty
     tokens: Tensor
-    top_ids: Tensor  # [place, rank], for the places of the last tokens
+    top_ids: Tensor  # [position, rank], for the last len(top_ids) tokens
     top_logprobs: Tensor
     hidden: Tensor  # for a head: [every token but the last, the tapped layers side by side]
 
     @property
     def first(self) -> int:
-        """The first place that the target scored."""
+        """The first position that the target scored."""
         return len(self.tokens) - len(self.top_ids)
 
 
-class Examples:
-    """Each is known by its number among the prompts. Training never sees the held-out ones."""
+class Dataset:
+    """Examples on disk, indexed by their prompt's number. Held-out ones only evaluate."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -46,7 +46,7 @@ class Examples:
 
     @property
     def held_out(self) -> list[int]:
-        return sorted(self._numbers)[::HOLD_OUT_EVERY][:MOST_HELD_OUT]
+        return sorted(self._numbers)[::HOLD_OUT_EVERY][:MAX_HELD_OUT]
 
     @property
     def for_training(self) -> list[int]:
