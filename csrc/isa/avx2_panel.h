@@ -58,13 +58,10 @@ LEADOUT_INLINE void avx2_tile(const uint8_t* run, const uint8_t* block, int j,
 #pragma GCC unroll 5
   for (int r = 0; r < kRows; ++r) {
     int32_t zero_term = kLayout.bits == 4 && kLayout.zero ? in[r].zero_terms[0] : 0;
-    float scale = in[r].scale, total = in[r].total;
 #pragma GCC unroll 2
     for (int v = 0; v < 2; ++v) {
       float* at = sums + r * kBlock + j + v * kLanes;
-      Floats dot = to_floats(dots[r][v].sum + zero_term);
-      Floats sum = fma(dot, weights[v].scale * scale, load<Floats>(at));
-      store(at, kLayout.has_minimum ? fma(weights[v].second, splat(total), sum) : sum);
+      store(at, weights[v].add(load<Floats>(at), dots[r][v].sum + zero_term, in[r], 0));
     }
   }
 }
@@ -89,12 +86,6 @@ template <Format kFormat, int kRows>
   shared = ahead;
 }
 
-template <Format kFormat, int kRows = avx2_tile_rows(kFormat), class... Arguments>
-LEADOUT_INLINE void avx2_strip_of(int rows, Arguments&&... arguments) {
-  if (rows == kRows) return avx2_strip<kFormat, kRows>(arguments...);
-  if constexpr (kRows > 1) avx2_strip_of<kFormat, kRows - 1>(rows, arguments...);
-}
-
 template <Format kFormat>
 void multiply_avx2_panel(const uint8_t* run, int blocks, const QuantizedBlock* in, int rows,
                          float* sums, Along& prefetcher) {
@@ -105,7 +96,9 @@ void multiply_avx2_panel(const uint8_t* run, int blocks, const QuantizedBlock* i
   prefetcher.position += kLayout.header_bytes() + blocks * kLayout.block_bytes();
   for (int row = 0; strips > 0; --strips) {
     int count = (rows - row + strips - 1) / strips;
-    avx2_strip_of<kFormat>(count, run, blocks, in + row, rows, sums + row * kBlock, ahead);
+    with_count<avx2_tile_rows(kFormat)>(count, [&]<int kRows>() {
+      avx2_strip<kFormat, kRows>(run, blocks, in + row, rows, sums + row * kBlock, ahead);
+    });
     row += count;
   }
 }

@@ -32,12 +32,12 @@ LEADOUT_INLINE void load_pair(const uint8_t* line, int j, Floats& low, Floats& h
 constexpr int kPanelPairs = kPanelVectors / 2;
 constexpr int kTileRows = kSums / 2;
 
-// As many of a panel's vector pairs as the registers hold for these rows.
+// How many pairs of vectors a tile spans. The registers must hold each row's sums, the weights and
+// one input.
 constexpr int pairs_for(int rows) {
   int pairs = kPanelPairs;
-  while (2 * pairs * rows > kSums) pairs /= 2;
-  // AVX2's sixteen registers cannot hold twelve sums beside two pairs of weights and an input.
-  return kLanes == 8 && rows == 3 ? 1 : pairs;
+  while (2 * pairs * (rows + 1) + 1 > kRegisters) pairs /= 2;
+  return pairs;
 }
 
 template <Format kFormat, int kRows, class Prefetcher>
@@ -79,12 +79,6 @@ template <Format kFormat, int kRows, class Prefetcher>
     store(out + offset(i % kRows, i / kRows), sums[i % kRows][i / kRows]);
 }
 
-template <Format kFormat, int kRows = kTileRows, class... Arguments>
-LEADOUT_INLINE void float_tile_of(int rows, Arguments&... arguments) {
-  if (rows == kRows) return float_tile<kFormat, kRows>(arguments...);
-  if constexpr (kRows > 1) float_tile_of<kFormat, kRows - 1>(rows, arguments...);
-}
-
 template <Format kFormat, class Prefetcher>
 void multiply_float_panel(const FloatPanel& panel, int rows, Prefetcher& prefetcher) {
   int tiles = (rows + kTileRows - 1) / kTileRows;
@@ -96,7 +90,8 @@ void multiply_float_panel(const FloatPanel& panel, int rows, Prefetcher& prefetc
     for (int j = 0; j < 16; j += pairs_for(count) * kLanes) {
       int pace = passes > 0 ? bytes / passes-- : 0;
       bytes -= pace;
-      float_tile_of<kFormat>(count, panel, row, j, prefetcher, pace);
+      with_count<kTileRows>(
+          count, [&]<int kRows>() { float_tile<kFormat, kRows>(panel, row, j, prefetcher, pace); });
     }
     row += count;
   }

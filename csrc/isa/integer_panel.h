@@ -47,6 +47,12 @@ struct IntegerBlock {
     }
   }
 
+  // Adds the dot product of this block, or of one half of it, to a row's sums.
+  LEADOUT_INLINE Floats add(Floats sums, Ints dot, const QuantizedBlock& row, int half) const {
+    sums = fma(to_floats(dot), (half ? second : scale) * row.scale, sums);
+    return kLayout.has_minimum ? fma(second, splat(row.total), sums) : sums;
+  }
+
   LEADOUT_INLINE float weight(int input, int lane) const {
     int code = int(codes[input / 4][lane] >> (input % 4 * 8) & 0xff) - kLayout.zero;
     if (kLayout.split_scales()) return (input < 16 ? scale : second)[lane] * float(code);
@@ -92,11 +98,8 @@ LEADOUT_INLINE void integer_tile(const IntegerBlock<kFormat>* weights, const Qua
     };
 #pragma GCC unroll 8
     for (int cell = 0; cell < kCells; ++cell) {
-      const QuantizedBlock& row = in[cell / kIntegerVectors];
-      const IntegerBlock<kFormat>& block = weights[cell % kIntegerVectors];
-      Floats scale = (part ? block.second : block.scale) * row.scale;
-      updated[cell] = fma(to_floats(dots[cell].sum), scale, load<Floats>(at(cell)));
-      if (kLayout.has_minimum) updated[cell] = fma(block.second, splat(row.total), updated[cell]);
+      updated[cell] = weights[cell % kIntegerVectors].add(load<Floats>(at(cell)), dots[cell].sum,
+                                                          in[cell / kIntegerVectors], part);
     }
 #pragma GCC unroll 8
     for (int cell = 0; cell < kCells; ++cell) store(at(cell), updated[cell]);

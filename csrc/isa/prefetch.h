@@ -1,4 +1,4 @@
-// Keeps memory busy ahead of the arithmetic.
+// Prefetches weights, so that reading memory overlaps with the arithmetic.
 #pragma once
 
 #include "../layout.h"
@@ -6,8 +6,9 @@
 namespace leadout {
 namespace {
 
-// A prefetcher's `position` moves with the reader. `lines` gives a cursor over what lies there,
-// in a piece whose size is a power of two, for a reader that gets `pace` bytes on per line.
+// A prefetcher's `position` is the address to fetch next, and the kernel advances it as it reads.
+// `lines(piece, pace)` returns a cursor over the cache lines of the next `piece` bytes, a power of
+// two. Each fetch advances `pace` bytes, which is under 64 when several passes share the fetching.
 
 // For work that is bound by memory. An Intel core's own prefetcher follows each 4 KB page by
 // itself, and one page at a time leaves a quarter of the bandwidth unused. So a window of eight
@@ -56,7 +57,7 @@ struct Along {
 
 constexpr int kSweep = 8 * 64;
 
-// Moves on by `bytes`, fetching eight lines for each eight that it leaves.
+// Advances the prefetcher by `bytes`, fetching eight cache lines at a time.
 template <class Prefetcher>
 LEADOUT_INLINE void fetch_next(Prefetcher& prefetcher, int bytes) {
   for (int left = int(prefetcher.position % kSweep) + bytes; left >= kSweep; left -= kSweep) {

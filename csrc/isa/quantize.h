@@ -10,7 +10,7 @@ void quantize_rows(Rows in, QuantizedBlock* out, int first_block, int last_block
   for (size_t i = size_t(first_block) * in.count; i < size_t(last_block) * in.count; ++i) {
     const float* values = in.data + i * kBlock;
     QuantizedBlock& block = out[i];
-    // Magnitudes compare as integers, which also ranks NaN highest and so carries it on.
+    // Magnitudes are compared as integers. That ranks NaN highest, so it reaches the output.
     int32_t peak_bits = 0;
     for (int k = 0; k < kBlock; ++k) {
       int32_t bits = load<int32_t>(values + k) & 0x7fffffff;

@@ -1,4 +1,4 @@
-// The few operations that GCC and Clang's vector extensions cannot say.
+// The few operations that GCC and Clang's vector extensions cannot express.
 #pragma once
 
 #include <cstring>
@@ -16,13 +16,13 @@ namespace {
 
 // kSums is how many vectors of running sums fit in registers beside a tile's operands.
 #if defined(LEADOUT_AVX512)
-constexpr int kLanes = 16, kSums = 24;
+constexpr int kLanes = 16, kRegisters = 32, kSums = 24;
 #elif defined(LEADOUT_AVX2)
-constexpr int kLanes = 8, kSums = 12;
+constexpr int kLanes = 8, kRegisters = 16, kSums = 12;
 #elif defined(LEADOUT_NEON)
-constexpr int kLanes = 4, kSums = 24;
+constexpr int kLanes = 4, kRegisters = 32, kSums = 24;
 #else
-constexpr int kLanes = 4, kSums = 8;
+constexpr int kLanes = 4, kRegisters = 16, kSums = 8;
 #endif
 constexpr int kPanelVectors = kBlock / kLanes;
 
@@ -43,6 +43,13 @@ LEADOUT_INLINE T load(const void* from) {
 template <class T>
 LEADOUT_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Calls visit<count>(), which turns a count from 1 to kMost into a template argument.
+template <int kMost, class Visitor>
+LEADOUT_INLINE void with_count(int count, Visitor visit) {
+  if (count == kMost) return visit.template operator()<kMost>();
+  if constexpr (kMost > 1) with_count<kMost - 1>(count, visit);
 }
 
 // Subtracting zero keeps the sign of -0.0, and compiles to nothing.
