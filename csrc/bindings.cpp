@@ -75,12 +75,10 @@ void bind_storage(nb::module_& module) {
           nb::rv_policy::reference_internal)
       .def(
           "pack",
-          [](Matrix& self, Cpu& cpu, Format stored, const StoredRows& rows) {
-            if (rows.shape(0) != size_t(self.weights().outputs))
-              throw std::invalid_argument("the number of rows does not match the matrix");
-            return self.pack(cpu, stored, rows.data(), rows.shape(1));
+          [](Matrix& self, Cpu& cpu, Format stored, const StoredRows& rows, size_t first) {
+            return self.pack(cpu, stored, rows.data(), rows.shape(1), first, rows.shape(0));
           },
-          Unlocked());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0, Unlocked());
   nb::class_<CacheShape>(module, "CacheShape")
       .def("__init__",
            [](CacheShape* self, int layers, int heads, int head_size, int element_bytes) {

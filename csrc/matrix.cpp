@@ -126,7 +126,12 @@ Matrix::Matrix(Arena& arena, Format format, int outputs, int inputs) {
   weights_ = {format, outputs, inputs, panel_bytes, memory_.get()};
 }
 
-bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes) {
+bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes, size_t first,
+                  size_t count) {
+  size_t outputs = weights_.outputs;
+  if (first % kBlock || first > outputs || count > outputs - first ||
+      (count % kBlock && first + count != outputs))
+    throw std::invalid_argument("the number of rows does not match the matrix");
   Layout layout = layout_of(weights_.format);
   bool quantizing = !layout_of(stored).integer() && layout.zero && !layout.two_level;
   if (stored == Format::Q6_0 || (stored != weights_.format && !quantizing))
@@ -135,10 +140,10 @@ bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes
     throw std::invalid_argument("the rows' length does not match the matrix");
   StandardFloatMode mode;
   std::atomic<bool> finite{true};
-  cpu.pool.run(blocks_in(weights_.outputs), [&](int index, int) {
+  cpu.pool.run(blocks_in(int(count)), [&](int index, int) {
     Source source{stored, rows + size_t(index) * kBlock * row_bytes, row_bytes,
-                  least(kBlock, weights_.outputs - index * kBlock), weights_.inputs};
-    uint8_t* panel = weights_.data + index * weights_.panel_bytes;
+                  least(kBlock, int(count) - index * kBlock), weights_.inputs};
+    uint8_t* panel = weights_.data + (first / kBlock + index) * weights_.panel_bytes;
     for (int block = 0; block < blocks_in(weights_.inputs); ++block) {
       uint8_t* to = panel + layout.block_offset(block);
       if (!(quantizing         ? quantize(cpu.kernels, source, block, layout, to)

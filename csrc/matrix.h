@@ -11,9 +11,14 @@ class Matrix {
  public:
   Matrix(Arena& arena, Format format, int outputs, int inputs);
 
-  // `rows` is [outputs][row_bytes] in the format `stored`: this matrix's own, or floats to
-  // quantize. Returns false if it holds NaN or infinity.
-  bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes);
+  // Fills `count` outputs from output `first`, which must be whole panels. `rows` is
+  // [count][row_bytes] in the format `stored`: this matrix's own, or floats to quantize. Returns
+  // false if it holds NaN or infinity.
+  bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes, size_t first,
+            size_t count);
+  bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes) {
+    return pack(cpu, stored, rows, row_bytes, 0, weights_.outputs);
+  }
 
   const Weights& weights() const { return weights_; }
   size_t bytes() const { return weights_.panel_bytes * blocks_in(weights_.outputs); }

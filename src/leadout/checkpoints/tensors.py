@@ -33,13 +33,19 @@ BLOCKS = MappingProxyType(
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A tensor's bytes, mapped from its file until the last reference to `data` is dropped."""
+    """A tensor's bytes. They are read from its file only when used."""
 
     name: str
     file: Path
     type: str
     shape: tuple[int, ...]
-    data: NDArray[np.uint8] = field(repr=False)  # [rows, bytes per row], read-only
+    data: NDArray[np.uint8] = field(repr=False)  # [all rows, bytes per row], read-only
+    mapping: mmap.mmap | None = field(default=None, repr=False)  # None if made in memory
+
+    def release(self) -> None:
+        """Drops the file's pages from this process's memory. `data` reads them again if used."""
+        if self.mapping:
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
     def to_float32(self) -> NDArray[np.float32]:
         """A copy of the values of an F32, F16 or BF16 tensor, all finite."""
@@ -88,32 +94,31 @@ class TensorEntry:
     def load(self) -> StoredTensor:
         if self.type not in BLOCKS:
             raise unsupported_type(self.file, self.name, self.type)
-        data = self._map() if self.size else np.empty(0, np.uint8)
+        mapping, data = self._map() if self.size else (None, np.empty(0, np.uint8))
         if self.offset % math.gcd(BLOCKS[self.type][1], 4):
-            data = data.copy()  # early safetensors files did not align their values
+            mapping, data = None, data.copy()  # early safetensors files did not align their values
         rows = math.prod(self.shape[:-1])
         data = data.reshape(rows, self.size // max(rows, 1))
         data.flags.writeable = False
-        return StoredTensor(self.name, self.file, self.type, self.shape, data)
+        return StoredTensor(self.name, self.file, self.type, self.shape, data, mapping)
 
     def integers(self) -> NDArray[np.int64]:
         width = {"I64": 8, "I32": 4}.get(self.type)
         if not width or not 0 < self.size == width * math.prod(self.shape):
             raise damaged(self.file, f"tensor {quoted(self.name)} is not a list of integers")
-        return self._map().copy().view(f"<i{width}").astype(np.int64)
+        return self._map()[1].copy().view(f"<i{width}").astype(np.int64)
 
-    def _map(self) -> NDArray[np.uint8]:
+    def _map(self) -> tuple[mmap.mmap, NDArray[np.uint8]]:
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         with reading(self.file) as file:
             self.check_within(file.seek(0, 2))  # it may have shrunk since its header was read
             mapping = mmap.mmap(
                 file.fileno(),
                 lead + self.size,
-                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
                 prot=mmap.PROT_READ,
                 offset=self.offset - lead,
             )
-        return np.frombuffer(mapping, np.uint8, offset=lead)
+        return mapping, np.frombuffer(mapping, np.uint8, offset=lead)
 
 
 def check_layout(entries: Iterable[TensorEntry], file_size: int) -> None:

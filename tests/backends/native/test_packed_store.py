@@ -4,7 +4,7 @@ import pytest
 
 import leadout
 from leadout.backends.native import packed_store
-from leadout.checkpoints import Checkpoint
+from leadout.checkpoints import StoredTensor
 from tests.tiny_models import write_gpt2, write_llama
 
 
@@ -17,19 +17,15 @@ def store(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(monkeypatch):
-    """Loads a model. Returns what it writes, and how many matrices came from the checkpoint."""
-    read, tensor = [], Checkpoint.tensor
-
-    def counted(self, name, shape):
-        read.append(len(shape) == 2)
-        return tensor(self, name, shape)
+    """Loads a model. Returns what it writes, and how many slices were read from the checkpoint."""
+    read = []
 
     def run(model, weights="int4"):
         read.clear()
         llm = leadout.load(model, draft=None, weights=weights, threads=1)
-        return llm.generate([5, 6], max_tokens=6, logprobs=3).logprobs, sum(read)
+        return llm.generate([5, 6], max_tokens=6, logprobs=3).logprobs, len(read)
 
-    monkeypatch.setattr(Checkpoint, "tensor", counted)
+    monkeypatch.setattr(StoredTensor, "release", lambda tensor: read.append(tensor.name))
     return run
 
 

@@ -16,7 +16,7 @@ from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import Arena, Format, Matrix, _native
 
-MIN_STORED_BYTES = 100 << 20  # a smaller model is quantized in a blink
+MIN_STORED_BYTES = 100 << 20  # a smaller model is quantized in under a second
 UNUSED_SECONDS = 30 * 24 * 3600
 # A file is a list of records, in the order of loading: this header, then the matrix's bytes.
 HEADER = struct.Struct("<32s4sQ")  # hash of what the matrix was made from, its format, checksum
@@ -38,31 +38,30 @@ def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
 
 
 class PackedStore:
-    """Gives matrices back until a record is missing, stale or damaged; `save` then rewrites all."""
+    """Restores matrices until a record is missing, stale or damaged; `save` then rewrites all."""
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self._path = path
         kernels = Path(_native.__file__).stat()  # another build may pack another way
         self._origin = f"{fingerprint} {kernels.st_size} {kernels.st_mtime_ns}"
-        self._offset: int | None = 0  # None once the file has failed us
+        self._offset: int | None = 0  # None after the first record that could not be used
         self._records: list[tuple[bytes, Format, Matrix]] = []
 
     def restore(
-        self, key: str, arena: Arena, rows: int, inputs: int
-    ) -> tuple[Format, Matrix] | None:
+        self, key: str, arena: Arena, held: Format, rows: int, inputs: int
+    ) -> Matrix | None:
         if self._offset is None:
             return None
         offset, self._offset = self._offset, None
-        with suppress(OSError, KeyError, ValueError, struct.error), self._path.open("rb") as file:
+        with suppress(OSError, struct.error), self._path.open("rb") as file:
             file.seek(offset)
             origin, name, checksum = HEADER.unpack(file.read(HEADER.size))
-            if origin == self._hash(key):
-                held = Format[name.decode().strip()]
+            if origin == self._hash(key) and name == held.name.encode():
                 matrix = Matrix(arena, held, rows, inputs)
                 file.readinto(matrix.view().data)
                 if checksum == _checksum(held, matrix):
                     self._offset = file.tell()
-                    return held, matrix
+                    return matrix
         return None
 
     def add(self, key: str, held: Format, matrix: Matrix) -> None:
@@ -70,6 +69,8 @@ class PackedStore:
 
     def save(self) -> None:
         """The store only saves time, so failing to write it is no error."""
+        if not self._records:
+            return
         try:
             if self._offset is not None:
                 self._path.touch()
@@ -86,7 +87,7 @@ class PackedStore:
 
     def _write(self, file: BinaryIO) -> None:
         for origin, held, matrix in self._records:
-            file.write(HEADER.pack(origin, held.name.ljust(4).encode(), _checksum(held, matrix)))
+            file.write(HEADER.pack(origin, held.name.encode(), _checksum(held, matrix)))
             file.write(matrix.view().data)
 
     def _hash(self, key: str) -> bytes:

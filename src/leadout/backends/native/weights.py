@@ -1,13 +1,17 @@
 """Turns a checkpoint's tensors into the kernels' matrices."""
 
+import hashlib
 from collections import Counter
+from collections.abc import Callable
 from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leadout.backends.native.load_progress import LoadProgress
 from leadout.backends.native.packed_store import PackedStore, store_path
 from leadout.checkpoints import Checkpoint, StoredTensor
+from leadout.checkpoints.tensors import stored_size
 from leadout.errors import LeadoutError
 from leadout.kernels import Arena, Cpu, Format, Linear, Matrix, Norm
 
@@ -16,6 +20,12 @@ QUANTIZED = MappingProxyType(
     {"int8": (Format.Q8_0, Format.Q8_0), "int4": (Format.Q4_0, Format.Q6_0)}
 )
 FLOAT_BYTES = MappingProxyType({"F32": 4, "F16": 2, "BF16": 2})
+PANEL_ROWS = 32  # a matrix is packed in whole panels
+# Tensors are read a slice at a time, so that loading needs little more memory than the result.
+# A slice is a small share of the model, but large enough to keep every thread busy.
+SLICE_SHARE, MIN_SLICE_BYTES, MAX_SLICE_BYTES = 64, 1 << 20, 64 << 20
+
+ReadRows = Callable[[slice], NDArray[np.uint8]]
 
 
 def estimate_bytes(checkpoint: Checkpoint, weights: str | None) -> int:
@@ -36,6 +46,9 @@ class Weights:
         path = store_path(checkpoint, weights)
         self._store = PackedStore(path, checkpoint.fingerprint) if path else None
         self._bytes: Counter[str] = Counter()  # by format
+        stored_bytes = checkpoint.stored_bytes
+        self._slice_bytes = min(max(stored_bytes // SLICE_SHARE, MIN_SLICE_BYTES), MAX_SLICE_BYTES)
+        self._progress = LoadProgress(stored_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -48,8 +61,12 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
 
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        """Opens a tensor without reading it."""
+        return self._checkpoint.tensor(name, shape)
+
     def array(self, name: str, *shape: int) -> NDArray[np.float32]:
-        return self._checkpoint.tensor(name, shape).to_float32()
+        return self.tensor(name, *shape).to_float32()
 
     def vector(self, name: str, size: int) -> list[float]:
         values: list[float] = self.array(name, size).tolist()
@@ -60,66 +77,100 @@ class Weights:
         return Norm(self.vector(f"{name}.weight", size), epsilon, bias, centered)
 
     def table(self, name: str, rows: int, width: int) -> Matrix:
-        return self._matrix(f"{name}.weight", (rows, width), is_table=True)
+        return self.pack(self.tensor(f"{name}.weight", rows, width), is_table=True)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        matrix = self._matrix(f"{name}.weight", (outputs, inputs))
+        matrix = self.pack(self.tensor(f"{name}.weight", outputs, inputs))
         return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else ())
 
     def transposed(self, name: str, outputs: int, inputs: int, parts: int = 1) -> list[Linear]:
         """Layers with biases, stored side by side as [inputs, parts * outputs]."""
         biases = self.array(f"{name}.bias", parts * outputs).reshape(parts, outputs)
-        shape = inputs, parts * outputs
-        return [
-            Linear(
-                self._matrix(f"{name}.weight", shape, range(start, start + outputs)), bias.tolist()
-            )
-            for start, bias in zip(range(0, shape[1], outputs), biases, strict=True)
-        ]
+        tensor = self.tensor(f"{name}.weight", inputs, parts * outputs)
+        if tensor.type not in FLOAT_BYTES:
+            tensor.to_float32()  # raises the error for a tensor that must not be quantized
+        columns = tensor.data.view(f"u{FLOAT_BYTES[tensor.type]}").T.reshape(parts, outputs, inputs)
+
+        def part(index: int) -> Matrix:
+            def read(rows: slice) -> NDArray[np.uint8]:
+                return np.ascontiguousarray(columns[index, rows]).view(np.uint8)
+
+            return self._matrix(tensor, f"columns {index}", (outputs, inputs), read, is_table=False)
+
+        return [Linear(part(index), bias.tolist()) for index, bias in enumerate(biases)]
+
+    def pack(
+        self,
+        tensor: StoredTensor,
+        rows: range | NDArray[np.integer] | None = None,
+        *,
+        is_table: bool = False,
+    ) -> Matrix:
+        """A matrix whose outputs are these rows of `tensor.data`, or all of them."""
+        if rows is None:
+            rows = range(len(tensor.data))
+        if isinstance(rows, range) and rows.step == 1:
+            label, chosen = str(rows), tensor.data[rows.start : rows.stop]
+            if len(chosen) != len(rows):
+                raise IndexError(f"tensor {tensor.name} has no rows {rows}")
+            read: ReadRows = chosen.__getitem__
+        else:
+            order = np.asarray(rows, np.int64)
+            label = hashlib.sha256(order.tobytes()).hexdigest()
+
+            def read(part: slice, /) -> NDArray[np.uint8]:
+                return tensor.data[order[part]]
+
+        return self._matrix(tensor, label, (len(rows), tensor.shape[-1]), read, is_table)
 
     def finish(self) -> None:
         if self._store:
             self._store.save()
+        self._progress.clear()
 
     def _matrix(
         self,
-        name: str,
+        tensor: StoredTensor,
+        part: str,
         shape: tuple[int, int],
-        columns: range | None = None,
-        is_table: bool = False,
+        read: ReadRows,
+        is_table: bool,
     ) -> Matrix:
-        """The tensor's rows as outputs, or else these columns."""
-        key, sides = f"{name} {shape} {columns}", (len(columns), shape[0]) if columns else shape
-        restored = self._store.restore(key, self._arena, *sides) if self._store else None
-        held, matrix = restored or self._pack(
-            self._checkpoint.tensor(name, shape), columns, is_table
-        )
-        if self._store:
-            self._store.add(key, held, matrix)
+        """`part` tells the matrices that are cut from one tensor apart in the packed store."""
+        held = self._format(tensor, is_table)
+        # What is only copied loads as fast from its own file.
+        store = self._store if held.name != tensor.type else None
+        key = f"{tensor.name} {tensor.shape} {part}"
+        matrix = store.restore(key, self._arena, held, *shape) if store else None
+        if matrix:
+            self._progress.advance(stored_size(tensor.type, shape) or 0)
+        else:
+            matrix = Matrix(self._arena, held, *shape)
+            self._fill(matrix, tensor, read)
+        if store:
+            store.add(key, held, matrix)
         self._bytes[held.name] += matrix.nbytes
         return matrix
 
-    def _pack(
-        self, tensor: StoredTensor, columns: range | None, is_table: bool
-    ) -> tuple[Format, Matrix]:
-        held = stored = Format[tensor.type]
+    def _format(self, tensor: StoredTensor, is_table: bool) -> Format:
         if self._weights and tensor.type in FLOAT_BYTES:
-            held = QUANTIZED[self._weights][is_table]
-        elif self._weights and not self._keep_quantized:
+            return QUANTIZED[self._weights][is_table]
+        if self._weights and not self._keep_quantized:
             raise LeadoutError(
                 f"{tensor.file} is quantized already ({tensor.type}), and quantizing twice loses "
                 f"accuracy; leave out weights={self._weights}"
             )
-        else:
-            self._store = None  # what is only copied loads as fast from its own file
-        rows, inputs = tensor.data, tensor.shape[1]
-        if columns:
-            values = rows.view(f"u{FLOAT_BYTES[tensor.type]}")[:, columns.start : columns.stop]
-            rows, inputs = np.ascontiguousarray(values.T).view(np.uint8), tensor.shape[0]
-        matrix = Matrix(self._arena, held, len(rows), inputs)
-        if not matrix.pack(self._cpu, stored, rows):
-            raise LeadoutError(
-                f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
-                "download or convert the model again"
-            )
-        return held, matrix
+        return Format[tensor.type]
+
+    def _fill(self, matrix: Matrix, tensor: StoredTensor, read: ReadRows) -> None:
+        row_bytes = stored_size(tensor.type, (matrix.inputs,)) or 1
+        step = PANEL_ROWS * max(self._slice_bytes // (PANEL_ROWS * row_bytes), 1)
+        for first in range(0, matrix.outputs, step):
+            rows = np.ascontiguousarray(read(slice(first, first + step)))
+            if not matrix.pack(self._cpu, Format[tensor.type], rows, first):
+                raise LeadoutError(
+                    f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
+                    "download or convert the model again"
+                )
+            tensor.release()
+            self._progress.advance(rows.nbytes)
