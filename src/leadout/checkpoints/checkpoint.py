@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadout.checkpoints.files import quoted, reading
+from leadout.checkpoints.multimodal import unwrapped
+from leadout.checkpoints.spellings import published_config
 from leadout.checkpoints.tensors import BLOCKS, StoredTensor, TensorEntry
 from leadout.errors import LeadoutError
 
@@ -35,6 +37,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def _entries(self) -> Mapping[str, TensorEntry]: ...
+
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        """The text model's config, out of any multimodal wrapper, with its keys as published."""
+        return published_config(unwrapped(self.config))
 
     @property
     def stored_bytes(self) -> int:

@@ -9,6 +9,7 @@ from leadout.checkpoints.files import damaged, quoted, read_json
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.multimodal import text_entries, vision_parameters
 from leadout.checkpoints.safetensors_header import read_entries
+from leadout.checkpoints.spellings import published_entries
 from leadout.checkpoints.tensors import TensorEntry
 from leadout.errors import LeadoutError
 
@@ -95,7 +96,7 @@ class FolderCheckpoint(Checkpoint):
                 if repeated := entries.keys() & table.keys():
                     raise damaged(self._listing, f"two shards hold {quoted(min(repeated))}")
                 table |= entries
-            self._table = text_entries(self.config, table)
+            self._table = published_entries(self.text_config, text_entries(self.config, table))
         return self._table
 
 
@@ -163,6 +164,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        if (method, config.get("model_type")) == ("mxfp4", "gpt_oss"):
+            return config
         raise LeadoutError(
             f"{path} has a quantization_config ({quoted(method or quantization)}), which is not "
             "supported; use the unquantized model or a GGUF file"

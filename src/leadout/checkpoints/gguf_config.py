@@ -1,180 +1,301 @@
-"""Express a GGUF file's metadata and tensor names in Hugging Face's terms."""
+"""Expresses a GGUF file's metadata as the config that transformers has for the same model.
 
-import math
-import re
-from collections.abc import Mapping
-from pathlib import Path
+There is one function for each architecture. `tensors` are under Hugging Face's names.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from leadout.checkpoints.files import damaged, quoted
-from leadout.checkpoints.gguf_architectures import ARCHITECTURES
+from leadout.checkpoints.files import damaged
+from leadout.checkpoints.gguf_keys import GgufKeys
+from leadout.checkpoints.gguf_rope import rope_parameters, rope_scaling
 from leadout.checkpoints.tensors import TensorEntry
-from leadout.errors import LeadoutError
 
-# Features that the config cannot express: the key, and what it turns on unless it is zero.
-_UNSUPPORTED = (
-    ("expert_count", "a mixture of experts"),
-    ("attention.max_alibi_bias", "ALiBi"),
-    ("attention.clamp_kqv", "clamped attention"),
-    ("attention.scale", "a custom attention scale"),
-    ("attn_logit_softcapping", "capped attention scores"),
-    ("rope.scaling.yarn_log_multiplier", "a YaRN multiplier"),
-)
-# Settings of rope scaling that must be 1, or true, where they are given.
-_UNSCALED = (
-    "attn_factor", "yarn_attn_factor", "yarn_ext_factor", "extrapolation_factor", "yarn_truncate",
-)  # fmt: skip
+Tensors = Mapping[str, TensorEntry]
+Config = dict[str, Any]
 
 # GGUF does not record how Gemma 3 27B scales its queries, and ollama's files do not record that the
 # 4B, 12B and 27B stretch their positions. llama.cpp and ollama go by the size, as is done here.
 _GEMMA_27B_LAYERS = 62
 _GEMMA_STRETCHED_LAYERS = (34, 48, 62)
-
-# llama.cpp stops at these whatever the metadata says, since many files name only one end token.
-_END_OF_TURN = frozenset({
-    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>",
-    "<end_of_turn>", "<end_of_utterance>", "<EOT>",
-})  # fmt: skip
+# The converter stops a pair of Gemma 4's dimensions from turning with a divisor of 1e30.
+_UNROTATED_DIVISOR = 1e20
 
 
-class GgufTranslator:
-    def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        self._path = path
-        self._metadata = metadata
-        self._prefix = metadata.get("general.architecture")
-        if not isinstance(self._prefix, str) or self._prefix not in ARCHITECTURES:
-            raise LeadoutError(
-                f"{path} has the unsupported GGUF architecture {quoted(self._prefix)}; "
-                f"use one of {', '.join(ARCHITECTURES)}, or the model's safetensors version"
-            )
-        self.architecture = ARCHITECTURES[self._prefix]
-        for key, feature in _UNSUPPORTED:
-            if self._get(key):
-                raise self._unsupported(f"{feature} ({self._prefix}.{key})")
+def llama(keys: GgufKeys, tensors: Tensors) -> Config:
+    """Also Qwen2 and Qwen3. A batch's job hash covers these keys and their order."""
+    _require_full_rotary(keys)
+    return _decoder(keys, tensors)
 
-    def tensor_name(self, name: str) -> str:
-        if parts := re.fullmatch(r"(?a)(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name):
-            layer, module, kind = parts.groups()
-            if ours := self.architecture.modules.get(f"blk.{{}}.{module}" if layer else module):
-                return f"{ours.format(layer)}.{kind}"
-        raise self._unsupported(f"a tensor named {quoted(name)}")
 
-    def config(self, tensors: Mapping[str, TensorEntry]) -> dict[str, Any]:
-        hidden_size = self._count("embedding_length")
-        heads = self._count("attention.head_count")
-        head_dim = self._count("attention.key_length", hidden_size // heads)
-        if self._count("attention.value_length", head_dim) != head_dim:
-            raise self._unsupported("keys and values of different lengths")
-        if (rotated := self._count("rope.dimension_count", head_dim)) != head_dim:
-            raise self._unsupported(f"partial rotary embeddings ({rotated} of {head_dim} values)")
-        embedding = tensors.get("model.embed_tokens.weight")
-        if embedding is None or len(embedding.shape) != 2:
-            raise damaged(self._path, "it has no token_embd.weight matrix")
-        if "lm_head.bias" in tensors:
-            raise self._unsupported("a bias on the output")
-        is_gemma = self._prefix == "gemma3"
-        if self._get("attention.sliding_window") and not is_gemma:
-            raise self._unsupported(f"a sliding window ({self._prefix}.attention.sliding_window)")
-        config = {
-            "model_type": self.architecture.model_type,
-            "hidden_size": hidden_size,
-            "intermediate_size": self._count("feed_forward_length"),
-            "num_hidden_layers": self._count("block_count"),
-            "num_attention_heads": heads,
-            "num_key_value_heads": self._count("attention.head_count_kv", heads),
-            "head_dim": head_dim,
-            "rms_norm_eps": self._real(
-                "attention.layer_norm_rms_epsilon", 1e-6 if is_gemma else None
-            ),
-            "rope_theta": self._real("rope.freq_base", 10000.0),
-            "rope_scaling": self._rope_scaling(),
-            "max_position_embeddings": self._count("context_length"),
-            "vocab_size": embedding.shape[0],
-            "tie_word_embeddings": "lm_head.weight" not in tensors,
-            "attention_bias": "model.layers.0.self_attn.q_proj.bias" in tensors,
-            "mlp_bias": "model.layers.0.mlp.up_proj.bias" in tensors,
-            "bos_token_id": self._token_id("bos"),
-            "eos_token_id": self._token_id("eos"),
-        }
-        return config | self._gemma(config) if is_gemma else config
+def gemma3(keys: GgufKeys, tensors: Tensors) -> Config:
+    """The keys with "global" and "local" in them are ollama's."""
+    _require_full_rotary(keys)
+    config = _decoder(keys, tensors, epsilon=1e-6)
+    layers, windowed = config["num_hidden_layers"], keys.get("attention.sliding_window")
+    config |= {
+        "sliding_window": keys.count("attention.sliding_window") if windowed else None,
+        "rope_theta": keys.real("rope.freq_base", keys.get("rope.global.freq_base", 1e6)),
+        "rope_local_base_freq": keys.real(
+            "rope.freq_base_swa", keys.get("rope.local.freq_base", 1e4)
+        ),
+        "query_pre_attn_scalar": config["head_dim"],
+    }
+    if isinstance(pattern := keys.get("attention.sliding_window_pattern"), list):
+        config["layer_types"] = _layer_types("sliding", pattern)
+    else:
+        config["sliding_window_pattern"] = keys.count("attention.sliding_window_pattern", 6)
+    if keys.get("final_logit_softcapping"):
+        config["final_logit_softcapping"] = keys.real("final_logit_softcapping")
+    if layers == _GEMMA_27B_LAYERS:
+        config["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"]
+    if layers in _GEMMA_STRETCHED_LAYERS and not keys.get("rope.scaling.type"):
+        config["rope_scaling"] = config["rope_scaling"] or {"rope_type": "linear", "factor": 8.0}
+    return config
 
-    def generation_config(self) -> dict[str, Any]:
-        ends = [self._token_id(role) for role in ("eos", "eot", "eom")]
-        tokens = self._metadata.get("tokenizer.ggml.tokens")
-        if isinstance(tokens, list):
-            ends += [index for index, token in enumerate(tokens) if token in _END_OF_TURN]
-        return {
-            "bos_token_id": self._token_id("bos"),
-            "eos_token_id": [index for index in dict.fromkeys(ends) if index is not None],
-        }
 
-    def _gemma(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys with "global" and "local" in them are ollama's."""
-        layers, windowed = config["num_hidden_layers"], self._get("attention.sliding_window")
-        gemma: dict[str, Any] = {
-            "sliding_window": self._count("attention.sliding_window") if windowed else None,
-            "rope_theta": self._real("rope.freq_base", self._get("rope.global.freq_base", 1e6)),
-            "rope_local_base_freq": self._real(
-                "rope.freq_base_swa", self._get("rope.local.freq_base", 1e4)
-            ),
-            "query_pre_attn_scalar": config["head_dim"],
-        }
-        if isinstance(pattern := self._get("attention.sliding_window_pattern"), list):
-            gemma["layer_types"] = [f"{'sliding' if on else 'full'}_attention" for on in pattern]
-        else:
-            gemma["sliding_window_pattern"] = self._count("attention.sliding_window_pattern", 6)
-        if self._get("final_logit_softcapping"):
-            gemma["final_logit_softcapping"] = self._real("final_logit_softcapping")
-        if layers == _GEMMA_27B_LAYERS:
-            gemma["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"]
-        if layers in _GEMMA_STRETCHED_LAYERS and not self._get("rope.scaling.type"):
-            gemma["rope_scaling"] = config["rope_scaling"] or {"rope_type": "linear", "factor": 8.0}
-        return gemma
+def granite(keys: GgufKeys, tensors: Tensors) -> Config:
+    if not keys.get("rope.scaling.finetuned", True):  # llama.cpp's switch for Granite's rotary
+        raise keys.unsupported("attention without rotary embeddings (rope.scaling.finetuned)")
+    config = _with_rope(llama(keys, tensors), rope_parameters(keys))
+    return config | {
+        "attention_multiplier": keys.real("attention.scale", config["head_dim"] ** -0.5),
+        "embedding_multiplier": keys.real("embedding_scale", 1.0),
+        "residual_multiplier": keys.real("residual_scale", 1.0),
+        "logits_scaling": keys.real("logit_scale", 1.0),
+    }
 
-    def _rope_scaling(self) -> dict[str, Any] | None:
-        kind = self._get("rope.scaling.type", "linear")
-        if kind not in ("none", "linear", "yarn"):
-            raise self._unsupported(f"{quoted(kind)} rope scaling")
-        for setting in _UNSCALED:
-            if (value := self._get(f"rope.scaling.{setting}", 1)) != 1:
-                raise self._unsupported(f"rope scaling with {setting} = {quoted(value)}")
-        key = "rope.scaling.factor" if self._get("rope.scaling.factor") else "rope.scale_linear"
-        if kind == "none" or self._get(key, 1) in (0, 1):
-            return None
-        scaling = {"rope_type": kind, "factor": self._real(key)}
-        if kind == "yarn":
-            scaling["original_max_position_embeddings"] = self._count(
-                "rope.scaling.original_context_length", self._count("context_length")
-            )
-            for beta, default in (("beta_fast", 32), ("beta_slow", 1)):
-                ollamas = self._get(f"rope.scaling.{beta}", default)
-                scaling[beta] = self._real(f"rope.scaling.yarn_{beta}", ollamas)
-        return scaling
 
-    def _token_id(self, role: str) -> int | None:
-        index = self._metadata.get(f"tokenizer.ggml.{role}_token_id")
-        # Converters write "none" as -1, signed or unsigned.
-        return index if type(index) is int and 0 <= index < 2**31 else None
+def granitemoe(keys: GgufKeys, tensors: Tensors) -> Config:
+    return granite(keys, tensors) | {
+        "num_local_experts": keys.count("expert_count"),
+        "num_experts_per_tok": keys.count("expert_used_count"),
+    }
 
-    def _get(self, key: str, default: object = None) -> Any:
-        return self._metadata.get(f"{self._prefix}.{key}", default)
 
-    def _count(self, key: str, default: int | None = None) -> int:
-        value = self._get(key, default)
-        if isinstance(value, list):
-            raise self._unsupported(f"a separate {key} for each layer")
-        if type(value) is not int or value < 1:
-            raise damaged(self._path, f"{self._prefix}.{key} is {quoted(value)}")
-        return value
+def smollm3(keys: GgufKeys, tensors: Tensors) -> Config:
+    rotated = keys.per_layer("attention.rope_pattern", _all_but_every(4, keys.layers))
+    config = _with_rope(llama(keys, tensors), rope_parameters(keys))
+    return config | {"no_rope_layers": [*map(int, rotated)]}  # a 1 means that the layer has rotary
 
-    def _real(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise damaged(self._path, f"{self._prefix}.{key} is {quoted(value)}")
-        return float(value)
 
-    def _unsupported(self, feature: str) -> LeadoutError:
-        return LeadoutError(
-            f"{self._path} uses {feature}, which is not supported in GGUF files; "
-            "use the model's safetensors version"
-        )
+def mistral3(keys: GgufKeys, tensors: Tensors) -> Config:
+    """Ministral 3, or else Mistral Small 3, which is a plain Mistral."""
+    rope = rope_parameters(keys)
+    config = _with_rope(llama(keys, tensors), rope) | {"sliding_window": None}
+    ollamas = "rope.scaling_beta"
+    key = ollamas if keys.get(ollamas) else "attention.temperature_scale"
+    if not keys.get(key) and "mscale" not in rope:
+        return config | {"model_type": "mistral"}
+    rope["llama_4_scaling_beta"] = keys.real(key) if keys.get(key) else 0.0
+    rope["original_max_position_embeddings"] = keys.count("rope.scaling.original_context_length")
+    return config
+
+
+def qwen3moe(keys: GgufKeys, tensors: Tensors) -> Config:
+    return _with_rope(llama(keys, tensors), rope_parameters(keys)) | _qwen_experts(keys, tensors)
+
+
+def qwen35(keys: GgufKeys, tensors: Tensors, inner: int | None = None) -> Config:
+    heads = keys.count("attention.head_count")
+    # ollama gives a count for each layer, with 0 for the recurrent ones.
+    cache_heads = {*keys.per_layer("attention.head_count_kv", heads)} - {0}
+    config = _decoder(
+        keys, tensors, inner=inner, cache_heads=_same(keys, "attention.head_count_kv", cache_heads)
+    )
+    rotated = keys.count("rope.dimension_count", config["head_dim"]) / config["head_dim"]
+    usual = _all_but_every(keys.count("full_attention_interval", 4), keys.layers)
+    value_heads = keys.count("ssm.time_step_rank")
+    return _with_rope(config, rope_parameters(keys) | {"partial_rotary_factor": rotated}) | {
+        "layer_types": _layer_types("linear", keys.per_layer("attention.recurrent_layers", usual)),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        # Not a key of transformers. The converter reorders the value heads so that head h pairs
+        # with key head h % key heads. That cannot be undone, because a quantized block of
+        # out_proj spans the columns of two heads.
+        "linear_value_heads_tiled": bool(keys.get("ssm.v_head_reordered", True)),
+        "mtp_num_hidden_layers": keys.count("nextn_predict_layers", 0, least=0),
+    }
+
+
+def qwen35moe(keys: GgufKeys, tensors: Tensors) -> Config:
+    shared = keys.count("expert_shared_feed_forward_length")
+    config = qwen35(keys, tensors, inner=shared) | _qwen_experts(keys, tensors)
+    return config | {"shared_expert_intermediate_size": shared}
+
+
+def gemma4(keys: GgufKeys, tensors: Tensors) -> Config:
+    sliding = keys.per_layer("attention.sliding_window_pattern")
+    heads = [*zip(keys.per_layer("attention.head_count_kv"), sliding, strict=True)]
+    local_heads = _same(keys, "attention.head_count_kv", {n for n, slides in heads if slides})
+    global_heads = _same(keys, "attention.head_count_kv", {n for n, slides in heads if not slides})
+    shared = keys.count("attention.shared_kv_layers", 0, least=0)
+    inner = keys.per_layer("feed_forward_length")
+    doubled = [inner[0] * (1 + (layer >= keys.layers - shared)) for layer in range(keys.layers)]
+    if inner not in (doubled, inner[:1] * keys.layers):
+        raise keys.unsupported("a separate feed_forward_length for each layer")
+    _require_full_rotary(keys)
+    _require_full_rotary(keys, "_swa")
+    config = _decoder(keys, tensors, inner=inner[0], cache_heads=local_heads)
+    if config["rope_scaling"]:
+        raise keys.unsupported("rope scaling (rope.scaling.factor)")
+    rope = {
+        "sliding_attention": {
+            "rope_type": "default",
+            "rope_theta": keys.real("rope.freq_base_swa", 1e4),
+        },
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": keys.real("rope.freq_base", 1e6),
+            "partial_rotary_factor": _rotated_share(keys, tensors, config["head_dim"]),
+        },
+    }
+    first_full = f"model.layers.{sliding.index(False)}.self_attn"
+    per_layer_table = tensors.get("model.embed_tokens_per_layer.weight")
+    has_cap, has_experts = keys.get("final_logit_softcapping"), bool(keys.get("expert_count"))
+    config = _with_rope(config, rope) | {
+        "head_dim": keys.count("attention.key_length_swa"),
+        "global_head_dim": config["head_dim"],
+        "num_global_key_value_heads": global_heads,
+        "attention_k_eq_v": not any(
+            f"{first_full}.{values}_proj.weight" in tensors for values in ("v", "qkv")
+        ),
+        "layer_types": _layer_types("sliding", sliding),
+        "sliding_window": keys.count("attention.sliding_window"),
+        "num_kv_shared_layers": shared,
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": keys.count("embedding_length_per_layer_input", 0, least=0),
+        "vocab_size_per_layer_input": (
+            per_layer_table.shape[0]
+            if per_layer_table and per_layer_table.shape
+            else config["vocab_size"]
+        ),
+        "final_logit_softcapping": keys.real("final_logit_softcapping") if has_cap else None,
+        "enable_moe_block": has_experts,
+    }
+    if has_experts:
+        config["num_experts"] = keys.count("expert_count")
+        config["top_k_experts"] = keys.count("expert_used_count")
+        config["moe_intermediate_size"] = _expert_size(keys, tensors)
+    return config
+
+
+def gpt_oss(keys: GgufKeys, tensors: Tensors) -> Config:
+    _require_full_rotary(keys)
+    rope = rope_parameters(keys, "yarn")
+    if rope["rope_type"] == "yarn":
+        # The published model does not truncate, and the first converters left the key out.
+        rope["truncate"] = bool(keys.get("rope.scaling.yarn_truncate"))
+    if not isinstance(keys.get("attention.sliding_window_pattern"), list):
+        sliding = _all_but_every(keys.count("attention.sliding_window_pattern", 2), keys.layers)
+    else:
+        sliding = keys.per_layer("attention.sliding_window_pattern")
+    config = _decoder(keys, tensors, inner=_expert_size(keys, tensors), default_scaling="yarn")
+    return _with_rope(config, rope) | {
+        "layer_types": _layer_types("sliding", sliding),
+        "sliding_window": keys.count("attention.sliding_window"),
+        "num_local_experts": keys.count("expert_count"),
+        "num_experts_per_tok": keys.count("expert_used_count"),
+    }
+
+
+def _decoder(
+    keys: GgufKeys,
+    tensors: Tensors,
+    *,
+    inner: int | None = None,
+    cache_heads: int | None = None,
+    epsilon: float | None = None,
+    default_scaling: str = "linear",
+) -> Config:
+    """What all architectures share. `inner` and `cache_heads` replace the file's own keys."""
+    hidden_size = keys.count("embedding_length")
+    heads = keys.count("attention.head_count")
+    embedding = tensors.get("model.embed_tokens.weight")
+    if embedding is None or len(embedding.shape) != 2:
+        raise damaged(keys.path, "it has no token_embd.weight matrix")
+    if "lm_head.bias" in tensors:
+        raise keys.unsupported("a bias on the output")
+    return {
+        "hidden_size": hidden_size,
+        "intermediate_size": inner or keys.count("feed_forward_length"),
+        "num_hidden_layers": keys.layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": cache_heads or keys.count("attention.head_count_kv", heads),
+        "head_dim": _head_size(keys),
+        "rms_norm_eps": keys.real("attention.layer_norm_rms_epsilon", epsilon),
+        "rope_theta": keys.real("rope.freq_base", 10000.0),
+        "rope_scaling": rope_scaling(keys, default_scaling),
+        "max_position_embeddings": keys.count("context_length"),
+        "vocab_size": embedding.shape[0],
+        "tie_word_embeddings": "lm_head.weight" not in tensors,
+        "attention_bias": any(name.endswith(("q_proj.bias", "qkv_proj.bias")) for name in tensors),
+        "mlp_bias": "model.layers.0.mlp.up_proj.bias" in tensors,
+        "bos_token_id": keys.token_id("bos"),
+        "eos_token_id": keys.token_id("eos"),
+    }
+
+
+def _head_size(keys: GgufKeys, suffix: str = "") -> int:
+    usual = keys.count("embedding_length") // keys.count("attention.head_count")
+    size = keys.count(f"attention.key_length{suffix}", usual)
+    if keys.count(f"attention.value_length{suffix}", size) != size:
+        raise keys.unsupported("keys and values of different lengths")
+    return size
+
+
+def _require_full_rotary(keys: GgufKeys, suffix: str = "") -> None:
+    size = _head_size(keys, suffix)
+    if (rotated := keys.count(f"rope.dimension_count{suffix}", size)) != size:
+        raise keys.unsupported(f"partial rotary embeddings ({rotated} of {size} values)")
+
+
+def _with_rope(config: Config, rope: Mapping[str, Any]) -> Config:
+    """The config with transformers' present section on rotary embeddings for its older keys."""
+    kept = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    return kept | {"rope_parameters": rope}
+
+
+def _rotated_share(keys: GgufKeys, tensors: Tensors, head_size: int) -> float:
+    entry = tensors.get("rope_freqs.weight")
+    if entry is None or entry.shape != (head_size // 2,):
+        raise damaged(keys.path, f"it has no rope_freqs.weight of {head_size // 2} values")
+    divisors = entry.load().to_float32()
+    rotated = int((divisors == 1).sum())
+    if not (divisors[rotated:] > _UNROTATED_DIVISOR).all():
+        raise keys.unsupported("scaled rotary frequencies (rope_freqs.weight)")
+    return rotated / len(divisors)
+
+
+def _qwen_experts(keys: GgufKeys, tensors: Tensors) -> Config:
+    return {
+        "num_experts": keys.count("expert_count"),
+        "num_experts_per_tok": keys.count("expert_used_count"),
+        "moe_intermediate_size": _expert_size(keys, tensors),
+        "norm_topk_prob": bool(keys.get("norm_top_k_prob", True)),  # only ollama records it
+    }
+
+
+def _expert_size(keys: GgufKeys, tensors: Tensors) -> int:
+    """Some files leave the key out, and then a tensor's shape tells."""
+    down = tensors.get("model.layers.0.mlp.experts.down_proj.weight")
+    return keys.count("expert_feed_forward_length", down.shape[-1] if down and down.shape else None)
+
+
+def _same(keys: GgufKeys, key: str, values: set[int]) -> int:
+    if len(values) > 1:
+        raise keys.unsupported(f"a separate {key} for each layer")
+    if not values or min(values) < 1:
+        raise keys.invalid(key)
+    return min(values)
+
+
+def _all_but_every(period: int, layers: int) -> list[int]:
+    return [(layer + 1) % period != 0 for layer in range(layers)]
+
+
+def _layer_types(kind: str, chosen: Iterable[object]) -> list[str]:
+    return [f"{kind if on else 'full'}_attention" for on in chosen]

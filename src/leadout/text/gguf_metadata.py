@@ -21,14 +21,17 @@ _ID_KEYS = (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding
 
 # The patterns are part of each model's definition, as its tokenizer.json publishes them.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_WORD = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_QWEN35 = (
+    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 
 
@@ -40,17 +43,22 @@ class _PreTokenizer:
 
 
 _LLAMA3 = _PreTokenizer((rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}",), whole_words=True, add_bos=True)
+_QWEN2 = _PreTokenizer((rf"{_WORD}|\p{{N}}|{_REST}",))
+_SINGLE_DIGITS = _PreTokenizer((r"\p{N}", _GPT2))
+_TEKKEN = _PreTokenizer((rf"{_CASED_WORD}|\p{{N}}|{_CASED_REST}",), whole_words=True, add_bos=True)
 _PRE_TOKENIZERS = MappingProxyType(
     {
         "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
         "gpt-2": _PreTokenizer((_GPT2,)),
-        "llama-bpe": _LLAMA3,
-        "llama-v3": _LLAMA3,
-        "llama3": _LLAMA3,
-        "qwen2": _PreTokenizer((rf"{_WORD}|\p{{N}}|{_REST}",)),
-        "deepseek-r1-qwen": _PreTokenizer((rf"{_WORD}|\p{{N}}|{_REST}",)),
-        "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
-        "tekken": _PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
+        "gpt-4o": _PreTokenizer(
+            (rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_CASED_REST}",)
+        ),
+        **dict.fromkeys(("llama-bpe", "llama-v3", "llama3", "falcon3"), _LLAMA3),
+        **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer(_LLAMA3.patterns)),
+        **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+        "qwen35": _PreTokenizer((_QWEN35,)),
+        **dict.fromkeys(("smollm", "refact", "starcoder"), _SINGLE_DIGITS),
+        **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
     }
 )
 
