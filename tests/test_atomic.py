@@ -1,5 +1,7 @@
 import errno
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,27 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, failure, raise
     with pytest.raises(raised):
         write(path, failure)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+STALLED_WRITER = """
+import pathlib, sys
+from leadout.atomic import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_temporary_file_is_removed_once_its_writer_is_dead(tmp_path):
+    line = [sys.executable, "-c", STALLED_WRITER, tmp_path / "other"]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        write(tmp_path / "out")
+        while_alive = len([*tmp_path.iterdir()])
+        writer.kill()
+    assert while_alive == len([*tmp_path.iterdir()]) == 2
+    write(tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_a_symbolic_link_is_written_through(tmp_path):

@@ -4,11 +4,13 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from leadout.errors import LeadoutError
+
+_TEMPORARY = ".leadout-{}.tmp"
 
 
 @contextmanager
@@ -20,25 +22,32 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
             with path.open("ab") as stream:
                 yield stream
             return
-        with _temporary_for(path) as (temporary, target):
-            with temporary.open("xb") as file:
-                if target.exists():
-                    temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-                yield file
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
-            temporary.replace(target)
+        with _temporary_for(path) as (file, target):
+            if target.exists():
+                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            Path(file.name).replace(target)
 
 
 def check_writable(path: Path) -> None:
     """Raise now what `atomic_write` would raise at the end of a long job."""
     with _reporting(path):
         if not _is_stream(path):
-            with _temporary_for(path) as (temporary, _):
-                temporary.touch(exist_ok=False)
+            with _temporary_for(path):
+                pass
         elif not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the temporary files of killed writers. A living writer holds a lock on its own."""
+    for path in folder.glob(_TEMPORARY.format("*")):
+        with suppress(OSError), path.open("r+b") as file:
+            if _lock(file, blocking=False):
+                path.unlink()
 
 
 def _is_stream(path: Path) -> bool:
@@ -58,15 +67,28 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def _temporary_for(path: Path) -> Iterator[tuple[Path, Path]]:
+def _temporary_for(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
     target = path.resolve()  # write through a symbolic link, not over it
     if target.exists() and not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    temporary = target.with_name(f".leadout-{os.urandom(6).hex()}.tmp")
-    try:
-        yield temporary, target
-    finally:
-        temporary.unlink(missing_ok=True)
+    remove_abandoned(target.parent)
+    while True:
+        temporary = target.with_name(_TEMPORARY.format(os.urandom(6).hex()))
+        try:
+            with temporary.open("xb") as file:
+                with suppress(OSError):  # some network file systems have no locks
+                    _lock(file, blocking=True)
+                if temporary.exists():  # another writer may have removed it before it was locked
+                    yield file, target
+                    return
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _lock(file: BinaryIO, blocking: bool) -> bool:
+    from filelock import lock_descriptor  # slow to import, and most commands write no file
+
+    return lock_descriptor(file.fileno(), blocking=blocking)
 
 
 @contextmanager
@@ -74,7 +96,7 @@ def _reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        raise  # the reader has had enough, as in `| head`: not the user's mistake
+        raise  # the reader closed the pipe, as `| head` does, which is no error to report
     except OSError as error:
         if error.errno == errno.ENOENT:
             advice = "create its folder first"

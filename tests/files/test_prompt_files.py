@@ -84,6 +84,13 @@ def test_commas_in_a_table_of_one_column_are_text(read):
     assert [row.text for row in rows] == ["Hello, you; all", "Dear Sir,", "Yours,"]
 
 
+def test_a_quotation_may_open_a_prompt_in_a_table_of_one_column(read):
+    typed = ['"To be" is by whom?', '"Yes", or "no"', '"Why"?']
+    rows = read("\n".join(["prompt", *typed, '"""A"" or\n""B"" wins"', typed[0]]), ".csv")
+    assert [row.text for row in rows] == [*typed, '"A" or\n"B" wins', typed[0]]
+    assert [row.line for row in rows] == [2, 3, 4, 5, 7]
+
+
 def test_turns_keep_their_labels(read):
     record = {"question_id": 0, "category": "qa", "turns": ["A", "B"], "reference": [["x"], "y"]}
     assert read(json.dumps(record), ".jsonl") == [Prompt(1, 0, "qa", "A", None, ("A", "B"), "x")]
@@ -145,6 +152,8 @@ def test_a_bad_table_row_spoils_only_itself(read, line):
         ("[]", ".json", None, "no prompts"),
         ('id,prompt\n1,fine\n2,"open\n3,next\n', ".csv", None, "line 3 has a quote"),
         ('id,prompt\n1,"open\n2,"next"\n', ".csv", None, "line 2 has a quote"),
+        ('prompt\n"open\n"next" one\n', ".csv", None, "line 2 has a quote"),
+        ('id,prompt\n1,"To be" or not\n', ".csv", None, "line 2 has a quote"),
         ("prompt,Prompt\na,b\n", ".csv", None, "two columns named 'prompt'"),
         ("prompt,\nHello, you\n", ".csv", None, "put quotes"),
         ("id,question\n1,Why?\n", ".csv", None, "found 'id', 'question'.*--column"),

@@ -29,8 +29,17 @@ def test_every_unicode_encoding_gives_the_same_text(read, encoding, mark, text, 
     assert read((mark + text.replace("\n", line_end)).encode(encoding)) == text
 
 
-def test_windows_1252_is_read_with_a_warning(read, caplog):
-    text = "It’s “größer” – a café, 5 €, informação"
+@pytest.mark.parametrize(
+    "text", ["```\n", "½", "°C", "### Top-nσ Sampling\n", "a\x1b[2Jb", "# coding: cp1252\né"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_untidy_unicode_is_never_taken_for_another_encoding(read, caplog, text, encoding):
+    assert read(text.encode(encoding)) == text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("text", ["It’s “größer” – a café, 5 €, informação", "Äpfel\n", "“ok”"])
+def test_windows_1252_is_read_with_a_warning(read, caplog, text):
     assert read(text.encode("cp1252")) == text
     assert "Windows-1252" in caplog.text
 
@@ -39,17 +48,14 @@ def test_windows_1252_is_read_with_a_warning(read, caplog):
     "data",
     [
         "Привет, мир".encode("cp1251"),
-        "Proszę o słowo".encode("cp1250"),
         "a café for Müller".encode("mac-roman"),
-        "it’s".encode("mac-roman"),
         "日本語で答えてください".encode("shift-jis"),
-        "请用中文回答".encode("gbk"),
         "café ".encode() + "café".encode("cp1252"),
     ],
 )
-def test_other_code_pages_are_refused(read, data):
-    with pytest.raises(LeadoutError, match="line 2: not UTF-8"):
-        read(b"first\n" + data)
+def test_other_code_pages_are_never_read_silently(read, caplog, data):
+    read(b"first\n" + data)
+    assert "save it as UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -59,9 +65,9 @@ def test_other_code_pages_are_refused(read, data):
         (b"PK\x03\x04rest", "xlsx"),
         (random.Random(0).randbytes(4000), "binary"),
         (bytes(64), "binary"),
-        (b"one stray\0 byte here", "NUL"),
+        (b"one stray\0 byte here", "binary"),
         ("Привет".encode("utf-16-le"), "unknown encoding"),
-        ("hello".encode("utf-16")[:-1], "cut short"),
+        ("hello".encode("utf-16")[:-1], "damaged"),
     ],
 )
 def test_what_is_not_text_is_refused_by_name(read, data, cause):

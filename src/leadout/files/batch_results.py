@@ -1,6 +1,5 @@
 """The output of `leadout batch`: one JSON line per prompt, and its own record of progress."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -23,13 +22,14 @@ def result_line(index: int, job: Mapping[str, Any], row: Mapping[str, Any]) -> s
     """Row `index` (from 0) as printable ASCII, without a line end."""
     digest = hashlib.sha256(json.dumps(dict(job), sort_keys=True).encode()).hexdigest()
     head = {"format_version": FORMAT_VERSION, "index": index, "job": digest[:16]}
-    # The head comes first and wins. JSON has no infinity, which a log-probability can be.
+    # The head comes first, and a row cannot override it.
     line = json.dumps({**head, **row, **head})
+    # A log-probability can be infinite, which JSON cannot express, so it becomes null.
     return json.dumps(json.loads(line, parse_constant=lambda _: None))
 
 
 class BatchResults:
-    """A results file, locked while it is open, that goes on where an earlier run stopped.
+    """A results file, locked while it is open, that resumes where an earlier run stopped.
 
     `job` describes whatever determines the output. `done` counts the whole rows in the file.
     """
@@ -50,8 +50,6 @@ class BatchResults:
             except BaseException:
                 self.__exit__()
                 raise
-        except BlockingIOError:
-            raise self._refusal("is being written by another run", "wait for it") from None
         except OSError as error:
             raise LeadoutError(
                 f"cannot write {self._name}: {error.strerror}; choose another --out"
@@ -81,12 +79,15 @@ class BatchResults:
         self.done += 1
 
     def _resume(self) -> None:
+        from filelock import lock_descriptor  # slow to import
+
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise self._refusal("is not a regular file", "leave out --out to write to stdout")
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not lock_descriptor(self._descriptor, blocking=False):
+            raise self._refusal("is being written by another run", "wait for it")
         self.done = self._end = 0
         with os.fdopen(self._descriptor, "rb", closefd=False) as stream:
-            # The opening is judged alone, so that a stranger's endless line is never read.
+            # A line's start is checked first, so that a huge line of another file is never read.
             while line := stream.readline(256):
                 self._check_opening(line)
                 if not line.endswith(b"\n"):

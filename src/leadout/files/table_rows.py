@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from leadout.errors import LeadoutError
 from leadout.files.records import (
@@ -21,6 +22,8 @@ from leadout.files.records import (
 _DELIMITERS = ",;\t|"
 # With one column, commas are text: a spreadsheet set to semicolons leaves them unquoted.
 _NO_DELIMITER = "\x1f"
+# Likewise, in a typed line such as `"To be" is by whom?` the quotation marks are text.
+_OPENS_WITH_QUOTATION = re.compile(r'"(?:[^"]|"")*+".*[^\s,;|]')
 _HEADER_SEARCH_LINES = 20
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 
@@ -31,7 +34,7 @@ class Header:
     names: list[str]
     delimiter: str
     padded: bool  # whether a space follows each delimiter
-    has_title: bool  # whether text stands above it
+    has_title: bool  # whether there is text above the header
 
 
 def find_header(text: str, column: str | None) -> Header | None:
@@ -53,7 +56,7 @@ def find_header(text: str, column: str | None) -> Header | None:
 
 
 def looks_like_table(text: str) -> bool:
-    """Whether a row of bare names stands over rows of the same width."""
+    """Whether the first row holds only plain names, and the next rows have as many cells."""
     lines = [line for _, line in _first_lines(text)][:4]
     return len(lines) > 1 and any(
         re.fullmatch(rf'"?\w*"?({re.escape(delimiter)}"?\w[\w ]{{0,30}}"?)+', lines[0])
@@ -97,19 +100,24 @@ def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt
 
 def _cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
     """The rows under the header that are not blank, each with the line that it starts on."""
-    body = io.StringIO("".join(text.split("\n", header.line)[header.line :]))
-    reader = csv.reader(
-        body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
-    )
+    lines = io.StringIO("".join(text.split("\n", header.line)[header.line :]))
     rows = []
     line = header.line + 1
     # The csv module's limit on a cell is process-wide, and shorter than a long prompt.
     old_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
-        for cells in reader:
-            if "".join(cells).strip():
+        for first in lines:
+            is_literal = header.delimiter == _NO_DELIMITER and _OPENS_WITH_QUOTATION.match(first)
+            reader = csv.reader(
+                chain([first], lines),
+                delimiter=header.delimiter,
+                skipinitialspace=header.padded,
+                quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
+                strict=True,
+            )
+            if "".join(cells := next(reader)).strip():
                 rows.append((line, cells))
-            line = header.line + reader.line_num + 1
+            line += reader.line_num
     except csv.Error:
         # After a stray quote nobody can tell where the later rows begin.
         raise LeadoutError(

@@ -1,10 +1,10 @@
 """Bytes to text, in whichever encoding an editor or a spreadsheet saved them."""
 
 import logging
+import math
 import os
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,18 +21,11 @@ _SIGNATURES = (
     (b"{\\rtf", "rich text (RTF): save it as plain text"),
     (b"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
 )
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+# In order of preference. "utf_32" and "utf_16" match only after a byte-order mark.
+_PREFERRED = ["utf_8", "utf_32", "utf_16", "cp1252"]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # Bell, backspace, form feed and escape are left out: they occur in logs and source code.
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-# What other code pages look like when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"""[À-ÿ]{4} | [^\x00-\x7f]{6}                 # whole words: Cyrillic, Greek, CJK
-      | [a-z][À-Þ] | [ŠšŽžŸƒˆ˜‡]                   # Mac and DOS accents, Czech
-      | [A-Za-z][¡-¬¯-³¶¸-¿‚„†‰][a-z]              # a symbol inside a word: Polish, DOS
-    """,
-    re.VERBOSE,
-)
 
 
 def read_text(path: Path | None, *, limit: int) -> str:
@@ -54,10 +47,10 @@ def read_text(path: Path | None, *, limit: int) -> str:
     if data is None:
         raise LeadoutError(f"{name} is over the limit of {limit:,} bytes: shorten or split it")
     text = _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
-    # Joined files carry a mark at each seam, and DOS tools end a file with Ctrl-Z.
+    # Concatenated files keep each part's byte-order mark, and DOS tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if "\0" in text or _CONTROL.subn("", text)[1] > len(text) / 10:
-        raise _binary(name)
+        raise _not_text(name)
     return text
 
 
@@ -81,54 +74,31 @@ def _read_up_to(stream: BinaryIO, limit: int) -> bytes | None:
 
 
 def _decode(data: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes  # slow to import, and most commands read no file
+
     for signature, description in _SIGNATURES:
         if data.startswith(signature):
             raise LeadoutError(f"{name} is {description}")
-    for encoding in (*_WIDE_ENCODINGS, "utf-8"):
-        if data.startswith("\ufeff".encode(encoding)):
-            try:
-                return data.decode(encoding)
-            except UnicodeDecodeError as error:
-                raise LeadoutError(
-                    f"{name} is marked as {encoding.upper()} but is damaged or cut short at byte "
-                    f"{error.start:,}: save it again as UTF-8"
-                ) from None
-    if b"\0" in data:
-        return _decode_unmarked_wide(data, name)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        return _decode_western(data, name, line=data.count(b"\n", 0, error.start) + 1)
-
-
-def _decode_unmarked_wide(data: bytes, name: str) -> str:
-    for encoding in _WIDE_ENCODINGS:
-        with suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            # Alphabets lie below U+2000. The wrong byte order, or 8-bit text, lands above it.
-            sample = text[:4096]
-            if sum(character < "\u2000" for character in sample) > 0.6 * len(sample):
-                return text
-    raise _binary(name)
-
-
-def _decode_western(data: bytes, name: str, *, line: int) -> str:
-    """Windows-1252 has no mark, so take it only where it looks right, and say so."""
-    holds_some_utf8 = not data.decode(errors="ignore").isascii()
-    with suppress(UnicodeDecodeError):
-        text = data.decode("cp1252")
-        if not holds_some_utf8 and not _NOT_WESTERN.search(text):
-            logging.getLogger(__name__).warning(
-                "%s is not UTF-8 (line %d), so it is read as Windows-1252", name, line
-            )
-            return text
-    raise LeadoutError(
-        f"{name}, line {line}: not UTF-8, and the encoding cannot be told: save it as UTF-8 text"
+    # The library's own ranking reads some valid UTF-8, such as Markdown tables, as Windows-1252.
+    # So no match is dropped for looking untidy, and the ranking only settles the unmarked ones.
+    matches = from_bytes(
+        data, cp_isolation=_PREFERRED + _UNMARKED, threshold=math.inf, preemptive_behaviour=False
     )
+    ranked = [encoding for match in matches for encoding in match.could_be_from_charset]
+    if not ranked:
+        raise _not_text(name)
+    preferred = (item for item in _PREFERRED if item in ranked and "\0" not in data.decode(item))
+    text = data.decode(encoding := next(preferred, ranked[0]))
+    if encoding in ("cp1252", *_UNMARKED) and "\0" not in text:
+        logging.getLogger(__name__).warning(
+            "%s is not UTF-8, so it is read as %s; if that garbles it, save it as UTF-8",
+            name,
+            encoding.replace("cp", "Windows-").replace("_", "-").replace("utf", "UTF"),
+        )
+    return text
 
 
-def _binary(name: str) -> LeadoutError:
+def _not_text(name: str) -> LeadoutError:
     return LeadoutError(
-        f"{name} holds NUL or control bytes, so it is binary or in an unknown encoding: "
-        "save it as UTF-8 text"
+        f"{name} is binary, damaged or in an unknown encoding: save it as UTF-8 text"
     )

@@ -1,6 +1,5 @@
 """The output folder of a training run. Its `training/` holds what a killed run needs to resume."""
 
-import fcntl
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -10,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from filelock import lock_descriptor
 from torch import Tensor
 
-from leadout.atomic import atomic_write
+from leadout.atomic import atomic_write, remove_abandoned
 from leadout.checkpoints.provenance import FORMAT_VERSION
 from leadout.errors import LeadoutError
 
@@ -86,12 +86,10 @@ def lock_run_folder(out: Path) -> Iterator[None]:
     except OSError as error:
         raise LeadoutError(f"cannot write {out}: {error.strerror}; choose another --out") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LeadoutError(f"another run is training in {out}; wait for it") from None
-        for torn in out.rglob(".leadout-*.tmp"):
-            torn.unlink()
+        if not lock_descriptor(lock.fileno(), blocking=False):
+            raise LeadoutError(f"another run is training in {out}; wait for it")
+        for folder in (out, work, work / "examples"):
+            remove_abandoned(folder)
         yield
 
 
