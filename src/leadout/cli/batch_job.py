@@ -2,17 +2,26 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from leadout.checkpoints import Checkpoint
 from leadout.cli.framing import Framing
-from leadout.cli.options import keywords
 from leadout.files import BadRow, Prompt
 from leadout.settings import BatchLimits, LoadSettings, Settings
 from leadout.text import Tokenizer
 
 _DRAFTING = ("speculate", "draft_length", "prediction", "draft_weights", "draft", "share_text")
+# The fields that the first release hashed. A later field counts only when it is not at its
+# default, so that a batch which that release left half finished still resumes.
+_ALWAYS_HASHED = """
+    weights draft_weights cache backend device threads context
+    max_tokens min_tokens temperature top_k top_p min_p seed stop repetition_penalty
+    presence_penalty frequency_penalty logit_bias logits_processors json_schema regex grammar
+    logprobs num_beams length_penalty speculate draft_length rule lenience prediction
+    raw system chat_template template_kwargs tools
+    line id category text messages turns reference error
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -34,9 +43,9 @@ def describe_job(
     tokenizer: Tokenizer,
     rows: Sequence[Prompt | BadRow],
 ) -> dict[str, Any]:
-    options = keywords(job.loading) | keywords(job.settings)
+    options = _hashed(job.loading, LoadSettings) | _hashed(job.settings, Settings)
     options |= {"draft": job.draft, "share_text": job.limits.share_text}
-    # Backends and kinds of device round differently. How they were asked for does not matter.
+    # Backends and kinds of device round differently, so the resolved ones count, not the flags.
     options |= {"backend": backend, "device": (job.loading.device or "cpu").partition(":")[0]}
     if callable(rule := job.settings.rule):
         options["rule"] = f"{rule.__module__}:{getattr(rule, '__name__', type(rule).__name__)}"
@@ -46,12 +55,28 @@ def describe_job(
         del options[name]
     prompts = hashlib.sha256()
     for row in rows:
-        prompts.update(ascii(replace(row, line=0)).encode())
+        name = "Prompt" if isinstance(row, Prompt) else "BadRow"
+        prompts.update(stable_repr(name, replace(row, line=0)).encode())
     return {
         "model": [checkpoint.fingerprint, ascii((checkpoint.config, checkpoint.generation_config))],
         "tokenizer": [tokenizer.fingerprint, tokenizer.chat_template],
         "options": options,
         # The order of the keys in a schema or a tool shows in the text, so it must not be sorted.
-        "ordered": ascii((job.framing, job.settings.json_schema)),
+        "ordered": f"({stable_repr('Framing', job.framing)}, {job.settings.json_schema!a})",
         "prompts": prompts.hexdigest(),
     }
+
+
+def _hashed(value: Any, kind: Any) -> dict[str, Any]:
+    """The fields of the dataclass `kind` that enter the hash."""
+    hashed = {}
+    for item in fields(kind):
+        default = item.default if item.default_factory is MISSING else item.default_factory()
+        if item.name in _ALWAYS_HASHED or getattr(value, item.name) != default:
+            hashed[item.name] = getattr(value, item.name)
+    return hashed
+
+
+def stable_repr(name: str, value: Any) -> str:
+    """A dataclass as text for a stored hash. Renaming the class or adding a field keeps it."""
+    return f"{name}({', '.join(f'{key}={item!a}' for key, item in _hashed(value, value).items())})"

@@ -13,6 +13,7 @@ from leadout.backends.native.eagle3 import is_head
 from leadout.bench.runs import messages
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
+from leadout.cli.batch_job import stable_repr
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.options import (
     DEFAULT_LOADING,
@@ -158,7 +159,8 @@ def _source(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Prom
 
     from leadout.train.schedule import PromptSource
 
-    return PromptSource([row for row in rows if isinstance(row, Prompt)], start, ascii(chosen))
+    prompts = [row for row in rows if isinstance(row, Prompt)]
+    return PromptSource(prompts, start, stable_repr("Framing", chosen))
 
 
 def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:
