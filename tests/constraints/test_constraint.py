@@ -7,8 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from leadout import LeadoutError
-from leadout.constraints import trial
+from leadout import LeadoutError, sandbox
 from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.syntax import marker
 from leadout.settings import Settings
@@ -193,6 +192,6 @@ def test_a_bad_constraint_gets_one_line(compiler, name, value, cause):
 
 
 def test_a_schema_that_compiles_for_too_long_is_refused(compiler, monkeypatch):
-    monkeypatch.setattr(trial, "CPU_SECONDS", 0.2)
+    monkeypatch.setattr(sandbox, "CPU_SECONDS", 0.2)
     with pytest.raises(LeadoutError, match="too large"):
         compiled(compiler, json_schema={"properties": {f"p{n}": {} for n in range(20_000)}})

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
+from leadout import sandbox
 from leadout.errors import LeadoutError
-from leadout.text import Tokenizer, template_sandbox
+from leadout.text import Tokenizer
 from tests.text.samples import SMOLLM, edit_json, hub_folder
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -112,7 +113,7 @@ LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{
     ],
 )
 def test_a_bad_template_ends_in_one_line_from_any_thread(folder, monkeypatch, template, cause):
-    monkeypatch.setattr(template_sandbox, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(sandbox, "CPU_SECONDS", 0.5)
     tokenizer = Tokenizer.from_folder(folder)
     with ThreadPoolExecutor(1) as pool:
         render = pool.submit(tokenizer.render_chat, HELLO, chat_template=template)
@@ -135,7 +136,7 @@ def test_an_interrupted_render_leaves_no_stale_reply(tiny, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(template_sandbox.select, "poll", interrupt)
+        patch.setattr(sandbox.select, "poll", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tiny.render_chat(CONVERSATION)
     assert tiny.render_chat(HELLO) == HELLO_PROMPT

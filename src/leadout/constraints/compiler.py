@@ -4,14 +4,15 @@ import json
 import re
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from leadout.constraints.constraint import Constraint
 from leadout.constraints.syntax import as_lark, constraint_name, markers, one_line
-from leadout.constraints.trial import survives
 from leadout.errors import LeadoutError
+from leadout.sandbox import Sandbox, SandboxError
 from leadout.settings import Settings
 from leadout.text import Tokenizer
 from leadout.text.spelling import Speller
@@ -69,8 +70,11 @@ class ConstraintCompiler:
     def _compile(self, name: str, lark: str, drops_space: bool) -> "LLMatcher":
         answer = {"name": "answer", "lark_grammar": lark}
         try:
-            if not survives(json.dumps({"grammars": [answer]})):
-                raise LeadoutError(f"{name} is too large or too deeply nested; simplify it")
+            trial = Sandbox(Path(__file__).with_name("trial.py"))
+            trial.ask(json.dumps({"grammars": [answer]}).encode())
+        except SandboxError as error:
+            problem = f"too large or too deeply nested: compiling it {error}"
+            raise LeadoutError(f"{name} is {problem}; simplify it") from None
         except OSError as error:
             raise LeadoutError(f"cannot start Python to check {name}: {error}") from None
         matcher = self._matcher(name, [answer])

@@ -1,15 +1,7 @@
-"""The program that renders chat templates: a JSON line in, a JSON line out.
+"""The script that renders chat templates in the sandbox. It imports nothing of leadout."""
 
-It runs as a script and imports nothing of leadout, so it starts fast and stays small.
-"""
-
-import contextlib
 import functools
 import json
-import resource
-import signal
-import sys
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -50,6 +42,7 @@ def tojson(
     )
 
 
+@functools.lru_cache(maxsize=8)
 def compile_template(source: str) -> tuple[Template, set[str]]:
     """The template, and the variables it reads."""
     environment = ImmutableSandboxedEnvironment(
@@ -62,10 +55,10 @@ def compile_template(source: str) -> tuple[Template, set[str]]:
     return environment.from_string(source), variables
 
 
-def answer(line: bytes, compiled: Callable[[str], tuple[Template, set[str]]]) -> dict[str, Any]:
+def answer(line: bytes) -> dict[str, Any]:
     try:
         request = json.loads(line)
-        template, variables = compiled(request["template"])
+        template, variables = compile_template(request["template"])
         if unread := [name for name in request["must_read"] if name not in variables]:
             raise Refusal(f"never reads {unread[0]!r}; leave it out, or pass another chat_template")
         # Room for a long system prompt, and for messages that are escaped or indented.
@@ -86,19 +79,3 @@ def answer(line: bytes, compiled: Callable[[str], tuple[Template, set[str]]]) ->
     except Exception as error:
         problem = f"failed on these messages: {type(error).__name__}: {error}"
     return {"error": problem[:400]}
-
-
-def main(cpu_seconds: float, memory_bytes: int) -> None:
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses; the parent watches as well
-        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-    # The default action ends the process even inside one long call into C.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    compiled = functools.lru_cache(maxsize=8)(compile_template)
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        print(json.dumps(answer(line, compiled)), flush=True)
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]), int(sys.argv[2]))
