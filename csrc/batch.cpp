@@ -7,11 +7,14 @@
 namespace leadout {
 namespace {
 
-std::vector<uint8_t*> addresses_of(const Pages& pages, const CacheShape& cache, int64_t slots) {
-  if (slots < 0 || slots > int64_t(pages.size()) * kBlock)
+// Throws unless the pages hold slots [start, end).
+std::vector<uint8_t*> addresses_of(const Pages& pages, const CacheShape& cache, int64_t start,
+                                   int64_t end) {
+  int64_t first = pages.first, count = int64_t(pages.buffers.size());
+  if (first < 0 || start < first * kBlock || end < start || end > (first + count) * kBlock)
     throw std::invalid_argument("too few cache pages");
   std::vector<uint8_t*> addresses;
-  for (const auto& page : pages) {
+  for (const auto& page : pages.buffers) {
     if (!page || page->size() != cache.page_bytes())
       throw std::invalid_argument("a cache page has the wrong size");
     addresses.push_back(page->data());
@@ -32,7 +35,7 @@ void move_slot(const CacheShape& cache, uint8_t* from_head, int from, uint8_t* t
 
 }  // namespace
 
-Batch::Batch(const std::vector<Span>& spans, const CacheShape& cache) {
+Batch::Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& caches) {
   for (const Span& span : spans) {
     int count = int(span.tokens.size()), first_row = int(tokens.size());
     int64_t length = int64_t(span.trunk) + int64_t(span.parents.size());
@@ -41,9 +44,17 @@ Batch::Batch(const std::vector<Span>& spans, const CacheShape& cache) {
     for (int i = 0; i < int(span.parents.size()); ++i)
       if (span.parents[i] < -1 || span.parents[i] >= span.trunk + i)
         throw std::invalid_argument("a parent must come before its child");
-    uint8_t** pages = addresses_.emplace_back(addresses_of(span.pages, cache, length)).data();
-    uint8_t** source_pages =
-        addresses_.emplace_back(addresses_of(span.source_pages, cache, span.source_length)).data();
+    if (span.pages.size() != caches.size() || (span.source_length && caches.empty()))
+      throw std::invalid_argument("a span needs pages for each cache shape");
+    auto table = [&](const Pages& pages, const CacheShape& cache, int64_t start, int64_t end) {
+      return PageTable{addresses_.emplace_back(addresses_of(pages, cache, start, end)).data(),
+                       pages.first};
+    };
+    Stretch& stretch = stretches.emplace_back(Stretch{first_row, first_row + count, {}, {}});
+    for (size_t group = 0; group < caches.size(); ++group)
+      stretch.pages.push_back(table(span.pages[group], caches[group], length - count, length));
+    if (span.source_length)
+      stretch.source_pages = table(span.source_pages, caches[0], 0, span.source_length);
 
     for (int slot = int(length) - count; slot < length; ++slot) {
       std::vector<int>& branch = branches_.emplace_back();
@@ -52,13 +63,11 @@ Batch::Batch(const std::vector<Span>& spans, const CacheShape& cache) {
         branch.push_back(ancestor);
       std::reverse(branch.begin(), branch.end());
       int depth = int(branch.size()), position = ancestor + depth;
-      own.push_back({pages, slot, position, ancestor + 1, depth, branch.data()});
-      source.push_back({source_pages, slot, position, span.source_length, 0, nullptr});
+      own.push_back({slot, position, ancestor + 1, depth, branch.data()});
+      source.push_back({slot, position, span.source_length, 0, nullptr});
     }
     tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
     for (int i = count - span.scored; i < count; ++i) scored_rows.push_back(first_row + i);
-    stretches.push_back({first_row, first_row + count});
-    most_slots = std::max({most_slots, int(length), span.source_length});
     has_sources &= span.source_length > 0;
   }
 }
@@ -66,9 +75,10 @@ Batch::Batch(const std::vector<Span>& spans, const CacheShape& cache) {
 void move_slots(Cpu& cpu, const CacheShape& cache, const Pages& pages, const std::vector<int>& from,
                 int first) {
   std::vector<uint8_t*> addresses =
-      addresses_of(pages, cache, int64_t(first) + int64_t(from.size()));
+      addresses_of(pages, cache, first, int64_t(first) + int64_t(from.size()));
+  PageTable table{addresses.data(), pages.first};
   for (int slot : from)
-    if (first < 0 || slot < 0 || size_t(slot) >= pages.size() * kBlock)
+    if (slot < 0 || size_t(slot / kBlock - pages.first) >= addresses.size())
       throw std::invalid_argument("a slot lies outside the cache");
   auto move = cache.element_bytes == 2 ? move_slot<uint16_t> : move_slot<float>;
   cpu.pool.run(cache.layers, [&](int layer, int) {
@@ -76,8 +86,8 @@ void move_slots(Cpu& cpu, const CacheShape& cache, const Pages& pages, const std
       size_t offset = cache.keys_offset(layer, head);
       int to = first;
       for (int slot : from) {
-        move(cache, addresses[slot / kBlock] + offset, slot % kBlock,
-             addresses[to / kBlock] + offset, to % kBlock);
+        move(cache, table.of_slot(slot) + offset, slot % kBlock, table.of_slot(to) + offset,
+             to % kBlock);
         ++to;
       }
     }

@@ -8,17 +8,21 @@
 
 namespace leadout {
 
-using Pages = std::vector<std::shared_ptr<Buffer>>;
+// Consecutive pages of one sequence, starting with page number `first`.
+struct Pages {
+  int first = 0;
+  std::vector<std::shared_ptr<Buffer>> buffers;
+};
 
 // New tokens for one sequence. They take the last slots of its cache.
 struct Span {
   std::vector<int> tokens;
-  int scored;  // how many of the last rows are wanted as output
-  Pages pages;
+  int scored;                // how many of the last rows are wanted as output
+  std::vector<Pages> pages;  // for each of the program's cache shapes
   int trunk;                 // the leading slots, each of which follows the one before
   std::vector<int> parents;  // the slot that each later slot follows, or -1
-  Pages source_pages;        // an encoder's output, if any
-  int source_length;
+  Pages source_pages = {};   // an encoder's output, if any, in the first cache shape
+  int source_length = 0;
 };
 
 // What a row attends to.
@@ -26,16 +30,18 @@ enum class Sees { Ancestors, Source };
 
 // Checks every index, so that the kernels need not.
 struct Batch {
-  Batch(const std::vector<Span>& spans, const CacheShape& cache);
+  Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& caches);
 
+  // One span's rows and pages.
   struct Stretch {
     int first, last;
+    std::vector<PageTable> pages;
+    PageTable source_pages;
   };
 
   std::vector<int> tokens, scored_rows;
-  std::vector<Stretch> stretches;  // one per span
+  std::vector<Stretch> stretches;
   std::vector<Place> own, source;  // one per row
-  int most_slots = 0;
   bool has_sources = true;
 
  private:

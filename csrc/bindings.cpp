@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "dispatch.h"
+#include "matching.h"
 #include "program.h"
 #include "sampling.h"
 
@@ -23,7 +24,8 @@ using RowsIn = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::c
 using FloatsOut = nb::ndarray<nb::numpy, float>;
 using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
-using SpanTuple = std::tuple<std::vector<int>, int, Pages, int, std::vector<int>, Pages, int>;
+using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Buffers = std::vector<std::shared_ptr<Buffer>>;
 using ProductTuple = std::tuple<std::shared_ptr<Matrix>, Program::Vector, int>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
@@ -88,6 +90,7 @@ void bind_storage(nb::module_& module) {
              new (self) CacheShape{layers, heads, head_size, element_bytes};
            })
       .def_prop_ro("page_bytes", [](CacheShape& self) { return self.page_bytes(); });
+  nb::class_<Pages>(module, "Pages").def(nb::init<int, Buffers>());
   module.attr("PAGE_SLOTS") = kBlock;
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 }
@@ -115,13 +118,10 @@ void bind_cpu(nb::module_& module) {
       .def("move_slots", &move_slots, Unlocked());
 }
 
-std::vector<FloatsOut> run_program(Program& program, std::vector<SpanTuple> tuples,
+std::vector<FloatsOut> run_program(Program& program, const std::vector<Span>& spans,
                                    const std::vector<std::pair<int, RowsIn>>& given,
                                    const std::vector<int>& wanted) {
-  std::vector<Span> spans;
-  for (SpanTuple& tuple : tuples)
-    spans.push_back(std::apply([](auto&... part) { return Span{std::move(part)...}; }, tuple));
-  Batch batch(spans, program.cache());
+  Batch batch(spans, program.caches());
   std::vector<Program::Outside<const float>> inputs;
   for (const auto& [index, rows] : given) {
     if (rows.shape(0) != program.count(index, batch) || int(rows.shape(1)) != program.width(index))
@@ -147,8 +147,12 @@ void bind_program(nb::module_& module) {
       .value("GELU_TANH", Activation::GeluTanh)
       .value("TANH", Activation::Tanh);
   nb::enum_<Sees>(module, "Sees").value("ANCESTORS", Sees::Ancestors).value("SOURCE", Sees::Source);
+  nb::class_<Span>(module, "KernelSpan")
+      .def(
+          nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>, Pages, int>());
+  nb::class_<Program::CacheLayer>(module, "CacheLayer").def(nb::init<int, int>());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Cpu>, CacheShape>())
+      .def(nb::init<std::shared_ptr<Cpu>, std::vector<CacheShape>>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed)
       .def("normalize", &Program::normalize)
@@ -189,6 +193,10 @@ void bind_sampling(nb::module_& module) {
     return as_pair(gumbel_top(values_of(weights), key, count));
   });
   module.def("total", [](FloatsIn values) { return total(values_of(values)); });
+  module.def("longest_match", [](Ids text, Ids within, size_t from) {
+    Match match = longest_match({text.data(), text.size()}, {within.data(), within.size()}, from);
+    return std::pair(match.end, match.length);
+  });
   module.def("mix", &mix);
   module.def("uniform", &uniform);
 }

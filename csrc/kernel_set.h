@@ -2,7 +2,7 @@
 // same bits. Nothing here allocates or starts a thread.
 #pragma once
 
-#include "layout.h"
+#include "cache_layout.h"
 
 namespace leadout {
 
@@ -10,9 +10,26 @@ enum class Activation { Silu, Relu, Gelu, GeluTanh, Tanh };
 
 // Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
 struct Place {
-  uint8_t* const* pages;
   int slot, position, prefix, branch_length;
   const int* branch;
+};
+
+// The slots that a row sees, in order of position: a run of its prefix, then the end of its branch.
+struct View {
+  int first_position, run_length, branch_length;
+  const int* branch;
+
+  LEADOUT_INLINE View(const Place& place, int window) {
+    int length = place.prefix + place.branch_length;
+    first_position = window && length > window ? length - window : 0;
+    run_length = place.prefix - least(place.prefix, first_position);
+    branch_length = length - first_position - run_length;
+    branch = place.branch + (place.branch_length - branch_length);
+  }
+  LEADOUT_INLINE int first_slot() const { return run_length ? first_position : branch[0]; }
+  LEADOUT_INLINE int end_slot() const {
+    return branch_length ? branch[branch_length - 1] + 1 : first_position + run_length;
+  }
 };
 
 struct Attention {
@@ -43,13 +60,14 @@ struct KernelSet {
   void (*activate)(Activation, const float* in, const float* times, float* out, size_t count);
   void (*add)(const float* a, const float* b, float* out, size_t count);
   void (*scale)(const float* in, float factor, float* out, size_t count);
-  // `turns` holds head_size / 2 cosines, then as many sines.
-  void (*rotate)(Rows in, Rows out, int row, int head_size, const float* turns);
+  // Turns the first 2 * `pairs` values of each head. `turns` holds their cosines, then their sines.
+  void (*rotate)(Rows in, Rows out, int row, int head_size, int pairs, const float* turns);
 
-  void (*store)(const CacheShape&, int layer, int head, Rows keys, Rows values, const Place*);
-  // Rows [first, last), which share their pages, against one head of the cache.
-  void (*attend)(const Attention&, int head, Rows queries, Rows out, const Place*, int first,
-                 int last, float* scratch);
+  // These two take rows [first, last) of one sequence, and one head of the cache.
+  void (*store)(const CacheShape&, int layer, int head, Rows keys, Rows values, PageTable,
+                const Place*, int first, int last);
+  void (*attend)(const Attention&, int head, Rows queries, Rows out, PageTable, const Place*,
+                 int first, int last, float* scratch);
 
   // NaN if any value is.
   float (*maximum)(const float* values, int count);

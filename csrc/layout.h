@@ -1,4 +1,4 @@
-// How weights, activations and cached keys lie in memory. The same on every instruction set.
+// How weights and activations lie in memory. The same on every instruction set.
 #pragma once
 
 #include <cstddef>
@@ -104,22 +104,6 @@ struct alignas(64) QuantizedBlock {
   float total;                 // scale * sum(codes), which multiplies a minimum
   int32_t zero_terms[4];       // -zero * sum(codes), for zeros of 8, 16, 32 and 128
   int32_t half_zero_terms[2];  // the same for each half, with a zero of 32
-};
-
-// A cache page is [layer][head][keys, values] in f16. Keys are [dimension][slot] and values are
-// [block of dimensions][slot][kBlock], so both read as F16 weights.
-struct CacheShape {
-  int layers, heads, head_size;
-
-  LEADOUT_INLINE size_t half_bytes() const {
-    return size_t(blocks_in(head_size)) * kBlock * kBlock * element_bytes;
-  }
-  LEADOUT_INLINE size_t keys_offset(int layer, int head) const {
-    return (size_t(layer) * heads + head) * 2 * half_bytes();
-  }
-  LEADOUT_INLINE size_t page_bytes() const { return keys_offset(layers, 0); }
-
-  int element_bytes;  // 2, or 4 for an f32 cache
 };
 
 }  // namespace leadout

@@ -28,8 +28,11 @@ size_t floats_in(Rows rows) { return size_t(blocks_in(rows.width)) * kBlock * ro
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Cpu> cpu, CacheShape cache)
-    : cpu_(std::move(cpu)), kernels_(cpu_->kernels), cache_(cache), scratch_(cpu_->pool.size()) {}
+Program::Program(std::shared_ptr<Cpu> cpu, std::vector<CacheShape> caches)
+    : cpu_(std::move(cpu)),
+      kernels_(cpu_->kernels),
+      caches_(std::move(caches)),
+      scratch_(cpu_->pool.size()) {}
 
 Program::Register Program::add_register(int width, bool scored) {
   require(width > 0, "a register needs a width");
@@ -46,8 +49,16 @@ void Program::expect_alike(Register a, Register b) const {
   expect(a, width(b), registers_.at(b).scored);
 }
 
-void Program::expect_layer(int layer) const {
-  require(layer >= 0 && layer < cache_.layers, "the cache has no such layer");
+void Program::expect_heads(Register index, int head_size) const {
+  require(head_size > 0 && head_size <= kMaxHeadSize && width(index) % head_size == 0,
+          "these rows are not whole heads");
+}
+
+CacheShape Program::cache_of(CacheLayer where) const {
+  require(size_t(where.group) < caches_.size() && where.layer >= 0 &&
+              where.layer < caches_[where.group].layers,
+          "the cache has no such layer");
+  return caches_[where.group];
 }
 
 // Calls work(first, last) over [0, items), on several threads if there are floats enough to pay.
@@ -88,14 +99,13 @@ void Program::normalize(Register out, Register in, Vector weight, Vector bias, f
 }
 
 void Program::normalize_heads(Register out, Register in, Vector weight, float epsilon) {
-  require(width(in) % cache_.head_size == 0, "these rows are not whole heads");
-  expect_alike(out, in);
-  pad(weight, cache_.head_size, false);
+  int head_size = int(weight.size());
+  expect_heads(in, head_size), expect_alike(out, in);
+  pad(weight, head_size, false);
   steps_.push_back([=, this](const Batch&) {
     share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
       for (int row = first; row < last; ++row)
-        kernels_.normalize_heads(rows(in), rows(out), row, cache_.head_size, weight.data(),
-                                 epsilon);
+        kernels_.normalize_heads(rows(in), rows(out), row, head_size, weight.data(), epsilon);
     });
   });
 }
@@ -186,69 +196,83 @@ void Program::scale(Register out, Register in, float factor) {
   });
 }
 
-void Program::rotate(Register out, Register in, Vector frequencies) {
-  require(int(frequencies.size()) * 2 == cache_.head_size, "a head needs a frequency per pair");
-  require(width(in) % cache_.head_size == 0, "these rows are not whole heads");
-  expect(in, width(out), false), expect_alike(out, in);
+void Program::rotate(Register out, Register in, int head_size, Vector frequencies) {
+  int pairs = int(frequencies.size());
+  require(2 * pairs <= head_size, "a head has at most one frequency per pair");
+  expect_heads(in, head_size), expect(in, width(out), false), expect_alike(out, in);
   size_t table = 0;  // steps with the same frequencies share their turns
   while (table < rotaries_.size() && rotaries_[table].frequencies != frequencies) ++table;
   if (table == rotaries_.size()) rotaries_.push_back({std::move(frequencies), {}});
   steps_.push_back([=, this](const Batch&) {
     share(rows(in).count, floats_in(rows(in)), [&](int first, int last) {
       for (int row = first; row < last; ++row)
-        kernels_.rotate(rows(in), rows(out), row, cache_.head_size,
-                        rotaries_[table].turns.data() + size_t(row) * cache_.head_size);
+        kernels_.rotate(rows(in), rows(out), row, head_size, pairs,
+                        rotaries_[table].turns.data() + size_t(row) * 2 * pairs);
     });
   });
 }
 
-void Program::store(Register keys, Register values, int layer) {
-  expect(keys, cache_.heads * cache_.head_size, false), expect_alike(values, keys);
-  expect_layer(layer);
+void Program::store(Register keys, Register values, CacheLayer where) {
+  CacheShape cache = cache_of(where);
+  expect(keys, cache.heads * cache.head_size, false), expect_alike(values, keys);
   steps_.push_back([=, this](const Batch& batch) {
-    share(cache_.heads, 16 * floats_in(rows(keys)), [&](int first, int last) {
+    share(cache.heads, 16 * floats_in(rows(keys)), [&](int first, int last) {
       for (int head = first; head < last; ++head)
-        kernels_.store(cache_, layer, head, rows(keys), rows(values), batch.own.data());
+        for (const Batch::Stretch& span : batch.stretches)
+          kernels_.store(cache, where.layer, head, rows(keys), rows(values),
+                         span.pages[where.group], batch.own.data(), span.first, span.last);
     });
   });
 }
 
-void Program::attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias,
-                     int window) {
+void Program::attend(Register out, Register queries, CacheLayer where, Sees sees, float scale,
+                     Vector bias, int window) {
+  CacheShape cache = cache_of(where);
   require(window == 0 || (window > 0 && sees == Sees::Ancestors), "a window is over ancestors");
-  require(width(queries) % (cache_.heads * cache_.head_size) == 0, "queries must be whole heads");
+  require(sees == Sees::Ancestors || where.group == 0, "a source has the first cache shape");
+  require(width(queries) % (cache.heads * cache.head_size) == 0, "queries must be whole heads");
   expect(queries, width(out), false), expect_alike(out, queries);
-  expect_layer(layer);
-  int heads = width(queries) / cache_.head_size, per_head = int(bias.size()) / heads;
+  int heads = width(queries) / cache.head_size, per_head = int(bias.size()) / heads;
   require(bias.empty() || (bias.size() % heads == 0 && per_head % 2), "a bias has the wrong shape");
   steps_.push_back([=, this](const Batch& batch) {
     require(sees == Sees::Ancestors || batch.has_sources, "a span has no source to attend to");
-    run_attention(batch, {cache_, layer, heads, scale, or_null(bias), per_head / 2, window}, sees,
-                  rows(queries), rows(out));
+    run_attention(batch, {cache, where.layer, heads, scale, or_null(bias), per_head / 2, window},
+                  where.group, sees, rows(queries), rows(out));
   });
 }
 
-void Program::run_attention(const Batch& batch, const Attention& attention, Sees sees, Rows queries,
-                            Rows out) {
+void Program::run_attention(const Batch& batch, const Attention& attention, int group, Sees sees,
+                            Rows queries, Rows out) {
   constexpr int kQueriesTogether = 36;  // they read each key once, and their scores stay in cache
-  int sharing = attention.query_heads / cache_.heads;
-  int together = std::max(1, kQueriesTogether / sharing), most = 0;
-  std::vector<Batch::Stretch> pieces;
-  for (auto [first, last] : batch.stretches) {
-    most = std::max(most, std::min(together, last - first));
-    for (; first < last; first += together)
-      pieces.push_back({first, std::min(first + together, last)});
+  struct Piece {
+    int first, last;
+    PageTable pages;
+  };
+  const CacheShape& cache = attention.cache;
+  const Place* places = (sees == Sees::Ancestors ? batch.own : batch.source).data();
+  int sharing = attention.query_heads / cache.heads;
+  int together = std::max(1, kQueriesTogether / sharing), most_rows = 0, most_slots = 0;
+  std::vector<Piece> pieces;
+  for (const Batch::Stretch& span : batch.stretches) {
+    PageTable pages = sees == Sees::Ancestors ? span.pages[group] : span.source_pages;
+    for (int row = span.first; row < span.last; ++row) {
+      View view(places[row], attention.window);
+      require(view.first_slot() >= pages.first * kBlock, "a row sees a page that was dropped");
+      most_slots = std::max(most_slots, view.end_slot() - pages.first * kBlock);
+    }
+    most_rows = std::max(most_rows, std::min(together, span.last - span.first));
+    for (int first = span.first; first < span.last; first += together)
+      pieces.push_back({first, std::min(first + together, span.last), pages});
   }
-  size_t floats = attention_scratch(most * sharing, cache_.head_size, batch.most_slots) + 16;
+  size_t floats = attention_scratch(most_rows * sharing, cache.head_size, most_slots) + 16;
   for (Vector& scratch : scratch_)
     if (scratch.size() < floats) scratch.resize(floats);
-  const Place* places = (sees == Sees::Ancestors ? batch.own : batch.source).data();
   int count = int(pieces.size());
-  cpu_->pool.run(cache_.heads * count, [&](int task, int thread) {
+  cpu_->pool.run(cache.heads * count, [&](int task, int thread) {
     float* scratch = scratch_[thread].data();
     scratch += -reinterpret_cast<uintptr_t>(scratch) % 64 / sizeof(float);
-    auto [first, last] = pieces[task % count];
-    kernels_.attend(attention, task / count, queries, out, places, first, last, scratch);
+    auto [first, last, pages] = pieces[task % count];
+    kernels_.attend(attention, task / count, queries, out, pages, places, first, last, scratch);
   });
 }
 

@@ -31,7 +31,12 @@ class Program {
     Float* data;
   };
 
-  Program(std::shared_ptr<Cpu> cpu, CacheShape cache);
+  // A layer's keys and values: which of the cache shapes, and which layer of that.
+  struct CacheLayer {
+    int group, layer;
+  };
+
+  Program(std::shared_ptr<Cpu> cpu, std::vector<CacheShape> caches);
 
   // A place for activations: of every row in a pass, or of the scored rows only.
   Register add_register(int width, bool scored);
@@ -45,13 +50,13 @@ class Program {
   void add(Register out, Register a, Register b);
   void join(Register out, Register left, Register right);
   void scale(Register out, Register in, float factor);
-  void rotate(Register out, Register in, Vector frequencies);
-  void store(Register keys, Register values, int layer);
-  void attend(Register out, Register queries, int layer, Sees sees, float scale, Vector bias,
+  void rotate(Register out, Register in, int head_size, Vector frequencies);
+  void store(Register keys, Register values, CacheLayer where);
+  void attend(Register out, Register queries, CacheLayer where, Sees sees, float scale, Vector bias,
               int window);
   void select(Register out, Register in);
 
-  const CacheShape& cache() const { return cache_; }
+  const std::vector<CacheShape>& caches() const { return caches_; }
   int width(Register index) const { return registers_.at(index).width; }
   size_t count(Register index, const Batch& batch) const {
     return (registers_.at(index).scored ? batch.scored_rows : batch.tokens).size();
@@ -73,25 +78,26 @@ class Program {
 
   void expect(Register index, int width, bool scored) const;
   void expect_alike(Register a, Register b) const;
-  void expect_layer(int layer) const;
+  void expect_heads(Register index, int head_size) const;
+  CacheShape cache_of(CacheLayer where) const;
   Rows rows(Register index) const { return registers_[index].rows; }
   void prepare(const Batch& batch);
   template <class Work>
   void share(int items, size_t floats, Work work);
   void run_products(Rows in, const std::vector<Product>& products);
-  void run_attention(const Batch& batch, const Attention& attention, Sees sees, Rows queries,
-                     Rows out);
+  void run_attention(const Batch& batch, const Attention& attention, int group, Sees sees,
+                     Rows queries, Rows out);
 
   std::shared_ptr<Cpu> cpu_;
   const KernelSet& kernels_;
-  CacheShape cache_;
+  std::vector<CacheShape> caches_;
   std::vector<Slot> registers_;
   std::vector<std::function<void(const Batch&)>> steps_;
   std::vector<Rotary> rotaries_;
   std::vector<Vector> scratch_;  // by thread
   std::unique_ptr<Buffer> workspace_;
   QuantizedBlock* quantized_ = nullptr;
-  std::mutex running_;
+  ForkSafeMutex running_;
 };
 
 }  // namespace leadout

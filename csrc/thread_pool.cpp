@@ -1,7 +1,5 @@
 #include "thread_pool.h"
 
-#include <pthread.h>
-
 #include <chrono>
 #include <condition_variable>
 
@@ -15,12 +13,6 @@ using std::chrono::microseconds;
 constexpr microseconds kWorkerSpin{500};
 // Longer than a task. Past it the task's thread has lost its core, and may have ours.
 constexpr microseconds kCallerSpin{150};
-
-// How many forks lie behind this process. Cheaper to ask on every round than getpid.
-static int generation() {
-  static int forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks;
-}
 
 class ThreadPool::Signal {
  public:
@@ -62,7 +54,7 @@ ThreadPool::ThreadPool(int threads)
       started_(new Signal),
       finished_(new Signal),
       workers_(new std::vector<std::thread>),
-      generation_(generation()) {
+      generation_(fork_generation()) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_->emplace_back([this, thread] { serve(thread); });
@@ -73,7 +65,7 @@ ThreadPool::ThreadPool(int threads)
 }
 
 ThreadPool::~ThreadPool() {
-  if (generation() == generation_) {
+  if (fork_generation() == generation_) {
     stop();
     return;
   }
@@ -92,7 +84,7 @@ void ThreadPool::stop() {
 void ThreadPool::dispatch(int tasks, const void* closure, Call call) {
   std::lock_guard lock(one_caller_);
   // A forked child works alone: a worker that it lacks may have been holding a signal's lock.
-  if (tasks <= 1 || size() == 1 || generation() != generation_) {
+  if (tasks <= 1 || size() == 1 || fork_generation() != generation_) {
     for (int task = 0; task < tasks; ++task) call(closure, task, 0);
     return;
   }

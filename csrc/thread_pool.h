@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "fork_safe.h"
+
 namespace leadout {
 
 // Each thread starts on a range of its own, so that it reads memory in one stream, and then takes
@@ -47,7 +49,7 @@ class ThreadPool {
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<int> unfinished_{0};
-  alignas(128) std::mutex one_caller_;
+  alignas(128) ForkSafeMutex one_caller_;
   std::unique_ptr<Signal> started_, finished_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   int generation_;

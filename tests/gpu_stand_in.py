@@ -15,7 +15,7 @@ from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.protocol import Drafts
+from leadout.speculation.drafters.protocol import Drafts, UserDrafter
 from tests.engine.rig import Clock, Rig
 
 READS = {
@@ -136,5 +136,8 @@ class DeviceRig(Rig):
         target, _ = load_target(folder, LoadSettings(threads=1))
         self.target = ClockedModel(open_module(folder), clock, 1.0)
         self.drafter = ClockedModel(open_module(draft_folder), clock, draft_seconds)
-        drafts = Drafts([first or LookupDrafter(), ModelDrafter(self.drafter)], "on the device")
+        drafts = Drafts(
+            [UserDrafter(first) if first else LookupDrafter(), ModelDrafter(self.drafter)],
+            "on the device",
+        )
         LLM.__init__(self, replace(target, model=self.target), drafts, clock)

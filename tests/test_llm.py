@@ -87,7 +87,7 @@ def test_memory_does_not_creep_over_a_long_answer(rig):
     for chunk in stream:
         written += len(chunk.token_ids)
         for cache in (*rig.target.caches, *rig.drafter.caches):
-            assert len(cache.pages) <= (written + 128) // PAGE_SLOTS + 3
+            assert len(cache.states[0].pages) <= (written + 128) // PAGE_SLOTS + 3
         if written > (100, 450, 999)[len(held)]:
             gc.collect()
             held.append(sys.getallocatedblocks())

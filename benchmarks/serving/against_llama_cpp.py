@@ -17,7 +17,7 @@ from benchmarks.peers.conversion import gguf_file
 from benchmarks.peers.report import Report, progress
 from benchmarks.serving.questions import Questions
 from benchmarks.serving.servers import Body, Run, start_server
-from leadout.cache.cached_tokens import shared_length
+from leadout.cache.tokens import Tokens
 
 Row = tuple[int, int, int]  # sequence, position, token
 
@@ -79,7 +79,7 @@ def _batched(
     tokenizer, most = questions.tokenizer, bodies[0]["max_tokens"]
     prompts = [tokenizer.encode(body["prompt"]) for body in bodies]
     warm_up = tokenizer.encode(questions.warm_up["prompt"])
-    opening = min(shared_length(prompt, warm_up) for prompt in prompts)
+    opening = min(Tokens.of(prompt).shared_length(Tokens.of(warm_up)) for prompt in prompts)
     rows = [(n, at, token) for n, prompt in enumerate(prompts) for at, token in enumerate(prompt)]
     slots = len(prompts) * (max(map(len, prompts)) + most)
     with closing(_Sequences(file, len(prompts), slots, threads, flash)) as model:

@@ -9,8 +9,8 @@ namespace leadout {
 namespace {
 
 template <class Element>
-void store_as(const CacheShape& cache, int layer, int head, Rows keys, Rows values,
-              const Place* places) {
+void store_as(const CacheShape& cache, int layer, int head, Rows keys, Rows values, PageTable table,
+              const Place* places, int first, int last) {
   int size = cache.head_size, padded = blocks_in(size) * kBlock;
   float wide[kMaxHeadSize];
   Element narrow[kMaxHeadSize];
@@ -26,9 +26,9 @@ void store_as(const CacheShape& cache, int layer, int head, Rows keys, Rows valu
       }
     }
   };
-  for (int row = 0; row < keys.count; ++row) {
+  for (int row = first; row < last; ++row) {
     int slot = places[row].slot % kBlock;
-    auto* page = reinterpret_cast<Element*>(places[row].pages[places[row].slot / kBlock] +
+    auto* page = reinterpret_cast<Element*>(table.of_slot(places[row].slot) +
                                             cache.keys_offset(layer, head));
     convert(keys, row);
     for (int i = 0; i < size; ++i) page[i * kBlock + slot] = narrow[i];
@@ -39,28 +39,11 @@ void store_as(const CacheShape& cache, int layer, int head, Rows keys, Rows valu
 }
 
 void store_keys(const CacheShape& cache, int layer, int head, Rows keys, Rows values,
-                const Place* places) {
+                PageTable table, const Place* places, int first, int last) {
   (cache.element_bytes == 2 ? store_as<uint16_t> : store_as<float>)(cache, layer, head, keys,
-                                                                    values, places);
+                                                                    values, table, places, first,
+                                                                    last);
 }
-
-// The slots that a row sees, in order of position: a run of its prefix, then the end of its branch.
-struct View {
-  int first_position, run_length, branch_length;
-  const int* branch;
-
-  LEADOUT_INLINE View(const Place& place, int window) {
-    int length = place.prefix + place.branch_length;
-    first_position = window && length > window ? length - window : 0;
-    run_length = place.prefix - least(place.prefix, first_position);
-    branch_length = length - first_position - run_length;
-    branch = place.branch + (place.branch_length - branch_length);
-  }
-  LEADOUT_INLINE int first_slot() const { return run_length ? first_position : branch[0]; }
-  LEADOUT_INLINE int end_slot() const {
-    return branch_length ? branch[branch_length - 1] + 1 : first_position + run_length;
-  }
-};
 
 // Turns one query's scores into weights, in place, and returns their sum. The scores start at the
 // slot `skipped`.
@@ -93,7 +76,7 @@ float weigh(const Attention& attention, int query_head, const Place& place, Rows
 }
 
 template <Format kFormat>
-void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
+void attend_as(const Attention& attention, int head, Rows all_queries, Rows out, PageTable table,
                const Place* places, int first, int last, float* scratch) {
   const CacheShape& cache = attention.cache;
   int size = cache.head_size, sharing = attention.query_heads / cache.heads;
@@ -104,7 +87,6 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
     end = view.end_slot() > end ? view.end_slot() : end;
   }
   int slots = end - skipped;
-  uint8_t* const* seen_pages = places[first].pages + skipped / kBlock;
   int pages = blocks_in(slots), blocks = blocks_in(size);
   size_t stride = size_t(count) * kBlock;
   Rows queries{scratch, count, size}, mixed{queries.block(blocks, 0), count, size};
@@ -124,8 +106,8 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
 
   // The walk is every page's keys, then every page's values, then the next head's keys.
   auto visit = [&](int step) -> const uint8_t* {
-    return seen_pages[step % pages] + cache.keys_offset(attention.layer, head) +
-           step / pages * cache.half_bytes();
+    return table.of_slot(skipped + step % pages * kBlock) +
+           cache.keys_offset(attention.layer, head) + step / pages * cache.half_bytes();
   };
   constexpr int kAhead = 2;
   for (int page = 0; page < pages; ++page) {
@@ -154,11 +136,12 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
   }
 }
 
-void attend(const Attention& attention, int head, Rows queries, Rows out, const Place* places,
-            int first, int last, float* scratch) {
-  (attention.cache.element_bytes == 2
-       ? attend_as<Format::F16>
-       : attend_as<Format::F32>)(attention, head, queries, out, places, first, last, scratch);
+void attend(const Attention& attention, int head, Rows queries, Rows out, PageTable table,
+            const Place* places, int first, int last, float* scratch) {
+  (attention.cache.element_bytes == 2 ? attend_as<Format::F16>
+                                      : attend_as<Format::F32>)(attention, head, queries, out,
+                                                                table, places, first, last,
+                                                                scratch);
 }
 
 }  // namespace

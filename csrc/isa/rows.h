@@ -111,15 +111,15 @@ void scale(const float* in, float factor, float* out, size_t count) {
   for (size_t i = 0; i < count; i += kLanes) store(out + i, load<Floats>(in + i) * factor);
 }
 
-void rotate(Rows in, Rows out, int row, int head_size, const float* turns) {
-  int half = head_size / 2;
+void rotate(Rows in, Rows out, int row, int head_size, int pairs, const float* turns) {
   float head[kMaxHeadSize], turned[kMaxHeadSize];
   for (int start = 0; start < in.width; start += head_size) {
     gather(in, row, start, head_size, head);
-    for (int i = 0; i < half; ++i)
-      turned[i] = head[i] * turns[i] - head[half + i] * turns[half + i];
-    for (int i = 0; i < half; ++i)
-      turned[half + i] = head[half + i] * turns[i] + head[i] * turns[half + i];
+    for (int i = 0; i < pairs; ++i)
+      turned[i] = head[i] * turns[i] - head[pairs + i] * turns[pairs + i];
+    for (int i = 0; i < pairs; ++i)
+      turned[pairs + i] = head[pairs + i] * turns[i] + head[i] * turns[pairs + i];
+    for (int i = 2 * pairs; i < head_size; ++i) turned[i] = head[i];
     scatter(out, row, start, head_size, turned);
   }
   clear_padding(out, row);

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from leadout import rules, theory
     from leadout.checking.check import CheckReport, check
-    from leadout.engine.results import Chunk, Completion, Stats, TokenLogprob
+    from leadout.engine.results import Chunk, Completion, Stats
     from leadout.engine.streams import Stream
     from leadout.errors import LeadoutError
     from leadout.integrations.custom_generate import custom_generate
     from leadout.llm import LLM
     from leadout.loading.load import load
     from leadout.model import Cache, Model, Span
+    from leadout.sampling.logprobs import TokenLogprob
     from leadout.speculation.drafters.protocol import Draft, Drafter, Query
 
 __version__ = "0.1.0"
@@ -50,7 +51,8 @@ _HOMES = {
     "engine.streams": ("Stream",),
     "checking.check": ("CheckReport", "check"),
     "speculation.drafters.protocol": ("Draft", "Drafter", "Query"),
-    "engine.results": ("Chunk", "Completion", "Stats", "TokenLogprob"),
+    "engine.results": ("Chunk", "Completion", "Stats"),
+    "sampling.logprobs": ("TokenLogprob",),
     "errors": ("LeadoutError",),
     "model": ("Cache", "Model", "Span"),
 }

@@ -1,10 +1,11 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from leadout.kernels import Floats
+from leadout.machine import available_memory
 
 
 class Cache(Protocol):
@@ -13,7 +14,7 @@ class Cache(Protocol):
     With a method `fork()`, which returns an independent copy, it can serve many requests' prefixes.
     """
 
-    def keep(self, length: int, slots: Sequence[int] = ()) -> None:
+    def keep(self, length: int, slots: Sequence[int] = ()) -> object:
         """Keep the first `length` slots, then `slots` (rising, with ancestors), renumbered."""
 
 
@@ -42,15 +43,25 @@ class Model(Protocol):
         """Add the spans to their caches, and return [scored rows of all spans, vocab_size]."""
 
 
-@dataclass(frozen=True)
 class Abilities:
-    """What a model may say of itself, in attributes of these names."""
+    """A model's optional members, with their defaults. leadout's own models subclass this."""
 
-    trees: bool = True  # whether a span may branch
-    rolls_back: bool = True  # whether `Cache.keep` may drop slots
-    cache_bytes_per_token: int = 0
+    trees = True  # whether a span may branch
+    rolls_back = True  # whether `Cache.keep` may drop slots
+    cache_bytes_per_token = 0
+
+    def cache_bytes(self, tokens: int) -> int:
+        return tokens * self.cache_bytes_per_token
+
+    def free_memory(self) -> int:
+        """The bytes that are free in the memory that holds the model's caches."""
+        return available_memory()
 
 
 def abilities(model: Model) -> Abilities:
-    stated = (item.name for item in fields(Abilities) if hasattr(model, item.name))
-    return Abilities(**{name: getattr(model, name) for name in stated})
+    if isinstance(model, Abilities):
+        return model
+    stated = Abilities()  # a user's model has those of the members that it chooses to
+    for name in ("trees", "rolls_back", "cache_bytes_per_token"):
+        setattr(stated, name, getattr(model, name, getattr(stated, name)))
+    return stated

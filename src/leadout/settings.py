@@ -8,10 +8,12 @@ from numbers import Integral, Real
 from typing import Any, NoReturn, TypeVar, cast
 
 from leadout.errors import LeadoutError
+from leadout.sampling import rules
 
-RULES = ("coupled", "rejection", "block")
+RULES = tuple(rule.name for rule in rules.RULES)
 WEIGHTS = ("int8", "int4")
 MAX_DRAFT_LENGTH = 64
+MAX_BATCH = 1024
 MAX_BEAMS = 32
 MAX_THREADS = 1024
 
@@ -81,7 +83,7 @@ class BatchLimits:
     share_text: bool = False
 
     def __post_init__(self) -> None:
-        _whole(self, "max_batch", 1, 1024)
+        _whole(self, "max_batch", 1, MAX_BATCH)
         _whole(self, "cache_memory", 1, 1 << 30, optional=True)
         _whole(self, "prefix_memory", 0, 1 << 30, optional=True)
         _one_of(self, "share_text", (True, False))
@@ -89,7 +91,7 @@ class BatchLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How one answer is written.
+    """How one answer is generated.
 
     Parameters
     ----------
@@ -132,9 +134,9 @@ class Settings:
     length_penalty
         A finished beam's score is divided by its length to this power.
     speculate
-        Guess tokens ahead. The text is the same either way.
+        Draft tokens ahead. The text is the same either way.
     draft_length
-        Guess one chain of this many tokens a step. By default the planner decides.
+        Draft one chain of this many tokens a step. By default the planner decides.
     rule
         coupled keeps the text for a seed; rejection and block keep the distribution.
     lenience
@@ -199,6 +201,10 @@ class Settings:
     def lossy(self) -> bool:
         return self.lenience < 1
 
+    @property
+    def acceptance_rule(self) -> rules.AcceptanceRule:
+        return rules.resolve(self.rule, self.lenience)
+
     def _check_collections(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(s, str) and s for s in stop):
@@ -223,7 +229,7 @@ class Settings:
     def _check_combinations(self) -> None:
         if sum(item is not None for item in (self.json_schema, self.regex, self.grammar)) > 1:
             raise LeadoutError("json_schema, regex and grammar exclude each other; set only one")
-        if self.lossy and (self.rule != "rejection" or self.temperature == 0):
+        if self.lossy and (not self.acceptance_rule.takes_lenience or self.temperature == 0):
             raise LeadoutError("lenience needs rule=rejection and a temperature above 0; set both")
         if self.lossy and not self.speculate:
             raise LeadoutError("lenience acts only on drafts; leave it out, or speculate")
@@ -236,7 +242,7 @@ class Settings:
             "min_p": self.min_p > 0,
             "stop": bool(self.stop),
             "prediction": bool(self.prediction),
-            "rule": self.rule != "coupled",
+            "rule": not self.acceptance_rule.keeps_text,
         }
         for name, is_set in conflicts.items():
             if is_set and self.num_beams > 1:

@@ -6,7 +6,7 @@ import pytest
 from leadout import Draft
 from leadout.model import Span
 from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
-from tests.engine.rig import Rig, Scripted, assert_mixed
+from tests.engine.rig import Rig, Scripted, assert_mixed, outcome
 from tests.tiny_models import write_gemma3, write_mistral, write_qwen2, write_qwen3
 
 
@@ -22,7 +22,7 @@ def test_pages_before_the_window_are_not_read(tmp_path):
     model = load(write_mistral(tmp_path, sliding_window=37))
     cache = model.new_cache()
     model.forward([chain(cache, TOKENS[:100])])
-    for page in cache.pages[:2]:  # position 100 sees from 64 on
+    for page in cache.states[0].pages[:2]:  # position 100 sees from 64 on
         page.view()[:] = 0xFF  # NaN, which even a weight of zero would spread
     result = model.forward([chain(cache, TOKENS[100:])])
     assert_same_bits(result, logits(model, TOKENS)[100:])
@@ -57,7 +57,36 @@ def test_a_rejection_at_each_place_around_the_edge(tmp_path):
     folder, prompt = write_gemma3(tmp_path, sliding_window=8), TOKENS[:3]
     answer = Rig(folder).generate(prompt, max_tokens=20, min_tokens=20).token_ids
     for wrong in range(2, 10):
-        guesses = [*answer[:wrong], answer[wrong] ^ 1, *answer[wrong + 1 :]]
-        drafter = Scripted(lambda query, g=guesses: Draft(g[len(query.tokens) - len(prompt) :]))
+        drafts = [*answer[:wrong], answer[wrong] ^ 1, *answer[wrong + 1 :]]
+        drafter = Scripted(lambda query, g=drafts: Draft(g[len(query.tokens) - len(prompt) :]))
         out = Rig(folder, drafter).same(prompt, max_tokens=20, min_tokens=20, draft_length=12)
         assert_mixed(out)
+
+
+def test_a_window_holds_memory_for_the_window_only(tmp_path):
+    rig = Rig(write_mistral(tmp_path, sliding_window=40, max_position_embeddings=4096), "lookup")
+    rig.generate(TOKENS * 10, max_tokens=200, min_tokens=200)
+    (cache,) = rig.target.caches
+    assert len(cache) > 2000
+    assert len(cache.states[0].pages) <= 7
+    model = rig.target._model
+    assert model.cache_bytes(4000) == model.cache_bytes(2000) < 2000 * model.cache_bytes_per_token
+
+
+def test_prefixes_are_reused_at_message_boundaries_and_where_prompts_have_parted(tmp_path):
+    rig = Rig(write_gemma3(tmp_path, sliding_window=8))
+    engine, (end,) = rig.engine(), rig._target.rules.end
+
+    def cached(prompt):
+        sequence = engine.submit(prompt, max_tokens=5, logprobs=2)
+        assert not engine.drain()
+        rig.clear_cache()
+        out = sequence.output.completion()
+        assert outcome(out) == outcome(rig.generate(prompt, max_tokens=5, logprobs=2))
+        return out.stats.cached_tokens
+
+    system, document = [*TOKENS[:70], end], TOKENS[70:]
+    assert cached([*system, *document, *[5] * 150, end, 9]) == 0
+    assert cached([*system, *[6] * 150, end, 9]) == len(system)
+    assert cached([*system, *document, *[7] * 150, end, 9]) == len(system)
+    assert cached([*system, *document, *[8] * 150, end, 9]) == len(system) + len(document)

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from leadout.cli.batch_rows import BATCHES_AHEAD
-from leadout.engine.loop import Engine
+from leadout.engine import llm_engine
 from leadout.errors import LeadoutError
 from leadout.sampling.sampler import NoTokenError
 from tests.tiny_models import write_llama
@@ -42,14 +42,14 @@ def test_rows_keep_their_order_and_bad_ones_stop_nothing(command, flags):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The requests of every pass."""
-    seen, step = [], Engine.step
+    """The sequences of every pass."""
+    seen, step = [], llm_engine.step
 
-    def watched(engine, requests):
-        seen.append(list(requests))
-        return step(engine, requests)
+    def watched(batch, *parts):
+        seen.append(batch.sequences)
+        step(batch, *parts)
 
-    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.setattr(llm_engine, "step", watched)
     return seen
 
 
@@ -78,15 +78,15 @@ def test_only_so_many_rows_wait_behind_a_slow_one(command, tiny_flags, passes):
 
 
 def fail_fourth_row(monkeypatch, error):
-    step, seen = Engine.step, {}
+    step, seen = llm_engine.step, {}
 
-    def failing(engine, requests):
-        seen.update(dict.fromkeys(requests))
-        doomed = [request for request in list(seen)[3:4] if request in requests]
-        spared = [request for request in requests if request not in doomed]
-        return (step(engine, spared) if spared else []) + [(one, error) for one in doomed]
+    def failing(batch, *parts):
+        seen.update(dict.fromkeys(batch.sequences))
+        step(batch, *parts)
+        for doomed in list(seen)[3:4]:
+            doomed.error = error
 
-    monkeypatch.setattr(Engine, "step", failing)
+    monkeypatch.setattr(llm_engine, "step", failing)
 
 
 def test_a_failure_keeps_the_rows_before_it_and_is_tried_again(

@@ -4,9 +4,9 @@ import weakref
 from dataclasses import replace
 
 from leadout import LLM, Draft
-from leadout.engine.llm_engine import Writer
+from leadout.engine.llm_engine import LLMEngine
 from leadout.loading.load import load_target
-from leadout.settings import BatchLimits, LoadSettings
+from leadout.settings import BatchLimits, LoadSettings, Settings
 
 PROMPT = "the rain in the north, the rain in the south"
 
@@ -46,6 +46,28 @@ class TimedModel:
         return logits
 
 
+class Driver(LLMEngine):
+    """An engine that a test steps by hand."""
+
+    def submit(self, prompt=PROMPT, choice=0, **settings):
+        sequence = self.inputs.for_text(prompt, Settings(**{"seed": 1} | settings), choice)
+        self.add(sequence, lambda update: self._updates.append(update))
+        return sequence
+
+    def advance(self):
+        """One step's outcomes, by sequence."""
+        self._updates = []
+        self.step()
+        return {update.sequence: update.outcome for update in self._updates}
+
+    def drain(self):
+        """The errors, by sequence."""
+        errors = {}
+        while self.busy:
+            errors |= {s: out for s, out in self.advance().items() if isinstance(out, Exception)}
+        return errors
+
+
 class Rig(LLM):
     """`draft` is a model's folder, or anything else that `leadout.load` takes."""
 
@@ -57,8 +79,8 @@ class Rig(LLM):
             draft = self.drafter = TimedModel(load_target(draft, settings)[0].model, clock, 0.02)
         super().__init__(replace(target, model=self.target), drafts.load(draft), clock)
 
-    def writer(self, **limits):
-        return Writer(self._target, self._drafts, BatchLimits(**limits), self.target._clock)
+    def engine(self, **limits):
+        return Driver(self._target, self._drafts, BatchLimits(**limits), self.target._clock)
 
     def same(self, prompt=PROMPT, **settings):
         """The speculative answer, once it is checked against plain decoding from a cold cache."""

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import leadout
 from leadout import Draft, LeadoutError
-from leadout.engine.request import Request
-from leadout.settings import Settings
+from leadout.speculation.proposer import Proposer
 from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
 from tests.tiny_models import write_llama
 from tests.tiny_tokenizer import write_tokenizer
@@ -89,11 +88,11 @@ def test_no_drafter_or_setting_changes_the_answer(tiny_pairs, case):
     assert llm.target.branched or kind in ("lookup", "prediction")
 
 
-@pytest.mark.parametrize("rule", ["coupled", "rejection", "block"])
+@pytest.mark.parametrize("rule", ["coupled", "rejection", "block", leadout.rules.coupled])
 def test_the_target_as_its_own_draft_is_always_accepted(tiny_llama, monkeypatch, rule):
     llm = leadout.load(tiny_llama, tiny_llama, draft_weights="stored", threads=1)
-    lengths, depth = iter([0, *[4, 0, 0, 4] * 3]), Request._draft_depth
-    monkeypatch.setattr(Request, "_draft_depth", lambda self: min(depth(self), next(lengths)))
+    depth = Proposer.depth  # of every 12 tokens, the sixth and seventh get no drafts
+    monkeypatch.setattr(Proposer, "depth", lambda self, n: depth(self, n) * (n % 12 not in (6, 7)))
     chunks = llm.generate(
         PROMPT, max_tokens=37, draft_length=4, temperature=1, seed=1, rule=rule, stream=True
     )
@@ -178,13 +177,10 @@ def test_each_member_of_a_batch_equals_its_run_alone(tiny_pairs, family):
         ("d", {"max_tokens": 12, "num_beams": 3}),
         ("e", {"max_tokens": 50, "stop": "e", "prediction": "anything"}),
     ]
-    writer = llm.writer()
-    batch = [writer.requests.for_text(prompt, Settings(seed=3, **own)) for prompt, own in members]
-    for request in batch:
-        writer.scheduler.add(request)
-    while writer.scheduler.busy:
-        writer.scheduler.step()
-    outs = [request.completion() for request in batch]
+    engine = llm.engine()
+    batch = [engine.submit(prompt, seed=3, **own) for prompt, own in members]
+    assert not engine.drain()
+    outs = [sequence.output.completion() for sequence in batch]
     for out, (prompt, own) in zip(outs, members, strict=True):
         assert outcome(out) == outcome(llm.generate(prompt, seed=3, **own))
     assert len({out.stats.target_calls for out in outs}) > 3

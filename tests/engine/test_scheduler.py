@@ -3,81 +3,68 @@ import threading
 import pytest
 
 from leadout import Draft, LeadoutError
-from leadout.engine.loop import ROWS_BESIDE_STREAMS
-from leadout.settings import Settings
+from leadout.engine.scheduler import PREFILL_ROWS_WHILE_DECODING
 from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
-
-
-def submit(writer, prompt=PROMPT, choice=0, **settings):
-    request = writer.requests.for_text(prompt, Settings(**{"seed": 1} | settings), choice)
-    writer.scheduler.add(request)
-    return request
-
-
-def drain(writer):
-    """The errors, by request."""
-    errors = {}
-    while writer.scheduler.busy:
-        errors |= {r: out for r, out in writer.scheduler.step() if isinstance(out, Exception)}
-    return errors
 
 
 def assert_as_alone(rig, request):
     rig.clear_cache()
-    settings = {**vars(request.settings), "speculate": False}
+    settings = {**vars(request.sampler.settings), "speculate": False}
     alone = rig.generate(request.tokens[: request.sampler.prompt_length], **settings)
-    assert outcome(request.completion()) == outcome(alone)
+    assert outcome(request.output.completion()) == outcome(alone)
 
 
 def test_requests_past_the_batch_wait_and_join_as_others_leave(rig):
-    writer = rig.writer(max_batch=3)
-    requests = [submit(writer, [9 + n], max_tokens=5 + 6 * n, temperature=n / 5) for n in range(6)]
-    writer.scheduler.step()
-    assert (writer.scheduler.running, writer.scheduler.waiting) == (3, 3)
-    assert not drain(writer)
+    engine = rig.engine(max_batch=3)
+    requests = [engine.submit([9 + n], max_tokens=5 + 6 * n, temperature=n / 5) for n in range(6)]
+    engine.advance()
+    assert (engine.scheduler.running, engine.scheduler.waiting) == (3, 3)
+    assert not engine.drain()
     assert rig.target.widest == 3
     for request in requests:
         assert_as_alone(rig, request)
-    assert_mixed(*(request.completion() for request in requests))
+    assert_mixed(*(request.output.completion() for request in requests))
 
 
-def test_a_stream_keeps_moving_while_a_long_prompt_is_read(rig):
-    writer = rig.writer()
-    stream = submit(writer, min_tokens=60, max_tokens=60)
-    writer.scheduler.step()
-    reader = submit(writer, [7] * 300, max_tokens=4)
-    while not reader.prefilled:
-        unread = reader.unread
-        assert stream in dict(writer.scheduler.step())
-        assert unread - reader.unread <= ROWS_BESIDE_STREAMS + 1
-    drain(writer)
+def test_a_stream_keeps_moving_while_a_long_prompt_is_prefilled(rig):
+    engine = rig.engine()
+    stream = engine.submit(min_tokens=60, max_tokens=60)
+    engine.advance()
+    late = engine.submit([7] * 300, max_tokens=4)
+    while not late.output.started:
+        unread = late.unprefilled
+        assert stream in engine.advance()
+        assert unread - late.unprefilled <= PREFILL_ROWS_WHILE_DECODING + 1
+    engine.drain()
     assert_as_alone(rig, stream)
-    assert_as_alone(rig, reader)
+    assert_as_alone(rig, late)
 
 
 def test_a_short_prompt_need_not_wait_for_a_long_one(rig):
-    writer = rig.writer()
-    long, short = submit(writer, [7] * 450, max_tokens=2), submit(writer, [8] * 9, max_tokens=2)
-    writer.scheduler.step(), writer.scheduler.step()
-    assert short.prefilled
-    assert not long.prefilled
+    engine = rig.engine()
+    long, short = engine.submit([7] * 450, max_tokens=2), engine.submit([8] * 9, max_tokens=2)
+    engine.advance(), engine.advance()
+    assert short.output.started
+    assert not long.output.started
 
 
-def tight_writer(rig, slots):
+def tight_engine(rig, slots):
     rig.target.cache_bytes_per_token, rig.drafter.cache_bytes_per_token = 10**6, 0
-    return rig.writer(cache_memory=slots, prefix_memory=0)
+    return rig.engine(cache_memory=slots, prefix_memory=0)
 
 
 def test_memory_admits_and_evicts_without_changing_a_text(rig):
-    writer = tight_writer(rig, 760)
+    engine = tight_engine(rig, 760)
     settings = {"min_tokens": 330, "max_tokens": 330, "temperature": 1, "draft_length": 1}
-    requests = [submit(writer, [9 + n] * 3, **settings) for n in range(3)]
+    requests = [engine.submit([9 + n] * 3, **settings) for n in range(3)]
     evicted = False
-    while writer.scheduler.busy:
-        writer.scheduler.step()
-        assert writer.scheduler.running <= 2
+    while engine.scheduler.busy:
+        engine.advance()
+        assert engine.scheduler.running <= 2
         assert sum(map(len, rig.target.caches)) <= 760
-        evicted |= any(r.written and r.unread and not r.finish_reason for r in requests)
+        evicted |= any(
+            r.generated and r.unprefilled and not r.output.finish_reason for r in requests
+        )
     assert evicted
     assert not rig.target.caches
     for request in requests:
@@ -85,31 +72,31 @@ def test_memory_admits_and_evicts_without_changing_a_text(rig):
 
 
 def test_a_request_that_can_never_fit_is_refused_and_the_next_runs(rig):
-    writer = tight_writer(rig, 150)
-    large, small = submit(writer, [7] * 200), submit(writer, [8], max_tokens=5)
-    assert "cache_memory is 150 MB" in str(drain(writer)[large])
-    assert small.finish_reason
+    engine = tight_engine(rig, 150)
+    large, small = engine.submit([7] * 200), engine.submit([8], max_tokens=5)
+    assert "cache_memory is 150 MB" in str(engine.drain()[large])
+    assert small.output.finish_reason
 
 
 def test_a_paused_request_stands_still_and_gives_way(rig):
-    writer = rig.writer(max_batch=1)
-    slow = submit(writer, min_tokens=20, max_tokens=20)
-    writer.scheduler.step()
-    writer.scheduler.pause(slow)
-    other = submit(writer, "b", max_tokens=9)
-    drain(writer)
-    assert (slow.written, bool(other.finish_reason)) == (1, True)
-    writer.scheduler.resume(slow)
-    drain(writer)
+    engine = rig.engine(max_batch=1)
+    slow = engine.submit(min_tokens=20, max_tokens=20)
+    engine.advance()
+    engine.scheduler.pause(slow)
+    other = engine.submit("b", max_tokens=9)
+    engine.drain()
+    assert (slow.generated, bool(other.output.finish_reason)) == (1, True)
+    engine.scheduler.resume(slow)
+    engine.drain()
     assert_as_alone(rig, slow)
 
 
 def test_cancelling_during_the_prefill_frees_everything(rig):
-    writer = rig.writer(prefix_memory=0)
-    request = submit(writer, [7] * 400)
-    writer.scheduler.step()
-    writer.scheduler.cancel(request)
-    assert (writer.scheduler.running, writer.scheduler.busy, len(rig.target.caches)) == (0, 0, 0)
+    engine = rig.engine(prefix_memory=0)
+    request = engine.submit([7] * 400)
+    engine.advance()
+    engine.abort(request)
+    assert (engine.scheduler.running, engine.scheduler.busy, len(rig.target.caches)) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("speculate", [True, False], ids=["in a draft", "in the verdict"])
@@ -117,10 +104,10 @@ def test_a_failing_request_leaves_its_neighbours_alone(rig, speculate):
     def failing(tokens, logits):
         return logits if len(tokens) < 8 else 1 / 0
 
-    writer = rig.writer()
-    good = [submit(writer, [9 + n], min_tokens=25, max_tokens=25) for n in range(2)]
-    bad = submit(writer, [5], min_tokens=25, logits_processors=[failing], speculate=speculate)
-    errors = drain(writer)
+    engine = rig.engine()
+    good = [engine.submit([9 + n], min_tokens=25, max_tokens=25) for n in range(2)]
+    bad = engine.submit([5], min_tokens=25, logits_processors=[failing], speculate=speculate)
+    errors = engine.drain()
     assert list(errors) == [bad]
     assert isinstance(errors[bad], ZeroDivisionError)
     for request in good:
@@ -129,10 +116,10 @@ def test_a_failing_request_leaves_its_neighbours_alone(rig, speculate):
 
 def test_choices_of_one_seed_differ_repeat_and_read_the_prompt_once(rig):
     def choices():
-        writer, prompt = rig.writer(), [*range(5, 205)]
-        requests = [submit(writer, prompt, n, max_tokens=12, temperature=1) for n in range(4)]
-        drain(writer)
-        assert all(request.stats.cached_tokens >= 144 for request in requests[1:])
+        engine, prompt = rig.engine(), [*range(5, 205)]
+        requests = [engine.submit(prompt, n, max_tokens=12, temperature=1) for n in range(4)]
+        engine.drain()
+        assert all(request.output.stats.cached_tokens >= 144 for request in requests[1:])
         return [tuple(request.tokens) for request in requests]
 
     assert len(set(first := choices())) == 4
@@ -141,20 +128,20 @@ def test_choices_of_one_seed_differ_repeat_and_read_the_prompt_once(rig):
 
 def test_prefixes_serve_many_requests_within_their_budget(rig):
     rig.target.cache_bytes_per_token, rig.drafter.cache_bytes_per_token = 10**4, 0
-    writer, system = rig.writer(prefix_memory=7), [*range(5, 105)]
+    engine, system = rig.engine(prefix_memory=7), [*range(5, 105)]
 
     def answer(prompt):
-        request = submit(writer, prompt, max_tokens=10, temperature=0.8)
-        drain(writer)
-        assert 0 < writer.scheduler.prefix_bytes <= 7 * 10**6
+        request = engine.submit(prompt, max_tokens=10, temperature=0.8)
+        engine.drain()
+        assert 0 < engine.scheduler.prefixes.nbytes <= 7 * 10**6
         assert_as_alone(rig, request)
         return request
 
     first = answer(system + [200] * 60)
-    assert answer(system + [201] * 60).stats.cached_tokens == len(system)
-    assert answer([*first.tokens, 9]).stats.cached_tokens >= len(first.tokens) - 1
+    assert answer(system + [201] * 60).output.stats.cached_tokens == len(system)
+    assert answer([*first.tokens, 9]).output.stats.cached_tokens >= len(first.tokens) - 1
     answer([202] * 160), answer([203] * 160)
-    assert answer([*first.tokens, 9]).stats.cached_tokens == 0
+    assert answer([*first.tokens, 9]).output.stats.cached_tokens == 0
 
 
 def test_a_drafter_keeps_no_note_of_another_request(tiny_llama):
@@ -164,27 +151,27 @@ def test_a_drafter_keeps_no_note_of_another_request(tiny_llama):
         seen.append(query.state.setdefault("first", query.tokens[: query.prompt_length]))
         return Draft()
 
-    writer = Rig(tiny_llama, Scripted(noting)).writer()
+    engine = Rig(tiny_llama, Scripted(noting)).engine()
     for last in (7, 8):
-        submit(writer, [5] * 40 + [last], min_tokens=4, max_tokens=4, draft_length=1)
-        drain(writer)
+        engine.submit([5] * 40 + [last], min_tokens=4, max_tokens=4, draft_length=1)
+        engine.drain()
     assert seen[-1][-1] == 8
 
 
 @pytest.mark.parametrize("share_text", [False, True])
 def test_other_answers_are_drafted_from_only_when_that_is_allowed(tiny_llama, share_text):
-    writer = Rig(tiny_llama, "lookup").writer(share_text=share_text)
+    engine = Rig(tiny_llama, "lookup").engine(share_text=share_text)
     calls = []
     for _ in range(2):
-        request = submit(writer, min_tokens=60, max_tokens=60, temperature=2)
-        drain(writer)
-        calls.append(request.stats.target_calls)
+        request = engine.submit(min_tokens=60, max_tokens=60, temperature=2)
+        engine.drain()
+        calls.append(request.output.stats.target_calls)
     assert (calls[1] < calls[0] / 2) == share_text
 
 
 def test_drafts_thin_out_as_the_batch_grows(rig):
     def rows_per_step(requests):
-        writer = rig.writer(max_batch=32)
+        engine = rig.engine(max_batch=32)
         forward = rig.target._model.forward
 
         def compute_bound(spans):  # eight rows are free, and the rest cost in full
@@ -192,9 +179,11 @@ def test_drafts_thin_out_as_the_batch_grows(rig):
             return forward(spans)
 
         rig.target.forward = compute_bound
-        batch = [submit(writer, [9 + n], min_tokens=80, max_tokens=80) for n in range(requests)]
-        drain(writer)
-        return sum(r.stats.drafted for r in batch) / sum(r.stats.target_calls for r in batch)
+        batch = [engine.submit([9 + n], min_tokens=80, max_tokens=80) for n in range(requests)]
+        engine.drain()
+        return sum(r.output.stats.drafted for r in batch) / sum(
+            r.output.stats.target_calls for r in batch
+        )
 
     alone, pair, crowd = map(rows_per_step, (1, 2, 32))
     assert alone > pair > 1

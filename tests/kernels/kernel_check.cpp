@@ -64,7 +64,7 @@ class Check {
   }
 
   void absorb(Program& program, const std::vector<Span>& spans, Program::Register result) {
-    Batch batch(spans, program.cache());
+    Batch batch(spans, program.caches());
     Program::Vector out(batch.scored_rows.size() * program.width(result));
     program.run(batch, {}, {{result, out.data()}});
     absorb(out);
@@ -82,14 +82,14 @@ class Check {
   }
 
   static Pages pages(const CacheShape& cache, int slots) {
-    Pages result(blocks_in(slots));
-    for (auto& page : result) page = std::make_shared<Buffer>(cache.page_bytes());
+    Pages result;
+    for (int page = 0; page < blocks_in(slots); ++page)
+      result.buffers.push_back(std::make_shared<Buffer>(cache.page_bytes()));
     return result;
   }
 
   void multiply(Format stored, Format held, int inputs) {
-    CacheShape cache{1, 1, 2, 2};
-    Program program(cpu_, cache);
+    Program program(cpu_, {});
     auto table = matrix(stored, held, kVocabulary, inputs);
     int x = program.add_register(inputs, false), scored = program.add_register(inputs, true);
     int out = program.add_register(kVocabulary, true);
@@ -97,12 +97,12 @@ class Check {
     program.select(scored, x);
     program.multiply(scored, {{table, floats(kVocabulary), out}});
     for (int rows : {1, 2, 3, 7, 13, 26, 37})
-      absorb(program, {{tokens(rows), rows, pages(cache, rows), rows, {}, {}, 0}}, out);
+      absorb(program, {{tokens(rows), rows, {}, rows, {}}}, out);
   }
 
   // Two layers that use every step which is not a product. Returns the result's register.
   int record_layers(Program& program) {
-    const CacheShape& cache = program.cache();
+    const CacheShape& cache = program.caches()[0];
     int narrow = cache.heads * cache.head_size, wide = 3 * narrow, heads = 3 * cache.heads;
     auto fresh = [&](int width) { return program.add_register(width, false); };
     int x = fresh(wide), a = fresh(wide), b = fresh(wide), out = program.add_register(wide, true);
@@ -115,14 +115,14 @@ class Check {
                            {matrix(Format::F16, Format::Q4_0, narrow, wide), {}, values}});
       program.normalize_heads(turned, keys, floats(cache.head_size), 1e-6f);
       program.scale(keys, turned, 0.7f);
-      program.rotate(turned, keys, floats(cache.head_size / 2));
-      program.store(turned, values, layer);
-      program.attend(b, a, layer, Sees::Ancestors, 0.2f, floats(layer * heads * 11), 0);
+      program.rotate(turned, keys, cache.head_size, floats(cache.head_size / 2 - layer));
+      program.store(turned, values, {0, layer});
+      program.attend(b, a, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 11), 0);
       for (int window : {1, 2, 5, 33}) {  // within a branch, within a page, and across pages
-        program.attend(a, b, layer, Sees::Ancestors, 0.2f, floats(layer * heads * 5), window);
+        program.attend(a, b, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 5), window);
         program.add(b, b, a);
       }
-      program.attend(a, b, layer, Sees::Source, 0.2f, floats(heads * 7), 0);
+      program.attend(a, b, {0, layer}, Sees::Source, 0.2f, floats(heads * 7), 0);
       program.add(x, a, b);
       for (int kind = 0; kind <= int(Activation::Tanh); ++kind) {
         program.activate(a, b, layer ? b : Program::kNone, Activation(kind));
@@ -137,19 +137,20 @@ class Check {
   }
 
   void attend(CacheShape cache) {
-    Program program(cpu_, cache);
+    Program program(cpu_, {cache});
     int out = record_layers(program);
     Pages source = pages(cache, 35), own = pages(cache, 100), other = pages(cache, 3);
-    absorb(program, {{tokens(35), 1, source, 35, {}, source, 35}}, out);
-    absorb(program, {{tokens(30), 0, own, 30, {}, source, 35}}, out);
+    absorb(program, {{tokens(35), 1, {source}, 35, {}, source, 35}}, out);
+    absorb(program, {{tokens(30), 0, {own}, 30, {}, source, 35}}, out);
     absorb(program,
-           {{tokens(8), 8, own, 31, {30, 30, 29, 32, 31, 34, -1}, source, 35},
-            {tokens(3), 2, other, 3, {}, source, 33}},
+           {{tokens(8), 8, {own}, 31, {30, 30, 29, 32, 31, 34, -1}, source, 35},
+            {tokens(3), 2, {other}, 3, {}, source, 33}},
            out);
     move_slots(*cpu_, cache, own, {32, 34, 36}, 31);
-    absorb(program, {{tokens(1), 1, own, 35, {}, source, 35}}, out);
-    absorb(program, {{tokens(62), 9, own, 97, {}, source, 35}}, out);  // windows leave pages behind
-    absorb(program, {{tokens(3), 3, own, 97, {96, 40, 98}, source, 35}}, out);
+    absorb(program, {{tokens(1), 1, {own}, 35, {}, source, 35}}, out);
+    absorb(program, {{tokens(62), 9, {own}, 97, {}, source, 35}},
+           out);  // windows leave pages behind
+    absorb(program, {{tokens(3), 3, {own}, 97, {96, 40, 98}, source, 35}}, out);
   }
 
   void sample(int size) {

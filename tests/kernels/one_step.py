@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from leadout.kernels import PAGE_SLOTS, Arena, Buffer, CacheShape, Format, Graph, Matrix
+from leadout.cache.paged import PagedCache, run_spans
+from leadout.kernels import Arena, Attention, CacheLayout, Format, Graph, Matrix
+from leadout.model import Span
+
+LAYOUT = CacheLayout([Attention(heads=1, head_size=2)], element_bytes=4)
 
 
 def pack(cpu, values, held="F32"):
@@ -12,11 +16,10 @@ def pack(cpu, values, held="F32"):
     return matrix
 
 
-def run(cpu, rows, step=lambda graph, x: x, head_size=2):
+def run(cpu, rows, step=lambda graph, x: x, layout=LAYOUT):
     """`step(graph, x)` on `rows`, an array or a packed matrix, at positions from 0."""
     table = rows if isinstance(rows, Matrix) else pack(cpu, rows)
-    shape, count = CacheShape(1, 1, head_size, 4), table.outputs
-    graph = Graph(cpu, shape)
+    graph, count = Graph(cpu, layout), table.outputs
     recorded = graph.finish(graph.scored_rows(step(graph, graph.embed(table))))
-    pages = [Buffer(shape.page_bytes) for _ in range(0, count, PAGE_SLOTS)]
-    return recorded.run([(range(count), count, pages, count, (), (), 0)])[0]
+    span = Span(PagedCache(cpu, layout), range(count), range(-1, count - 1), count)
+    return run_spans(recorded, [span])[0]

@@ -10,15 +10,18 @@ from leadout.kernels import (
     CacheShape,
     Format,
     Graph,
+    KernelSpan,
     Linear,
     Matrix,
     Norm,
+    Pages,
     Sees,
     open_cpu,
 )
-from tests.kernels.one_step import pack, run
+from tests.kernels.one_step import LAYOUT, pack, run
 
 SHAPE = CacheShape(1, 1, 2, 4)
+PAGE = Buffer(SHAPE.page_bytes)
 
 
 @pytest.mark.parametrize(
@@ -33,31 +36,30 @@ SHAPE = CacheShape(1, 1, 2, 4)
         ({"trunk": 33}, "too few"),
         ({"parents": [2]}, "parent"),
         ({"parents": [-2]}, "parent"),
-        ({"pages": [Buffer(8)]}, "wrong size"),
+        ({"pages": [Pages(0, [Buffer(8)])]}, "wrong size"),
+        ({"pages": [Pages(1, [PAGE])]}, "too few"),
+        ({"pages": []}, "each cache shape"),
         ({"source_length": 1}, "too few"),
     ],
 )
 def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
     cpu = open_cpu(1)
-    graph = Graph(cpu, SHAPE)
+    graph = Graph(cpu, LAYOUT)
     recorded = graph.finish(graph.scored_rows(graph.embed(pack(cpu, np.eye(3)))))
-    span = {"tokens": [0, 2], "scored": 1, "pages": [Buffer(SHAPE.page_bytes)], "trunk": 2}
-    span |= {"parents": [], "source_pages": [], "source_length": 0}
+    span = {"tokens": [0, 2], "scored": 1, "pages": [Pages(0, [PAGE])], "trunk": 2}
+    span |= {"parents": [], "source_pages": Pages(0, []), "source_length": 0}
     with pytest.raises(ValueError, match=message):
-        recorded.run([tuple((span | change).values())])
-    assert recorded.run([tuple(span.values())])[0].tolist() == [[0, 0, 1]]
+        recorded.run([KernelSpan(*(span | change).values())])
+    assert recorded.run([KernelSpan(*span.values())])[0].tolist() == [[0, 0, 1]]
 
 
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda graph, x: graph.attend(x, 1, 1), "no such layer"),
         (lambda graph, x: graph.attend(x, 0, 1, Sees.SOURCE), "no source"),
         (lambda graph, x: graph.attend(x, 0, 1, bias=[0, 0]), "bias"),
-        (lambda graph, x: graph.attend(x, 0, 1, window=-1), "window"),
-        (lambda graph, x: graph.attend(x, 0, 1, Sees.SOURCE, window=1), "window"),
-        (lambda graph, x: graph.rotate(x, [1, 1]), "frequency per pair"),
-        (lambda graph, x: graph.normalize_heads(x, Norm([1], 1)), "wrong length"),
+        (lambda graph, x: graph.rotate(x, 2, [1, 1]), "frequency per pair"),
+        (lambda graph, x: graph.normalize_heads(x, Norm([1, 1, 1], 1)), "whole heads"),
         (lambda graph, x: graph.normalize(x, Norm([1], 1)), "wrong length"),
         (
             lambda graph, x: graph.multiply(x, Linear(Matrix(Arena(), Format.F32, 2, 3)))[0],
@@ -73,7 +75,7 @@ def test_a_step_of_the_wrong_shape_is_refused(step, message):
 @pytest.mark.parametrize(("slots", "first"), [([32], 0), ([-1], 0), ([0], -1), ([0, 1], 31)])
 def test_slots_outside_the_cache_cannot_move(slots, first):
     with pytest.raises(ValueError, match="cache"):
-        open_cpu(1).move_slots(SHAPE, [Buffer(SHAPE.page_bytes)], slots, first)
+        open_cpu(1).move_slots(SHAPE, Pages(0, [PAGE]), slots, first)
 
 
 @pytest.mark.parametrize(("stored", "shape"), [("F32", (1, 8)), ("F32", (2, 4)), ("F16", (2, 4))])

@@ -45,8 +45,8 @@ def test_rotary_angles_stay_accurate_at_far_positions(cpu):
     frequencies = np.float32([1000.1, 1, 1e-4])  # the first reaches an angle of a million
 
     def rotate(graph, x):
-        return graph.rotate(x, frequencies.tolist())
+        return graph.rotate(x, 6, frequencies.tolist())
 
-    result = run(cpu, np.tile([1, 1, 1, 0, 0, 0], (1000, 1)), rotate, head_size=6)
+    result = run(cpu, np.tile([1, 1, 1, 0, 0, 0], (1000, 1)), rotate)
     angles = (np.arange(1000, dtype=np.float32)[:, None] * frequencies).astype(float)
     np.testing.assert_allclose(result, np.hstack([np.cos(angles), np.sin(angles)]), atol=6e-8)

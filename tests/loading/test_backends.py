@@ -29,10 +29,10 @@ def opened(model, **settings):
 
 
 def test_auto_takes_torch_only_where_native_cannot_and_says_so(tiny_llama, neox, caplog):
-    assert backends.backend_of(opened(tiny_llama, device="cpu")) == "native"
+    assert opened(tiny_llama, device="cpu").backend == "native"
     assert not caplog.text
     model = opened(neox)
-    assert (backends.backend_of(model), model.weight_format) == ("torch", "F32")
+    assert (model.backend, model.weight_format) == ("torch", "F32")
     assert "vary by rounding" in caplog.text
 
 

@@ -6,8 +6,9 @@ import threading
 from dataclasses import replace
 
 import pytest
+from fastapi.testclient import TestClient
 
-from leadout.engine.llm_engine import Writer
+from leadout.engine.llm_engine import LLMEngine
 from leadout.loading.load import load_target
 from leadout.server import exchange
 from leadout.server.app import app_for
@@ -22,10 +23,10 @@ from tests.server.shapes import TEXT
 def model_and_app(long_llama):
     target, loader = load_target(long_llama, LoadSettings(threads=1))
     model = TimedModel(target.model, Clock(), 1)
-    writer = Writer(replace(target, model=model), loader.load(None))
-    app = app_for(writer, ServerSettings(model="tiny"))
+    engine = LLMEngine(replace(target, model=model), loader.load(None))
+    app = app_for(engine, ServerSettings(model="tiny"))
     yield model, app
-    app.state.pump.close()
+    app.state.async_engine.close()
 
 
 async def call(app, body, leave=None, reads=True):
@@ -78,7 +79,7 @@ def test_a_client_that_never_reads_is_dropped(model_and_app, monkeypatch):
     body = {"prompt": "a", "max_tokens": 9999, "min_tokens": 9999, "stream": True}
     assert len(asyncio.run(call(app, body, reads=False))) == 2
     assert status(app) == 200
-    assert app.state.pump.scheduler.running == 0
+    assert app.state.async_engine.engine.scheduler.running == 0
 
 
 def test_a_fault_of_the_engine_goes_to_the_log_and_the_next_request_is_served(
@@ -91,3 +92,21 @@ def test_a_fault_of_the_engine_goes_to_the_log_and_the_next_request_is_served(
     assert b"inner detail" not in body["body"]
     assert "RuntimeError: an inner detail" in caplog.text
     assert status(app) == 200
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, SystemExit])
+def test_a_fault_of_the_engine_loop_fails_the_waiting_and_shows_in_health(
+    model_and_app, monkeypatch, fault
+):
+    def broken(**_):
+        raise fault
+
+    _, app = model_and_app
+    http = TestClient(app, base_url="http://localhost")
+    with monkeypatch.context() as patch:
+        patch.setattr(app.state.async_engine.engine.scheduler, "schedule", broken)
+        assert status(app) == 500
+    health = http.get("/health")
+    assert (health.status_code, health.json()["cause"]) == (503, fault.__name__)
+    assert status(app) == 200
+    assert http.get("/health").json() == {"status": "ok"}

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from leadout.engine.llm_engine import Writer
+from leadout.engine.llm_engine import LLMEngine
 from leadout.loading.load import load_target
 from leadout.server.app import app_for
 from leadout.server.settings import ServerSettings
@@ -41,10 +41,10 @@ STRICT = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
 class Dictated:
     def __init__(self, folder, form):
         target, loader = load_target(folder, LoadSettings(threads=1))
-        writer = Writer(target, loader.load(None))
+        engine = LLMEngine(target, loader.load(None))
         self.form, self.tokenizer, self.answer = form, target.tokenizer, None
-        self._for_chat, writer.requests.for_chat = writer.requests.for_chat, self._dictated
-        app = app_for(writer, ServerSettings(model="tiny", chat_template=TEMPLATES[form]))
+        self._for_chat, engine.inputs.for_chat = engine.inputs.for_chat, self._dictated
+        app = app_for(engine, ServerSettings(model="tiny", chat_template=TEMPLATES[form]))
         self.http = TestClient(app, base_url="http://localhost")
 
     def _dictated(self, messages, settings, **options):

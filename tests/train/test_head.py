@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -33,6 +35,8 @@ def test_later_steps_in_training_are_what_the_drafter_computes(tiny_llama, tmp_p
 
     assert len(steps) == STEPS
     for drafted, predictions in enumerate(steps):  # the last row of each guesses the last token
-        drafter.propose([Query(text[:-1], drafted, 1, 1, (), {}, guess, hidden)])
+        drafter.propose(
+            [Query(text[:-1], drafted, 1, 1, (), {}, guess, SimpleNamespace(hidden=hidden))]
+        )
         np.testing.assert_allclose(predictions.logits[-1].detach(), seen[-1], atol=0.05)
         assert predictions.top_logprobs[-1].equal(dataset[1].top_logprobs[-1])

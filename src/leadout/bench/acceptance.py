@@ -10,14 +10,12 @@ import numpy as np
 from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock
 from leadout.cache.cached_tokens import CachedTokens, score_together
-from leadout.errors import LeadoutError
 from leadout.kernels import Floats
 from leadout.model import Model
-from leadout.sampling import rules
 from leadout.sampling.noise import Noise
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.protocol import Drafter
-from leadout.speculation.drafts import graft
+from leadout.speculation.drafters.protocol import DeclaredDrafter
+from leadout.speculation.drafts import attach
 from leadout.speculation.tree import Node
 
 BULK = 32  # positions that a model scores in one pass
@@ -45,42 +43,42 @@ def acceptance(traces: Sequence[Trace]) -> float:
 
 def trace_passage(
     model: Model,
-    drafters: Sequence[Drafter],
+    drafters: Sequence[DeclaredDrafter],
     text: Passage,
     clock: Clock = time.perf_counter,
     *,
     overlaps: bool = True,
 ) -> list[Trace]:
     """A trace for each drafter. The target reads the text once, if its probabilities are needed."""
-    guesses, settings = (
-        [_Guesses(drafter, text, clock) for drafter in drafters],
+    firsts, settings = (
+        [_FirstDrafts(drafter, text, clock) for drafter in drafters],
         text.sampler.settings,
     )
-    if settings.temperature == 0 or (settings.rule == "coupled" and not overlaps):
+    if settings.temperature == 0 or (settings.acceptance_rule.keeps_text and not overlaps):
         rows: Iterator[Floats] = (_one_hot(token, model.vocab_size) for token in text.answer)
     else:
         rows = _target_probs(model, text)
     verdicts = [
         [_judge(text, position, target_probs, draft) for draft in drafts]
-        for position, (target_probs, *drafts) in enumerate(zip(rows, *guesses, strict=True))
+        for position, (target_probs, *drafts) in enumerate(zip(rows, *firsts, strict=True))
     ]
     return [
         Trace(
             [accepted for accepted, _ in row],
             [overlap for _, overlap in row if overlaps],
             text.sampler.max_tokens,
-            guess.prefill_seconds,
+            first.prefill_seconds,
         )
-        for guess, row in zip(guesses, zip(*verdicts, strict=True), strict=True)
+        for first, row in zip(firsts, zip(*verdicts, strict=True), strict=True)
     ]
 
 
-class _Guesses:
-    """A drafter's first guess at each position."""
+class _FirstDrafts:
+    """A drafter's first draft at each position."""
 
-    def __init__(self, drafter: Drafter, text: Passage, clock: Clock) -> None:
+    def __init__(self, drafter: DeclaredDrafter, text: Passage, clock: Clock) -> None:
         self._drafter, self._text, self._state = drafter, text, dict[str, Any]()
-        # Under this rule, graft() checks and keeps a draft's distribution.
+        # Under this rule, attach() checks and keeps a draft's distribution.
         settings = replace(text.sampler.settings, rule="rejection")
         self._sampler = replace(text.sampler, settings=settings)
         start = clock()
@@ -98,11 +96,9 @@ class _Guesses:
     def _at(self, positions: range) -> list[Node | None]:
         queries = [self._text.query(at, self._state, at - positions[0]) for at in positions]
         drafts = self._drafter.propose(queries)
-        if not isinstance(drafts, Sequence) or len(drafts) != len(queries):
-            raise LeadoutError("a drafter's propose() must return a list, with a Draft per query")
         roots = [Node() for _ in drafts]
         for draft, root in zip(drafts, roots, strict=True):
-            graft(draft, 0, root, 1, self._sampler, chain=True)
+            attach(draft, 0, root, 1, self._sampler, chain=True)
         return [next(iter(root.children.values()), None) for root in roots]
 
 
@@ -125,12 +121,10 @@ def _judge(
     settings, written, token = text.sampler.settings, text.answer[position], draft.path[-1]
     q = _one_hot(token, len(p)) if draft.draft_probs is None else draft.draft_probs
     noise = Noise(text.seed, position, choice=1)  # apart from the noise that drew the draft
-    if settings.rule == "coupled":
+    if settings.acceptance_rule.keeps_text:
         accepted = token == written
-    elif callable(settings.rule):
-        accepted = len(list(settings.rule([token], [q], [p, p], noise))) > 1
-    elif settings.lossy:
-        accepted = len(rules.rejection([token], [q], [p, p], noise, settings.lenience)) > 1
+    elif settings.acceptance_rule.name is None or settings.lossy:
+        accepted = len(list(settings.acceptance_rule.function([token], [q], [p, p], noise))) > 1
     else:
         # A token x is written with chance p(x), and as an accepted draft with min(p(x), q(x)).
         accepted = noise.uniform() * float(p[written]) < float(q[written])

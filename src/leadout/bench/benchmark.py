@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from leadout.backends.base import describe
 from leadout.bench.acceptance import Trace, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import Passage, passage, prompt_tokens
@@ -25,7 +26,7 @@ from leadout.kernels.bandwidth import read_bandwidth
 from leadout.llm import LLM
 from leadout.model import abilities
 from leadout.settings import Settings, from_keywords
-from leadout.speculation.drafters.protocol import Drafter, Drafts
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafts
 
 log = logging.getLogger("leadout")
 
@@ -101,11 +102,11 @@ class Benchmark:
         self.costs = measure_costs(
             self.target.model, self._chain_drafter, passages, rows, clock=self._clock
         )
-        if getattr(self.target.model, "device", "cpu") == "cpu":
+        if describe(self.target.model).device == "cpu":
             self.bandwidth = read_bandwidth(open_cpu(threads))
 
     @property
-    def _chain_drafter(self) -> Sequence[Drafter]:
+    def _chain_drafter(self) -> Sequence[DeclaredDrafter]:
         return self.drafts.drafters[-1:]
 
     def _run(self, llm: LLM, prompt: Prompt, keywords: Mapping[str, Any]) -> Run:

@@ -11,7 +11,7 @@ from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock, alternate
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.model import Model, Span
-from leadout.speculation.drafters.protocol import Drafter
+from leadout.speculation.drafters.protocol import DeclaredDrafter
 
 ROUNDS, MOST_ROUNDS = 3, 25
 PATIENCE = 4.0  # seconds; more rounds are timed while they last
@@ -45,7 +45,7 @@ def pass_costs(
 
 def measure_costs(
     model: Model,
-    drafters: Sequence[Drafter],
+    drafters: Sequence[DeclaredDrafter],
     passages: Sequence[Passage],
     rows: Iterable[int],
     *,
@@ -85,7 +85,7 @@ def _passes(
     return {count: partial(one_pass, count) for count in counts}
 
 
-def _burst(drafter: Drafter, text: Passage, start: int) -> Callable[[], None]:
+def _burst(drafter: DeclaredDrafter, text: Passage, start: int) -> Callable[[], None]:
     state: dict[str, Any] = {}
 
     def burst() -> None:

@@ -16,7 +16,7 @@ from leadout.sampling.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.settings import Settings, from_keywords
 from leadout.speculation.drafters.protocol import Draft, Query
-from leadout.speculation.drafts import drawn_guess, ranked_guess
+from leadout.speculation.drafts import drawn_draft, ranked_draft
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,18 @@ class Passage:
         """What the engine would ask a drafter for this position of the answer."""
         tokens = self.before(position)
         guess = self._guesser(tokens, Noise(self.seed, position))
-        return Query(
-            [*tokens], drafted, len(self.prompt), 1, self.source, state, guess, self._hidden
-        )
+        return Query(tokens, drafted, len(self.prompt), 1, self.source, state, guess, self)
 
-    def _hidden(self, text: Sequence[int], start: int) -> Floats | None:
+    def hidden(self, text: Sequence[int], start: int) -> Floats | None:
         return None if self.states is None else self.states[start : len(text)]
 
     def _guesser(self, tokens: Sequence[int], noise: Noise) -> Callable[[ArrayLike], Draft]:
         def guess(logits: ArrayLike) -> Draft:
-            drawn = drawn_guess(self.sampler, noise, tokens, logits)
-            if self.sampler.settings.rule != "coupled" or drawn.probs is None:
+            drawn = drawn_draft(self.sampler, noise, tokens, logits)
+            if self.sampler.settings.acceptance_rule.needs_draft_probs or drawn.probs is None:
                 return drawn
             # The coupled rule has no use for q, but α has.
-            coupled = ranked_guess(self.sampler, noise, tokens, 0, 1, logits)
+            coupled = ranked_draft(self.sampler, noise, tokens, 0, 1, logits)
             return replace(coupled, probs=drawn.probs)
 
         return guess

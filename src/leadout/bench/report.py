@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from leadout import __version__
+from leadout.backends.base import describe
 from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
@@ -14,7 +15,6 @@ from leadout.bench.replay import predict
 from leadout.bench.runs import Pair, Run, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
 from leadout.kernels.cpu import instruction_set
-from leadout.loading.backends import backend_of
 from leadout.machine import cpu_name
 from leadout.model import abilities
 from leadout.settings import Settings
@@ -26,8 +26,8 @@ FORMAT, VERSION = "leadout-bench", 1
 
 def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads: int) -> Report:
     """`planned` is the number of prompts in a complete run."""
-    model, results = bench.target.model, bench.results
-    backend = backend_of(model)
+    model, results = describe(bench.target.model), bench.results
+    backend = model.backend
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -35,7 +35,7 @@ def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads
         "complete": len(results) == planned and bench.costs is not None,
         "planned_prompts": planned,
         "model": bench.target.name,
-        "weights": getattr(model, "weight_format", None),
+        "weights": model.weight_format,
         "backend": backend,
         "draft": bench.drafts.description,
         "settings": {**_settings(bench.settings), "raw": bench.raw},
@@ -44,13 +44,13 @@ def build_report(bench: Benchmark, *, planned: int, load_seconds: float, threads
         "machine": {
             "cpu": cpu_name(),
             "kernels": instruction_set() if backend == "native" else None,
-            "device": getattr(model, "device", "cpu"),
+            "device": model.device,
             "threads": threads,
         },
         "load_seconds": load_seconds,
         "memory": {
             "peak_bytes": bench.peak_bytes,
-            "weight_bytes": getattr(model, "weight_bytes", 0) + bench.drafts.weight_bytes,
+            "weight_bytes": model.weight_bytes + bench.drafts.weight_bytes,
             "cache_bytes": _cache_bytes(bench),
         },
         "bandwidth": {
@@ -83,15 +83,15 @@ def _plain(result: Result) -> Run:
 
 def _read_rate(bench: Benchmark, plain: Sequence[Run]) -> float | None:
     """Weight bytes per second: plain decoding reads a pass's weights for each token."""
-    rate, size = _side(plain)["tokens_per_second"], getattr(bench.target.model, "pass_bytes", None)
+    rate, size = _side(plain)["tokens_per_second"], describe(bench.target.model).pass_bytes
     return rate * size if rate and size else None
 
 
 def _cache_bytes(bench: Benchmark) -> int:
-    drafts = [item.model for item in bench.drafts.drafters if hasattr(item, "model")]
-    per_token = sum(abilities(item).cache_bytes_per_token for item in (bench.target.model, *drafts))
     runs = map(_plain, bench.results)
-    return per_token * max((run.prompt_tokens + len(run.token_ids) for run in runs), default=0)
+    tokens = max((run.prompt_tokens + len(run.token_ids) for run in runs), default=0)
+    drafters = sum(drafter.cache_bytes(tokens) for drafter in bench.drafts.drafters)
+    return abilities(bench.target.model).cache_bytes(tokens) + drafters
 
 
 def _predicted(bench: Benchmark) -> Report | None:

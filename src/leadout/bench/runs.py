@@ -116,7 +116,7 @@ def exact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def same_text_expected(settings: Settings) -> bool:
     """The other rules keep only the distribution, unless that has a single token."""
-    return settings.rule == "coupled" or settings.temperature == 0
+    return settings.acceptance_rule.keeps_text or settings.temperature == 0
 
 
 def messages(prompt: Prompt) -> Sequence[Mapping[str, Any]]:

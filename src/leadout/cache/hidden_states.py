@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol, Self, cast, runtime_checkable
+from typing import Protocol, Self, cast, runtime_checkable
 
 import numpy as np
 
@@ -64,8 +64,14 @@ class HiddenStates:
         return twin
 
 
+class KeepsHiddenStates(Protocol):
+    """A Tappable model's cache."""
+
+    hidden: HiddenStates
+
+
 def keep_states(spans: Sequence[Span], states: Floats) -> None:
     """Give each span's cache its rows of a pass's states."""
     for span in spans:
-        cast(Any, span.cache).hidden.append(states[: len(span.tokens)])
+        cast(KeepsHiddenStates, span.cache).hidden.append(states[: len(span.tokens)])
         states = states[len(span.tokens) :]

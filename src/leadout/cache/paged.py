@@ -1,114 +1,99 @@
-"""Keys and values, in pages that come and go with the tokens."""
+"""The native backend's cache: the state of every layer, for one sequence and its draft tree."""
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self, cast
 
+from leadout.cache.attention import SPARE_PAGES, AttentionState, WindowState
 from leadout.cache.hidden_states import HiddenStates
-from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, Buffer, CacheShape, Cpu, Floats, Pass
-from leadout.machine import available_memory, format_bytes
+from leadout.cache.protocol import BoundedCache
+from leadout.kernels import PAGE_SLOTS, CacheLayout, Cpu, Floats, KernelSpan, Pages, Pass
 from leadout.model import Span
 
-# The free memory is read again each time that a cache grows by this much.
-GROWTH_BYTES = 64 << 20
-NO_CACHE = CacheShape(1, 1, 1, 2)  # for a pass without attention
+# Each costs a window of pages. The earliest is never evicted, as it ends the system prompt.
+MAX_SNAPSHOTS = 4
 
 
-@dataclass(frozen=True)
-class Source:
-    """An encoder's output, as the keys and values that the decoder attends to."""
-
-    pages: Sequence[Buffer] = ()
-    length: int = 0
-
-
-class PagedCache:
-    def __init__(self, cpu: Cpu, shape: CacheShape, source: Source | None = None) -> None:
-        self._cpu, self._shape = cpu, shape
-        self.source = source or Source()
-        self.pages: list[Buffer] = []
+class PagedCache(BoundedCache):
+    def __init__(self, cpu: Cpu, layout: CacheLayout) -> None:
+        self.states = [
+            WindowState(cpu, shape, kind.window) if kind.window else AttentionState(cpu, shape)
+            for kind, shape in layout.groups.items()
+        ]
+        self.source: PagedCache | None = None  # holds an encoder's output, as keys and values
         self.hidden = HiddenStates()
-        self.trunk = 0  # the leading slots, each of which follows the one before
-        self.parents: list[int] = []  # of the slots after them
-        self._shared = 0  # leading pages that a fork may hold too
+        self._trunk = 0  # the leading slots, each of which follows the one before
+        self._parents: list[int] = []  # of the slots after them
+        self._snapshots: list[int] = []
 
     def __len__(self) -> int:
-        return self.trunk + len(self.parents)
+        return self._trunk + len(self._parents)
 
-    def extend(self, parents: Sequence[int]) -> None:
-        """Make room for tokens that follow these slots."""
-        self._reserve(len(self), len(self) + len(parents))
-        self._link(parents)
+    def add(self, span: Span) -> KernelSpan:
+        """Make room for the span's tokens, and describe it to the kernels."""
+        for state in self.states:
+            state.reserve(len(self), len(self) + len(span.parents))
+        self._link(span.parents)
+        pages, source = [state.for_kernels() for state in self.states], self.source
+        encoded = (source.states[0].for_kernels(), len(source)) if source else (Pages(0, []), 0)
+        return KernelSpan(span.tokens, span.scored, pages, self._trunk, self._parents, *encoded)
 
-    def keep(self, length: int, slots: Sequence[int] = ()) -> None:
+    def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
+        if wanted := [at for at in snapshots if at >= len(self)]:
+            self._snapshots = sorted({*self._snapshots, *wanted})
+            del self._snapshots[1 : 1 - MAX_SNAPSHOTS]
+        for state in self.states:
+            state.commit(length, len(self), self._snapshots)
+
+    def reachable(self, length: int) -> int:
+        candidates = length, *(at for at in reversed(self._snapshots) if at < length), 0
+        return next(at for at in candidates if all(state.reaches(at) for state in self.states))
+
+    def keep(self, length: int, slots: Sequence[int] = ()) -> int:
+        if (reached := self.reachable(length)) < length:
+            length, slots = reached, ()
         renumbered = {slot: length + index for index, slot in enumerate(slots)}
         parents = [renumbered.get(parent, parent) for parent in map(self._parent, slots)]
-        if moved := [slot for slot in slots if renumbered[slot] != slot]:
-            first = renumbered[moved[0]]
-            self._reserve(first, first + len(moved))
-            self._cpu.move_slots(self._shape, self.pages, moved, first)
+        for state in self.states:
+            state.keep(length, slots)
         self.hidden.keep(length, slots)
-        self.trunk = min(self.trunk, length)
-        del self.parents[length - self.trunk :]
+        self._snapshots = [at for at in self._snapshots if at <= length]
+        self._trunk = min(self._trunk, length)
+        del self._parents[length - self._trunk :]
         self._link(parents)
-        # Two spare pages stay, or the drafts of every step would map and unmap them.
-        del self.pages[len(self) // PAGE_SLOTS + 3 :]
-        self._shared = min(self._shared, len(self.pages))
+        return length
 
     def fork(self) -> Self:
-        """A second cache with the same contents. Pages are copied only when written to."""
-        self._shared = len(self.pages)
         twin = copy.copy(self)
-        twin.pages, twin.parents = [*self.pages], [*self.parents]
-        twin.hidden = self.hidden.fork()
+        twin.states = [state.fork() for state in self.states]
+        twin._parents, twin.hidden = [*self._parents], self.hidden.fork()
         return twin
 
     def _parent(self, slot: int) -> int:
-        return slot - 1 if slot < self.trunk else self.parents[slot - self.trunk]
+        return slot - 1 if slot < self._trunk else self._parents[slot - self._trunk]
 
     def _link(self, parents: Sequence[int]) -> None:
         for parent in parents:
-            if not self.parents and parent == self.trunk - 1:
-                self.trunk += 1
+            if not self._parents and parent == self._trunk - 1:
+                self._trunk += 1
             else:
-                self.parents.append(parent)
+                self._parents.append(parent)
 
-    def _reserve(self, start: int, end: int) -> None:
-        """Make slots [start, end) safe to write."""
-        size = self._shape.page_bytes
-        while self._shared > start // PAGE_SLOTS:
-            self._shared -= 1
-            own = Buffer(size)
-            own.view()[:] = self.pages[self._shared].view()
-            self.pages[self._shared] = own
-        while len(self.pages) * PAGE_SLOTS < end:
-            held = len(self.pages) * size
-            if held // GROWTH_BYTES != (held + size) // GROWTH_BYTES:
-                _require_memory(max(size, GROWTH_BYTES), end)
-            self.pages.append(Buffer(size))
+
+def cache_bytes(layout: CacheLayout, tokens: int) -> int:
+    """The most that a cache of this many tokens holds."""
+    total = 0
+    for kind, shape in layout.groups.items():
+        windows = (1 + MAX_SNAPSHOTS) * (kind.window + (2 + SPARE_PAGES) * PAGE_SLOTS)
+        total += (min(tokens, windows) if kind.window else tokens) * shape.page_bytes // PAGE_SLOTS
+    return total
 
 
 def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
-    batch = []
-    for span in spans:
-        cache = cast(PagedCache, span.cache)
-        cache.extend(span.parents)
-        own = [*cache.pages], cache.trunk, [*cache.parents]
-        batch.append((span.tokens, span.scored, *own, cache.source.pages, cache.source.length))
-    return recorded.run(batch, *inputs)
+    return recorded.run([cast(PagedCache, span.cache).add(span) for span in spans], *inputs)
 
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:
-    """The first result of a pass that was recorded for NO_CACHE."""
-    span = Span(PagedCache(recorded.cpu, NO_CACHE), tokens, range(-1, len(tokens) - 1), 0)
+    """The first result of a pass that was recorded with an empty CacheLayout."""
+    span = Span(PagedCache(recorded.cpu, CacheLayout()), tokens, range(-1, len(tokens) - 1), 0)
     return run_spans(recorded, [span], *inputs)[0]
-
-
-def _require_memory(needed: int, tokens: int) -> None:
-    if needed > (available := available_memory()):
-        raise LeadoutError(
-            f"at {tokens} tokens the cache needs {format_bytes(needed)} more, but "
-            f"{format_bytes(available)} is available; use fewer tokens or smaller weights"
-        )

@@ -101,7 +101,7 @@ def check(
         answer = llm.generate(tokens, **options)
         answers[tuple(answer.token_ids)] += 1
         drafted, accepted = drafted + answer.stats.drafted, accepted + answer.stats.accepted
-    tally = _tally(llm._target, llm._writer.requests.prompt_tokens(tokens), checked, answers)
+    tally = _tally(llm._target, llm._engine.inputs.prompt_tokens(tokens), checked, answers)
     written = sum(map(len, answers.elements()))
     return CheckReport(written, drafted, accepted, *tally.least_likely())
 

@@ -9,8 +9,9 @@ from typing import Any
 from leadout.cli.batch_job import Job
 from leadout.cli.framing import said_by
 from leadout.cli.options import resolve_draft
-from leadout.engine.llm_engine import Writer
-from leadout.engine.request import Request
+from leadout.engine.llm_engine import LLMEngine, Update
+from leadout.engine.sequence import Sequence
+from leadout.engine.streams import UpdateQueue
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.files import BadRow, Prompt
 from leadout.loading.load import load_target
@@ -43,7 +44,15 @@ class _Row:
     def refuse(self, error: str) -> None:
         self.end = {**self.names, "line": self.line, "error": error}
 
-    def record(self, answer: Result) -> None:
+    def record(self, last: Update) -> None:
+        if isinstance(last.outcome, NoTokenError):  # a dead end, which a retry would meet again
+            self.refuse(str(last.outcome))
+        elif isinstance(last.outcome, Exception):
+            self.end = last.outcome
+        else:
+            self._record_answer(asdict(last.sequence.output.completion()))
+
+    def _record_answer(self, answer: Result) -> None:
         if not self.turns:
             earlier = {"earlier_answers": self.answers} if self.answers else {}
             self.end = {**self.names, **answer, **earlier}
@@ -59,27 +68,30 @@ class RowAnswerer:
         draft = resolve_draft(job.draft)
         target, loader = load_target(job.model, job.loading)
         drafts = loader.load(None if draft == "auto" and not job.settings.speculate else draft)
-        self._job, self._writer = job, Writer(target, drafts, job.limits)
+        self._job, self._engine = job, LLMEngine(target, drafts, job.limits)
         self.draft = drafts.description
         with suppress(PromptTooLongError):  # a fault of the flags must not fail row after row
-            job.framing.request(self._writer.requests, [said_by("user", "Hello")], job.settings)
+            job.framing.sequence(self._engine.inputs, [said_by("user", "Hello")], job.settings)
 
     def results(self, rows: Iterable[Prompt | BadRow]) -> Generator[Result, None, None]:
         """A failure that is no fault of its row is raised once all rows before it are given."""
         unread, width = iter(rows), self._job.limits.max_batch
         window: deque[_Row] = deque()
-        running: dict[Request, _Row] = {}
-        try:
+        running: dict[Sequence, _Row] = {}
+        with UpdateQueue(self._engine) as queue:
             while True:
                 while len(running) < width and len(window) < BATCHES_AHEAD * width:
                     if (source := next(unread, None)) is None:
                         break
                     window.append(_Row(source))
-                    self._ask(window[-1], running)
+                    self._start_turn(window[-1], queue, running)
                 if not window:
                     return
                 if (end := window[0].end) is None:
-                    self._step(running)
+                    if (update := queue.take()) and update.last:
+                        row = running.pop(update.sequence)
+                        row.record(update)
+                        self._start_turn(row, queue, running)
                 elif isinstance(end, LeadoutError):
                     raise LeadoutError(f"line {window[0].line}: {end}") from end
                 elif isinstance(end, Exception):
@@ -87,30 +99,16 @@ class RowAnswerer:
                 else:
                     window.popleft()
                     yield end
-        finally:
-            for request in running:
-                self._writer.scheduler.cancel(request)
 
-    def _ask(self, row: _Row, running: dict[Request, _Row]) -> None:
+    def _start_turn(self, row: _Row, queue: UpdateQueue, running: dict[Sequence, _Row]) -> None:
         if row.end is not None:
             return
         row.messages += row.turns.popleft()
         job = self._job
         try:
-            request = job.framing.request(self._writer.requests, row.messages, job.settings)
+            sequence = job.framing.sequence(self._engine.inputs, row.messages, job.settings)
         except LeadoutError as error:
             row.refuse(str(error))
         else:
-            running[request] = row
-            self._writer.scheduler.add(request)
-
-    def _step(self, running: dict[Request, _Row]) -> None:
-        for request, outcome in self._writer.scheduler.step():
-            if isinstance(outcome, NoTokenError):  # a dead end, which a retry would meet again
-                running.pop(request).refuse(str(outcome))
-            elif isinstance(outcome, Exception):
-                running.pop(request).end = outcome
-            elif request.finish_reason is not None:
-                row = running.pop(request)
-                row.record(asdict(request.completion()))
-                self._ask(row, running)
+            running[sequence] = row
+            queue.add(sequence)

@@ -1,7 +1,8 @@
 """How a user's text becomes a prompt: through a chat template, or raw."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import abc
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,8 +11,8 @@ from cyclopts import Group, Parameter
 
 from leadout.cli.options import MAX_TEXT_BYTES, keywords
 from leadout.cli.terminal import note, typed_text
-from leadout.engine.inputs import Messages, RequestMaker
-from leadout.engine.request import Request
+from leadout.engine.inputs import InputProcessor, Messages
+from leadout.engine.sequence import Sequence
 from leadout.engine.streams import Progress, Stream
 from leadout.errors import LeadoutError
 from leadout.files import read_text
@@ -60,7 +61,7 @@ class Framing:
     system: str | None = None
     chat_template: str | None = None
     template_kwargs: Mapping[str, Any] | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
+    tools: abc.Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
     def from_flags(cls, flags: TemplateFlags, raw: bool = False) -> Self:
@@ -108,11 +109,11 @@ class Framing:
             **options,
         )
 
-    def request(self, maker: RequestMaker, messages: Messages, settings: Settings) -> Request:
-        """The same, for a scheduler to run."""
+    def sequence(self, inputs: InputProcessor, messages: Messages, settings: Settings) -> Sequence:
+        """The same, for an engine to run."""
         if self.raw:
-            return maker.for_text(_only_text(messages), settings)
-        return maker.for_chat(
+            return inputs.for_text(_only_text(messages), settings)
+        return inputs.for_chat(
             self._with_system(messages),
             settings,
             tools=self.tools,

@@ -25,8 +25,8 @@ from leadout.cli.options import (
 )
 from leadout.cli.progress import Bar
 from leadout.cli.terminal import note, write
-from leadout.engine.inputs import RequestMaker
-from leadout.engine.request import Request
+from leadout.engine.inputs import InputProcessor
+from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, missing_extra
 from leadout.files import BadRow, Prompt, read_prompts, read_text
 from leadout.loading.families import sibling_for
@@ -154,8 +154,8 @@ def _source(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Prom
         if isinstance(row, BadRow):
             note(f"line {row.line} is left out: {row.error}", "yellow")
 
-    def start(maker: RequestMaker, prompt: Prompt, settings: Settings) -> Request:
-        return chosen.request(maker, messages(prompt), settings)
+    def start(inputs: InputProcessor, prompt: Prompt, settings: Settings) -> Sequence:
+        return chosen.sequence(inputs, messages(prompt), settings)
 
     from leadout.train.schedule import PromptSource
 

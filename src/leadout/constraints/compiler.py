@@ -1,6 +1,7 @@
 """Compiles constraints for one model, and keeps the last few."""
 
 import json
+import os
 import re
 import threading
 from dataclasses import dataclass
@@ -42,9 +43,14 @@ class ConstraintCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end: frozenset[int]) -> None:
         self._tokenizer, self._size, self._end = tokenizer, vocab_size, end
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
         self._table: LLTokenizer | None = None
         self._kept: dict[tuple[str, bool], LLMatcher] = {}
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """One for each process, because a fork may inherit a lock that no thread will release."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def compile(self, settings: Settings, start: int, drops_space: bool) -> Constraint | None:
         """`start` is the position of the first token that the grammar reads. With `drops_space`,

@@ -1,30 +1,40 @@
-"""From a caller's prompt and settings to a request for the engine."""
+"""From a caller's prompt and settings to a sequence for the engine."""
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections import abc
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from leadout.cache.sequence_caches import SequenceCaches
+from leadout.cache.tokens import Tokens
 from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.constraint import Constraint
-from leadout.engine.constrained import ConstrainedBeamRequest, ConstrainedRequest
-from leadout.engine.loop import Engine
-from leadout.engine.request import Request, Session, Team
+from leadout.engine.output import Output
+from leadout.engine.runner import Runner
+from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
-from leadout.model import Model
+from leadout.model import Model, abilities
 from leadout.sampling.sampler import Sampler
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
-from leadout.speculation.beam_search import BeamRequest
+from leadout.speculation.beam_search import BeamSearch, DraftBeams
 from leadout.speculation.drafters.forced import ForcedDrafter
 from leadout.speculation.drafters.prediction import PredictionDrafter
-from leadout.speculation.drafters.protocol import Drafter
+from leadout.speculation.drafters.protocol import DeclaredDrafter
+from leadout.speculation.planner.estimates import Estimates
+from leadout.speculation.proposer import Proposer
+from leadout.speculation.strategies import FixedChain, PlannedChain, PlannedTree, Strategy
+from leadout.speculation.verifiers import ChainVerifier, TreeVerifier, Verifier
 from leadout.text import TextStream, Tokenizer
 
-Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
+Prompt = str | abc.Sequence[int]
+Messages = abc.Sequence[Mapping[str, Any]]
+
+# A template's opening of the answer is about this long, and the next turn often words it otherwise.
+OPENING_TOKENS = 8
 
 log = logging.getLogger("leadout")
 
@@ -37,17 +47,26 @@ class Target:
     rules: TokenRules
 
 
-class RequestMaker:
+class InputProcessor:
     """Any thread may use it. `choice` tells apart several answers with one seed."""
 
-    def __init__(self, target: Target, engine: Engine) -> None:
-        self._target, self._engine = target, engine
+    def __init__(
+        self,
+        target: Target,
+        drafters: abc.Sequence[DeclaredDrafter],
+        estimates: Estimates,
+        runner: Runner,
+    ) -> None:
+        self._target, self._drafters = target, drafters
+        self._estimates, self._runner = estimates, runner
+        models = target.model, *(drafter.model for drafter in drafters if drafter.model)
+        self._takes_trees = all(abilities(model).trees for model in models)
         self.context = target.model.context_length
         self._constraints = ConstraintCompiler(
             target.tokenizer, target.model.vocab_size, target.rules.end
         )
 
-    def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Request:
+    def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Sequence:
         if isinstance(prompt, str):
             prompt = self._target.tokenizer.encode(prompt, limit=self.context)
         return self._start(prompt, settings, choice, continues=True)
@@ -57,11 +76,11 @@ class RequestMaker:
         messages: Messages,
         settings: Settings,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         choice: int = 0,
-    ) -> Request:
+    ) -> Sequence:
         tokenizer = self._target.tokenizer
         text = tokenizer.render_chat(
             messages, tools=tools, chat_template=chat_template, template_kwargs=template_kwargs
@@ -71,14 +90,14 @@ class RequestMaker:
         return self._start(prompt, settings, choice, continues=False)
 
     def _start(
-        self, prompt: Sequence[int], settings: Settings, choice: int, continues: bool
-    ) -> Request:
+        self, prompt: abc.Sequence[int], settings: Settings, choice: int, continues: bool
+    ) -> Sequence:
         target, rules = self._target, self._target.rules
         tokens, source = self.prompt_tokens(prompt), tuple[int, ...]()
         if rules.decoder_start is not None:
             tokens, source = [rules.decoder_start], tuple(tokens)
         self.token_ids(list(settings.logit_bias), "logit_bias")
-        if settings.num_beams > 1 and not self._engine.abilities.trees:
+        if settings.num_beams > 1 and not self._takes_trees:
             raise LeadoutError("this model or its draft cannot score beams; leave out num_beams")
         room = self.context - len(tokens)
         if settings.min_tokens > room:
@@ -89,46 +108,96 @@ class RequestMaker:
         text = TextStream(target.tokenizer, tokens if continues else (), settings.stop)
         # The grammar starts after any opening tokens that the generation config forces.
         start = max(len(tokens), max(rules.forced, default=0) + 1)
-        kind = BeamRequest if settings.num_beams > 1 else Request
         if constraint := self._constraints.compile(settings, start, text.drops_space):
-            kind = ConstrainedBeamRequest if settings.num_beams > 1 else ConstrainedRequest
             rules = replace(rules, forced_last=())  # it would pass a cut text off as whole
-        return kind(
-            tokens,
-            Sampler(settings, rules, target.model.vocab_size, len(tokens), max_tokens, constraint),
-            secrets.randbits(31) if settings.seed is None else settings.seed,
-            text,
-            Session(source),
-            self._team(settings, constraint, len(source) + len(tokens)),
+        size = target.model.vocab_size
+        sampler = Sampler(settings, rules, size, len(tokens), max_tokens, constraint)
+        seed = secrets.randbits(31) if settings.seed is None else settings.seed
+        own = self._own_drafters(settings, constraint)
+        return self.assemble(tokens, source, sampler, text, seed, choice, own)
+
+    def assemble(
+        self,
+        prompt: abc.Sequence[int],
+        source: tuple[int, ...],
+        sampler: Sampler,
+        text: TextStream,
+        seed: int = 0,
+        choice: int = 0,
+        own_drafters: abc.Sequence[DeclaredDrafter] = (),
+    ) -> Sequence:
+        """A sequence from parts that are already checked."""
+        settings, shared = sampler.settings, len(self._drafters)
+        keeps_text = settings.acceptance_rule.keeps_text
+        drafters, planner = [], self._estimates.plain_planner()
+        if self._speculates(settings, bool(shared or own_drafters)):
+            drafters = [*self._drafters, *own_drafters]
+            kind = settings.temperature == 0, keeps_text, *map(type, own_drafters)
+            planner = self._estimates.planner(kind, len(source) + len(prompt), len(own_drafters))
+        # A chain comes from the sequence's own drafters first, and then from the model's best.
+        for_chains = range(len(drafters) - 1, max(shared - 2, -1), -1)
+        is_fixed = settings.draft_length is not None
+
+        verifier: Verifier = TreeVerifier(sampler) if keeps_text else ChainVerifier(sampler)
+        strategy: Strategy
+        if settings.num_beams > 1:
+            verifier = BeamSearch(sampler, planner)
+            strategy = DraftBeams(verifier, for_chains, is_fixed)
+        elif of_backend := self._runner.strategy(sampler, for_chains):
+            strategy = of_backend
+        elif is_fixed:
+            strategy = FixedChain(for_chains)
+        elif keeps_text and self._takes_trees:
+            strategy = PlannedTree(range(len(drafters)))
+        else:
+            strategy = PlannedChain(for_chains)
+
+        output = Output(sampler, seed, text, len(source or prompt))
+        output.prediction_drafter = shared if settings.prediction and drafters else None
+        return Sequence(
+            Tokens.of(prompt),
+            sampler,
+            seed,
             choice,
+            SequenceCaches(source, _message_boundaries(prompt, sampler.rules.end)),
+            Proposer(sampler, drafters, planner, strategy),
+            verifier,
+            output,
+            unprefilled=len(prompt),
         )
 
-    def _team(self, settings: Settings, constraint: Constraint | None, prompt_tokens: int) -> Team:
-        own: list[Drafter] = []
+    def _own_drafters(
+        self, settings: Settings, constraint: Constraint | None
+    ) -> list[DeclaredDrafter]:
+        own: list[DeclaredDrafter] = []
         if settings.prediction:
             try:
-                guess = self._target.tokenizer.encode(
+                prediction = self._target.tokenizer.encode(
                     settings.prediction, special_tokens=False, limit=self.context
                 )
             except LeadoutError as error:
                 raise LeadoutError(str(error).replace("the prompt", "the prediction")) from None
-            own.append(PredictionDrafter(guess))
-        # Beams take one drafter only, and a draft model's masked guesses hold the forced tokens.
-        if constraint and (settings.num_beams == 1 or not self._engine.drafters):
+            own.append(PredictionDrafter(prediction))
+        # Beams take only one drafter, and a draft model's masked logits give the forced tokens too.
+        if constraint and (settings.num_beams == 1 or not self._drafters):
             own.append(ForcedDrafter(constraint))
-        # A processor with state would be shown drafts that never come to be.
-        stateful = any(getattr(item, "stateful", False) for item in settings.logits_processors)
-        kind = settings.temperature == 0, settings.rule == "coupled"
-        team = self._engine.team(kind, prompt_tokens, settings.speculate and not stateful, own)
-        if settings.speculate and not team.drafters:
-            cause = "a logits processor is stateful" if stateful else "the model has no draft"
-            if settings.lossy:
-                raise LeadoutError(f"lenience acts only on drafts, but {cause}; leave it out")
-            if settings.draft_length or settings.prediction:
-                log.warning("nothing is drafted, as %s", cause)
-        return team
+        return own
 
-    def prompt_tokens(self, prompt: Sequence[int]) -> list[int]:
+    def _speculates(self, settings: Settings, has_drafters: bool) -> bool:
+        if not settings.speculate:
+            return False
+        # A processor with state would be shown drafts that are then rejected.
+        stateful = any(getattr(item, "stateful", False) for item in settings.logits_processors)
+        if has_drafters and not stateful and abilities(self._target.model).rolls_back:
+            return True
+        cause = "a logits processor is stateful" if stateful else "the model has no draft"
+        if settings.lossy:
+            raise LeadoutError(f"lenience acts only on drafts, but {cause}; leave it out")
+        if settings.draft_length or settings.prediction:
+            log.warning("nothing is drafted, as %s", cause)
+        return False
+
+    def prompt_tokens(self, prompt: abc.Sequence[int]) -> list[int]:
         rules = self._target.rules
         if _is_list(prompt) and len(prompt) + (rules.decoder_start is None) > self.context:
             raise PromptTooLongError(
@@ -143,7 +212,7 @@ class RequestMaker:
             )
         return [rules.start]
 
-    def token_ids(self, tokens: Sequence[int], where: str) -> list[int]:
+    def token_ids(self, tokens: abc.Sequence[int], where: str) -> list[int]:
         if not _is_list(tokens):
             raise LeadoutError(f"{where} cannot be {type(tokens).__name__}; pass a list of ids")
         size = self._target.model.vocab_size
@@ -156,7 +225,15 @@ class RequestMaker:
         return [int(token) for token in tokens]
 
 
+def _message_boundaries(prompt: abc.Sequence[int], end: frozenset[int]) -> list[int]:
+    """Where later prompts are likely to part from this one: after its first and last messages."""
+    ends = [length for length, token in enumerate(prompt[:-1], 1) if token in end]
+    if not ends or ends[-1] < len(prompt) - 4 * OPENING_TOKENS:
+        ends.append(len(prompt) - OPENING_TOKENS)
+    return sorted({length for length in (ends[0], ends[-1]) if length > OPENING_TOKENS})
+
+
 def _is_list(value: object) -> bool:
     if isinstance(value, str | bytes | bytearray):
         return False
-    return isinstance(value, Sequence) or getattr(value, "ndim", None) == 1
+    return isinstance(value, abc.Sequence) or getattr(value, "ndim", None) == 1

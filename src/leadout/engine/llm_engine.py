@@ -1,17 +1,40 @@
-"""A target and its drafts, put together with an engine. The library and the server each run one."""
+"""The one driver of the engine loop. The library, batches, training and the server all use it."""
 
+import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from leadout.engine.inputs import RequestMaker, Target
-from leadout.engine.loop import Engine
-from leadout.engine.scheduler import Scheduler
+from leadout.engine.batch_proposer import BatchProposer
+from leadout.engine.inputs import InputProcessor, Target
+from leadout.engine.results import Chunk
+from leadout.engine.runner import ForwardRunner, HasRunner, Runner
+from leadout.engine.scheduler import Batch, Scheduler
+from leadout.engine.sequence import Sequence
+from leadout.engine.step import step
+from leadout.errors import LeadoutError
+from leadout.model import abilities
 from leadout.settings import BatchLimits
 from leadout.speculation.drafters.history import HistoryDrafter
 from leadout.speculation.drafters.protocol import Drafts
+from leadout.speculation.planner.estimates import Estimates
 
 
-class Writer:
+@dataclass(frozen=True)
+class Update:
+    sequence: Sequence
+    outcome: Chunk | Exception  # an exception has ended this sequence, and no other
+    last: bool
+
+
+Listener = Callable[[Update], object]  # called on the thread that steps
+
+
+class LLMEngine:
+    """Add sequences, and step. Any thread may call any method, and only `step` waits."""
+
     def __init__(
         self,
         target: Target,
@@ -19,8 +42,124 @@ class Writer:
         limits: BatchLimits | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.target, self.drafts, limits = target, drafts, limits or BatchLimits()
-        history = HistoryDrafter() if limits.share_text else None
-        engine = Engine(target.model, [*([history] if history else []), *drafts.drafters], clock)
-        self.requests = RequestMaker(target, engine)
-        self.scheduler = Scheduler(engine, limits, history.remember if history else None)
+        self.target, self.drafts, self._clock = target, drafts, clock
+        model, limits = target.model, limits or BatchLimits()
+        self._history = HistoryDrafter() if limits.share_text else None
+        drafters = [*([self._history] if self._history else []), *drafts.drafters]
+        estimates = Estimates(drafters)
+        self._proposer = BatchProposer(clock)
+        self._runner: Runner = ForwardRunner(model, estimates.target_costs, clock)
+        if isinstance(model, HasRunner):
+            self._runner = model.runner(drafters, estimates.target_costs, clock)
+        self.inputs = InputProcessor(target, drafters, estimates, self._runner)
+        sizes = [abilities(model).cache_bytes, *(drafter.cache_bytes for drafter in drafters)]
+        self.scheduler = Scheduler(model, limits, lambda n: sum(size(n) for size in sizes))
+        self._listeners: dict[Sequence, Listener] = {}
+        self._aborted: deque[Sequence] = deque()
+        self._in_step: set[Sequence] = set()
+        self._stepped = threading.Condition()
+        self._stepper: int | None = None  # the id of the thread that is in a step
+        self._process = os.getpid()
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy
+
+    def add(self, sequence: Sequence, listener: Listener) -> None:
+        self._notice_fork()
+        self._listeners[sequence] = listener
+        self.scheduler.add(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Its listener hears no more. Aborting a sequence that has ended does nothing."""
+        self._notice_fork()
+        if self._listeners.pop(sequence, None):
+            with self._stepped:
+                self._aborted.append(sequence)
+                if self._stepper is None:
+                    self._remove_aborted()
+
+    def fail_all(self, error: Exception) -> None:
+        for sequence, listener in self._listeners.copy().items():
+            self.abort(sequence)
+            listener(Update(sequence, error, last=True))
+
+    def step(self, unless: Callable[[], bool] = lambda: False) -> None:
+        """Run one step, or wait for the one that another thread is running. `unless` is checked at
+        a moment when no step can end unnoticed."""
+        self._notice_fork()
+        with self._stepped:
+            if unless():
+                return
+            # A logits processor may call the model, and so step from within a step.
+            if (outer := self._stepper) not in (None, threading.get_ident()):
+                self._stepped.wait()
+                return
+            self._stepper = threading.get_ident()
+        try:
+            self._step()
+        finally:
+            with self._stepped:
+                self._stepper = outer
+                if outer is None:
+                    self._remove_aborted()
+                self._stepped.notify_all()
+
+    def _step(self) -> None:
+        start, batch = self._clock(), self.scheduler.schedule(excluded=self._in_step)
+        generated = {sequence: sequence.generated for sequence in batch.sequences}
+        self._in_step.update(batch.sequences)
+        try:
+            step(batch, self._proposer, self._runner)
+            self.scheduler.suspects.difference_update(batch.decoding)
+        except BaseException as error:
+            self._recover(batch, generated, error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._in_step.difference_update(batch.sequences)
+            seconds = self._clock() - start
+            for sequence in batch.sequences:
+                self._report(sequence, seconds)
+
+    def _recover(self, batch: Batch, generated: dict[Sequence, int], error: BaseException) -> None:
+        """The pass left the caches in an unknown state, and did not say whose fault that was."""
+        for sequence in batch.sequences:
+            self.scheduler.drop_caches(sequence)
+            if sequence.generated != generated[sequence] or sequence.output.unsent:
+                sequence.error = LeadoutError("the answer was interrupted; ask for it again")
+            elif isinstance(error, Exception) and len(batch.sequences) == 1:
+                sequence.error = error
+            elif isinstance(error, Exception):
+                self.scheduler.suspects.add(sequence)
+
+    def _report(self, sequence: Sequence, seconds: float) -> None:
+        chunk, error = sequence.output.end_step(seconds), sequence.error
+        if isinstance(error, MemoryError):
+            sequence.error = error = LeadoutError(
+                "out of memory; use fewer tokens or smaller weights"
+            )
+        listener = self._listeners.get(sequence)
+        if last := bool(error or sequence.output.finish_reason):
+            self.scheduler.remove(sequence, keep_prefix=not error)
+            if self._history and not error:
+                self._history.remember(sequence.output.token_ids)
+            self._listeners.pop(sequence, None)
+        if listener and (outcome := error or chunk):
+            listener(Update(sequence, outcome, last))
+
+    def _remove_aborted(self) -> None:
+        while self._aborted:
+            self.scheduler.remove(self._aborted.popleft(), keep_prefix=True)
+
+    def _notice_fork(self) -> None:
+        """A child process has only the thread that forked. Another thread's step never ends there,
+        and leaves its caches half written."""
+        if self._process == os.getpid():
+            return
+        self._process, self._stepped = os.getpid(), threading.Condition()
+        if self._stepper not in (None, threading.get_ident()):
+            self._stepper, self._in_step = None, set()
+            self.fail_all(LeadoutError("the process forked during this answer; ask for it again"))
+            self._remove_aborted()
+            self.scheduler.prefixes.clear()

@@ -3,16 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from leadout.sampling.logprobs import TokenLogprob
+
 FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class TokenLogprob:
-    """The target's own log-probabilities, before any sampling setting."""
-
-    token_id: int
-    logprob: float
-    top: list[tuple[int, float]]  # (token id, log-probability), likeliest first
 
 
 @dataclass(frozen=True)

@@ -1,55 +1,64 @@
-"""Chooses the requests for each step. They join and leave between steps, oldest first.
+"""Chooses the sequences for each step. They join and leave between steps, oldest first.
 
-Any request's cache may be dropped at any time: the loop reads its tokens again, and goes on to the
-same text. So requests are admitted by what they need soon, not by all that they might.
+Any sequence's caches may be dropped at any time: it is then prefilled again, and goes on to the
+same text. So sequences are admitted by the memory that they need soon, not by all that they might.
 """
 
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from leadout.engine.loop import Engine
+from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens
 from leadout.engine.prefix_cache import PrefixCache
-from leadout.engine.request import Request, Session
-from leadout.engine.results import Chunk
+from leadout.engine.sequence import Sequence, isolated
 from leadout.errors import LeadoutError
-from leadout.machine import available_memory, format_bytes
+from leadout.machine import format_bytes
+from leadout.model import Model, abilities
 from leadout.settings import BatchLimits
 
-Outcome = tuple[Request, Chunk | Exception]
-
 MEGABYTE = 10**6
-FREE_SHARE = 0.7  # of the free memory, when no budget is given
+FREE_SHARE = 0.7  # of the free memory, which is the caches' budget when none is given
 SPARE_SLOTS = 96  # that a cache holds for drafts
-HEADROOM = 256  # tokens that a request must have room to write before it is admitted
+HEADROOM = 256  # a sequence is admitted only if there is memory for this many more tokens
+# Prefill tokens per pass while other sequences are decoding. Fewer would waste matmul throughput;
+# more would delay their next token.
+PREFILL_ROWS_WHILE_DECODING = 48
+
+
+@dataclass
+class Batch:
+    """The work of one step."""
+
+    sequences: list[Sequence] = field(default_factory=list)
+    decoding: list[Sequence] = field(default_factory=list)  # also those whose prefill ends now
+    prefilling: dict[Sequence, int] = field(default_factory=dict)  # with their tokens in this pass
+    drafter_prefills: dict[Sequence, int] = field(default_factory=dict)  # with the drafter's index
+
+    @property
+    def only_decodes(self) -> bool:
+        return not self.prefilling and all(sequence.output.started for sequence in self.decoding)
 
 
 class Scheduler:
-    """One thread at a time may call `step`. The rest is for any thread, and never waits."""
+    """Any thread may add, pause and resume. The rest is for the thread that steps the engine."""
 
     def __init__(
-        self,
-        engine: Engine,
-        limits: BatchLimits,
-        on_answer: Callable[[Sequence[int]], None] | None = None,
+        self, model: Model, limits: BatchLimits, cache_bytes: Callable[[int], int]
     ) -> None:
-        self._engine, self._limits, self._on_answer = engine, limits, on_answer
+        """`cache_bytes` gives the memory that the target and its drafters need for some tokens."""
+        self._model, self._limits, self._cache_bytes = model, limits, cache_bytes
         kept = None if limits.prefix_memory is None else limits.prefix_memory * MEGABYTE
-        self._prefixes = PrefixCache(kept)
-        free = FREE_SHARE * available_memory()
+        self.prefixes = PrefixCache(kept)
+        free = FREE_SHARE * abilities(model).free_memory()
         self._budget = (limits.cache_memory or 0) * MEGABYTE or max(free - (kept or 0), free / 2)
-        self._requests: dict[Request, None] = {}  # in order of arrival
-        self._admitted: set[Request] = set()
-        self._paused: set[Request] = set()
-        self._suspects: set[Request] = set()  # of a failed step; each runs alone till it is cleared
-        self._in_step: set[Request] = set()
-        self._cancelled: deque[Request] = deque()
-        self._outcomes: list[Outcome] = []
-        self._lock = threading.RLock()  # a logits processor may call the model
+        self._sequences: dict[Sequence, None] = {}  # in order of arrival
+        self._admitted: set[Sequence] = set()  # those that hold caches
+        self._paused: set[Sequence] = set()
+        self.suspects: set[Sequence] = set()  # were in a failed pass; each runs alone until cleared
+        self._shortest_first = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._cancelled or self._outcomes or self._requests.keys() - self._paused)
+        return bool(self._sequences.keys() - self._paused)
 
     @property
     def running(self) -> int:
@@ -57,146 +66,102 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return max(len(self._requests) - len(self._admitted), 0)
+        return max(len(self._sequences) - len(self._admitted), 0)
 
-    @property
-    def prefix_bytes(self) -> int:
-        return self._prefixes.nbytes
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence] = None
 
-    def add(self, request: Request) -> None:
-        self._requests[request] = None
+    def pause(self, sequence: Sequence) -> None:
+        if sequence in self._sequences:
+            self._paused.add(sequence)
 
-    def pause(self, request: Request) -> None:
-        """Hold a request back until its reader has caught up."""
-        if request in self._requests:
-            self._paused.add(request)
+    def resume(self, sequence: Sequence) -> None:
+        self._paused.discard(sequence)
 
-    def resume(self, request: Request) -> None:
-        self._paused.discard(request)
+    def remove(self, sequence: Sequence, keep_prefix: bool) -> None:
+        if keep_prefix and sequence.caches.target is not None:
+            tokens = len(sequence.caches.source) + len(sequence.tokens)
+            self.prefixes.keep(sequence.caches, tokens, self._bytes(sequence))
+        self.drop_caches(sequence)
+        self._sequences.pop(sequence, None)
+        self._paused.discard(sequence)
+        self.suspects.discard(sequence)
 
-    def cancel(self, request: Request) -> None:
-        self._cancelled.append(request)
-        if self._lock.acquire(blocking=False):
-            try:
-                if not self._in_step:
-                    self._drop_cancelled()
-            finally:
-                self._lock.release()
+    def drop_caches(self, sequence: Sequence) -> None:
+        sequence.caches, sequence.unprefilled = sequence.caches.emptied(), len(sequence.tokens)
+        self._admitted.discard(sequence)
 
-    def clear_prefixes(self) -> None:
-        self._prefixes.clear()
-
-    def step(self) -> list[Outcome]:
-        """One pass. An exception in the list has ended its request, and no other."""
-        with self._lock:
-            if not self._in_step:
-                self._drop_cancelled()
-            if batch := self._choose():
-                self._in_step.update(batch)
-                try:
-                    self._run(batch)
-                finally:
-                    self._in_step.difference_update(batch)
-            if not self._in_step:
-                self._drop_cancelled()
-            outcomes, self._outcomes = self._outcomes, []
-            return outcomes
-
-    def _choose(self) -> list[Request]:
-        requests = [request for request in [*self._requests] if request not in self._in_step]
-        paused, batch, full = self._paused.copy(), list[Request](), False
-        held = promised = 0  # bytes: now, and when all have used their headroom
-        for request in sorted(requests, key=paused.__contains__):
-            admitted = request in self._admitted
-            if full and not admitted:
+    def schedule(self, excluded: Collection[Sequence] = ()) -> Batch:
+        """A sequence that cannot run gets its `error`, and is in the batch only to report that."""
+        batch = Batch(self._admit(excluded))
+        for sequence in batch.sequences:
+            if not sequence.error:
+                with isolated(sequence):
+                    self._attach_cache(sequence, excluded)
+        sound = [sequence for sequence in batch.sequences if not sequence.error]
+        batch.prefilling = self._share_prefill(sound)
+        for sequence in sound:
+            if sequence.unprefilled > batch.prefilling.get(sequence, 0):
                 continue
-            now, soon = self._bytes(request), self._bytes(request, HEADROOM)
-            room = (held + now if admitted else promised + soon) <= self._budget
-            if request in paused:
-                fits = admitted and room
-            elif not batch:
-                fits = self._fits_alone(request)
-            else:
-                fits = room and len(batch) < self._limits.max_batch
-                full |= not fits  # or small requests would starve a large one
-            if fits:
-                held, promised = held + now, promised + soon
-                self._admitted.add(request)
-                batch += [] if request in paused else [request]
-            elif admitted:
-                self._drop_cache(request)
-        return [request for request in batch if request in self._suspects][:1] or batch
+            proposer, caches = sequence.proposer, sequence.caches
+            drafter = proposer.drafter_to_prefill(sequence.tokens, caches, sequence.generated)
+            if drafter is None or sequence.unprefilled:
+                batch.decoding.append(sequence)
+            elif not batch.drafter_prefills:  # one chunk a step, so that others hardly wait
+                batch.drafter_prefills[sequence] = drafter
+        return batch
 
-    def _fits_alone(self, request: Request) -> bool:
-        if (need := self._bytes(request)) <= self._budget or not self._limits.cache_memory:
-            return True
-        error = LeadoutError(
-            f"the request needs {format_bytes(need)} of cache, but cache_memory is "
-            f"{self._limits.cache_memory} MB; use fewer tokens, or raise it"
-        )
-        self._end(request, error)
-        return False
-
-    def _run(self, batch: list[Request]) -> None:
-        sound = (self._admitted - self._in_step) | {*batch}  # not those of an outer step
-        for request in batch:
-            if request.unread:
-                self._prefixes.supply(request, [other.session for other in sound - {request}])
-        written = [request.written for request in batch]
-        try:
-            outcomes = self._engine.step(batch)
-        except BaseException as error:
-            self._recover(batch, written, error)
-            if not isinstance(error, Exception):
-                raise
-            return
-        for request, outcome in outcomes:
-            self._suspects.discard(request)
-            if isinstance(outcome, Exception):
-                self._end(request, outcome)
+    def _admit(self, excluded: Collection[Sequence]) -> list[Sequence]:
+        sequences = [sequence for sequence in [*self._sequences] if sequence not in excluded]
+        paused, chosen, full = self._paused.copy(), list[Sequence](), False
+        held = promised = 0  # bytes now, and once every sequence has used its headroom
+        for sequence in sorted(sequences, key=paused.__contains__):
+            admitted, runs = sequence in self._admitted, sequence not in paused
+            has_place = runs and len(chosen) < self._limits.max_batch
+            if not admitted and (full or not has_place):
                 continue
-            self._outcomes.append((request, outcome))
-            if request.finish_reason:
-                if self._on_answer:
-                    self._on_answer(request.tokens[request.sampler.prompt_length :])
-                self._release(request, keep_cache=True)
+            now, soon = self._bytes(sequence), self._bytes(sequence, HEADROOM)
+            if runs and not chosen:
+                if now > self._budget and self._limits.cache_memory:
+                    sequence.error = LeadoutError(
+                        f"the request needs {format_bytes(now)} of cache, but cache_memory is "
+                        f"{self._limits.cache_memory} MB; use fewer tokens, or raise it"
+                    )
+                    return [sequence]
+            elif (held + now if admitted else promised + soon) > self._budget:
+                full |= runs  # or small requests would starve a large one
+                self.drop_caches(sequence)
+                continue
+            held, promised = held + now, promised + soon
+            self._admitted.add(sequence)
+            chosen += [sequence] if has_place else []
+        return [sequence for sequence in chosen if sequence in self.suspects][:1] or chosen
 
-    def _recover(self, batch: list[Request], written: list[int], error: BaseException) -> None:
-        """The step left the caches in an unknown state, and did not say whose fault that was."""
-        for request, before in zip(batch, written, strict=True):
-            self._drop_cache(request)
-            if request.written != before:
-                self._end(request, LeadoutError("the answer was interrupted; ask for it again"))
-            elif isinstance(error, Exception) and len(batch) == 1:
-                self._end(request, error)
-            elif isinstance(error, Exception):
-                self._suspects.add(request)
+    def _attach_cache(self, sequence: Sequence, excluded: Collection[Sequence]) -> None:
+        if sequence.unprefilled:
+            others = (other for other in self._admitted if other is not sequence)
+            self.prefixes.supply(sequence, [s.caches for s in others if s not in excluded])
+        caches = sequence.caches
+        caches.target = caches.target or CachedTokens(self._model, caches.source)
+        caches.target.snapshots = caches.snapshots
+        sequence.unprefilled = caches.target.missing(sequence.tokens)
 
-    def _end(self, request: Request, error: Exception) -> None:
-        if isinstance(error, MemoryError):
-            error = LeadoutError("out of memory; use fewer tokens or smaller weights")
-        self._outcomes.append((request, error))
-        self._release(request, keep_cache=False)
+    def _share_prefill(self, sequences: list[Sequence]) -> dict[Sequence, int]:
+        """The oldest and the shortest prompt go first by turns, so that neither starves."""
+        waiting = [sequence for sequence in sequences if sequence.unprefilled]
+        self._shortest_first ^= True
+        if self._shortest_first:
+            waiting.sort(key=lambda sequence: sequence.unprefilled)
+        left = PREFILL_ROWS if len(waiting) == len(sequences) else PREFILL_ROWS_WHILE_DECODING
+        shares = {}
+        for sequence in waiting:
+            if left:
+                shares[sequence] = min(left, sequence.unprefilled)
+                left -= shares[sequence]
+        return shares
 
-    def _drop_cancelled(self) -> None:
-        while self._cancelled:
-            self._release(self._cancelled.popleft(), keep_cache=True)
-
-    def _release(self, request: Request, keep_cache: bool) -> None:
-        if keep_cache and request.session.target is not None:
-            tokens = len(request.session.source) + len(request.tokens)
-            self._prefixes.keep(request.session, tokens, self._bytes(request))
-        self._drop_cache(request)
-        self._requests.pop(request, None)
-        self._paused.discard(request)
-        self._suspects.discard(request)
-
-    def _drop_cache(self, request: Request) -> None:
-        request.session, request.unread = Session(request.session.source), len(request.tokens)
-        self._admitted.discard(request)
-
-    def _bytes(self, request: Request, headroom: int = 0) -> int:
-        sampler = request.sampler
-        answer = min(request.written + headroom, sampler.max_tokens) * request.settings.num_beams
-        slots = len(request.session.source) + sampler.prompt_length + answer + SPARE_SLOTS
-        return slots * self._engine.abilities.cache_bytes_per_token
+    def _bytes(self, sequence: Sequence, headroom: int = 0) -> int:
+        sampler = sequence.sampler
+        answer = min(sequence.generated + headroom, sampler.max_tokens) * sampler.settings.num_beams
+        prompt = len(sequence.caches.source) + sampler.prompt_length
+        return self._cache_bytes(prompt + answer + SPARE_SLOTS)

@@ -1,20 +1,52 @@
-"""Answers for callers who wait for them. One waiting thread at a time steps the batch for all."""
+"""Answers for callers that wait for them. Whichever thread waits steps the engine for all."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
 from typing import Self
 
-from leadout.engine.request import Request
+from leadout.engine.llm_engine import LLMEngine, Update
 from leadout.engine.results import Chunk, Completion
-from leadout.engine.scheduler import Scheduler
+from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError
 
 Progress = Callable[[int, int], None]
-Inbox = deque[Chunk | Exception]
 
-UNREAD_CHUNKS = 4  # a stream that nobody reads is written no further ahead than this
+UNREAD_CHUNKS = 4  # a stream that nobody reads is paused once this many chunks wait
+
+
+class UpdateQueue:
+    """The updates of some sequences. Leaving its `with` block aborts those that are unfinished."""
+
+    def __init__(self, engine: LLMEngine, pause_at: int | None = None) -> None:
+        self._engine, self._pause_at = engine, pause_at
+        self._updates: deque[Update] = deque()
+        self.unfinished: set[Sequence] = set()  # until their last update is taken
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for sequence in self.unfinished:
+            self._engine.abort(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        self.unfinished.add(sequence)
+        self._engine.add(sequence, self._put)
+
+    def take(self) -> Update | None:
+        """The next update, if there is one after at most one step."""
+        self._engine.step(unless=lambda: bool(self._updates))
+        if not self._updates:
+            return None
+        if (update := self._updates.popleft()).last:
+            self.unfinished.discard(update.sequence)
+        self._engine.scheduler.resume(update.sequence)
+        return update
+
+    def _put(self, update: Update) -> None:
+        self._updates.append(update)
+        if self._pause_at and len(self._updates) >= self._pause_at:
+            self._engine.scheduler.pause(update.sequence)
 
 
 class Stream:
@@ -38,86 +70,37 @@ class Stream:
         self._chunks.close()
 
     def result(self) -> Completion:
-        """Write whatever is left, and return the whole answer."""
+        """Generate whatever is left, and return the whole answer."""
         deque(self, maxlen=0)
         if self._result is None:
             raise LeadoutError("the stream ended early, so it has no result; start it again")
         return self._result
 
 
-class Streams:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._inboxes: dict[Request, Inbox] = {}
-        self._streaming: set[Request] = set()
-        self._stepped = threading.Condition()
-        self._stepper: int | None = None  # a thread's id
+def chunks_of(
+    engine: LLMEngine, sequence: Sequence, progress: Progress | None
+) -> Generator[Chunk, None, Completion]:
+    with UpdateQueue(engine, pause_at=UNREAD_CHUNKS) as queue:
+        queue.add(sequence)
+        while queue.unfinished:
+            if update := queue.take():
+                yield chunk_or_raise(update)
+            elif progress and not sequence.output.started:
+                progress(len(sequence.tokens) - sequence.unprefilled, len(sequence.tokens))
+    return sequence.output.completion()
 
-    def open(self, request: Request, progress: Progress | None) -> Stream:
-        return Stream(self._chunks(request, progress))
 
-    def write_all(self, requests: Sequence[Request]) -> list[Completion]:
-        with self._submitted(requests) as inbox:
-            for request in requests:
-                while request in self._inboxes or inbox:
-                    self._take(inbox, request)
-        return [request.completion() for request in requests]
+def complete_all(engine: LLMEngine, sequences: Iterable[Sequence]) -> list[Completion]:
+    with UpdateQueue(engine) as queue:
+        for sequence in (sequences := list(sequences)):
+            queue.add(sequence)
+        while queue.unfinished:
+            if update := queue.take():
+                chunk_or_raise(update)
+    return [sequence.output.completion() for sequence in sequences]
 
-    def _chunks(
-        self, request: Request, progress: Progress | None
-    ) -> Generator[Chunk, None, Completion]:
-        with self._submitted([request], streaming=True) as inbox:
-            while request in self._inboxes or inbox:
-                self._scheduler.resume(request)
-                if chunk := self._take(inbox, request):
-                    yield chunk
-                elif progress and not request.prefilled:
-                    progress(len(request.tokens) - request.unread, len(request.tokens))
-        return request.completion()
 
-    @contextmanager
-    def _submitted(self, requests: Sequence[Request], streaming: bool = False) -> Iterator[Inbox]:
-        inbox: Inbox = deque()
-        try:
-            self._streaming.update(requests if streaming else ())
-            for request in requests:
-                self._inboxes[request] = inbox
-                self._scheduler.add(request)
-            yield inbox
-        finally:
-            self._streaming.difference_update(requests)
-            for request in requests:
-                if self._inboxes.pop(request, None) is not None:
-                    self._scheduler.cancel(request)
-
-    def _take(self, inbox: Inbox, request: Request) -> Chunk | None:
-        """The next chunk, if one is there after a step at the most."""
-        thread = threading.get_ident()
-        with self._stepped:
-            outer = self._stepper  # this very thread, if a logits processor has called the model
-            waiting = not inbox and request in self._inboxes
-            if stepping := waiting and outer in (None, thread):
-                self._stepper = thread
-            elif waiting:
-                self._stepped.wait()
-        if stepping:
-            self._step(outer)
-        outcome = inbox.popleft() if inbox else None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _step(self, outer: int | None) -> None:
-        try:
-            for request, outcome in self._scheduler.step():
-                if (inbox := self._inboxes.get(request)) is None:
-                    continue
-                inbox.append(outcome)
-                if request.finish_reason or isinstance(outcome, Exception):
-                    self._inboxes.pop(request, None)
-                elif request in self._streaming and len(inbox) >= UNREAD_CHUNKS:
-                    self._scheduler.pause(request)
-        finally:
-            with self._stepped:
-                self._stepper = outer
-                self._stepped.notify_all()
+def chunk_or_raise(update: Update) -> Chunk:
+    if isinstance(update.outcome, Exception):
+        raise update.outcome
+    return update.outcome

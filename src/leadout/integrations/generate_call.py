@@ -11,12 +11,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from leadout.backends.torch.model import TorchModel, steady_context
 from leadout.backends.torch.passes import CACHE_NAMES
 from leadout.backends.torch.traits import Traits
-from leadout.engine.loop import Engine
+from leadout.engine.llm_engine import LLMEngine
 from leadout.errors import LeadoutError
+from leadout.integrations.lookahead import logits_engine
 from leadout.loading.drafts import MAX_PADDING
 from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.protocol import Drafter
+from leadout.speculation.drafters.protocol import DeclaredDrafter
 
 Encoded = Mapping[tuple[int, ...], Any]
 
@@ -94,13 +95,13 @@ def sources_of(
     }
 
 
-def engine_for(module: Any, assistant: Any, encoded: Encoded, longest: int) -> Engine:
+def engine_for(module: Any, assistant: Any, encoded: Encoded, longest: int) -> LLMEngine:
     steady = steady_context(module.config.get_text_config(decoder=True))
     if steady and longest > steady:
         raise _refusal(f"a length past {steady} on this model", "lower max_new_tokens")
     target = _adapted(module)
     target.encoded = encoded
-    drafters: list[Drafter] = [LookupDrafter()]
+    drafters: list[DeclaredDrafter] = [LookupDrafter()]
     if assistant is not None:
         draft = _adapted(assistant)
         if draft.has_encoder != target.has_encoder or not draft.rolls_back:
@@ -108,7 +109,7 @@ def engine_for(module: Any, assistant: Any, encoded: Encoded, longest: int) -> E
         if abs(draft.vocab_size - target.vocab_size) > MAX_PADDING:
             raise _refusal("an assistant_model with another tokenizer", "use leadout.load")
         drafters.append(ModelDrafter(draft))
-    return Engine(target, drafters)
+    return logits_engine(target, drafters)
 
 
 def _adapted(module: Any) -> TorchModel:

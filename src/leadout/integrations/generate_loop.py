@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from leadout.engine.loop import Engine
+from leadout.engine.llm_engine import LLMEngine
 from leadout.integrations.generate_call import (
     checked_prompts,
     engine_for,
@@ -42,7 +42,7 @@ def generate(
     sources, encoded = sources_of(module, encoder_ids, len(ids), inputs)
     room = (criteria.max_length or 2**30) - ids.shape[1]
     engine = engine_for(module, assistant, encoded, max(map(len, prompts)) + room)
-    draws = Draws(config, (len(ids), engine.model.vocab_size), ids.device)
+    draws = Draws(config, (len(ids), engine.target.model.vocab_size), ids.device)
     rows = [
         Row(engine, prompt, source, _forecast(engine, config, draws, n, prompt, room, draft_length))
         for n, (prompt, source) in enumerate(zip(prompts, sources, strict=True))
@@ -53,7 +53,7 @@ def generate(
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     # What follows the end of a row is padding, whose logits matter only if they are returned.
     skips_ended = pads and scores is None and raw is None
-    latest = np.zeros((len(ids), engine.model.vocab_size), np.float32)
+    latest = np.zeros((len(ids), engine.target.model.vocab_size), np.float32)
     ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     while not all(over := ended.tolist()):
         live = {n: row for n, row in enumerate(rows) if not (skips_ended and over[n])}
@@ -119,7 +119,7 @@ class Draws:
 
 
 def _forecast(
-    engine: Engine,
+    engine: LLMEngine,
     config: Any,
     draws: Draws,
     row: int,
@@ -146,8 +146,8 @@ def _forecast(
         "eos_token_id": None if ends is None else ends.tolist(),
         "suppress_tokens": [int(token) for token in config.suppress_tokens or ()],
     }
-    size = engine.model.vocab_size
-    room = max(min(room, engine.model.context_length - len(prompt)), 1)
+    size = engine.target.model.vocab_size
+    room = max(min(room, engine.target.model.context_length - len(prompt)), 1)
     return Sampler(
         settings, TokenRules.from_config(values, size, False, ""), size, len(prompt), room
     )

@@ -1,66 +1,86 @@
 """The engine as a source of logits, for a caller that chooses each token itself.
 
 Each row runs ahead on a forecast of that choice, and keeps the target's logits along the way.
-Where the caller chooses otherwise, the row goes back. So a forecast bears only on the speed.
+Where the caller chooses otherwise, the row goes back. So a forecast affects only the speed.
 """
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
-from leadout.engine.loop import Engine
-from leadout.engine.request import Request, Session
-from leadout.engine.results import Chunk
+from leadout.engine.inputs import Target
+from leadout.engine.llm_engine import LLMEngine
+from leadout.engine.output import Output
+from leadout.engine.streams import chunk_or_raise
 from leadout.kernels import Floats
+from leadout.model import Model, abilities
 from leadout.sampling.sampler import Sampler
-from leadout.speculation.tree import Node
+from leadout.sampling.token_rules import TokenRules
+from leadout.settings import MAX_BATCH, BatchLimits
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafts
+from leadout.speculation.tree import Tree
+from leadout.speculation.verifiers import Verdict
 from leadout.text import TextStream, Tokenizer
 from leadout.text.vocabulary import TokenizerParts, Vocabulary
 
-AHEAD = 8  # tokens beyond which a row does not join the pass that another needs
+AHEAD = 8  # a row that is this many tokens ahead does not join the pass that another needs
 # Drafts are wasted work once the forecast has missed this often, and this share of the time.
 MOST_MISSES, MISS_SHARE = 8, 0.4
 
 
-class Row(Request):
-    def __init__(
-        self, engine: Engine, prompt: Sequence[int], source: Sequence[int], forecast: Sampler
-    ) -> None:
-        nothing = Vocabulary({}, frozenset(), frozenset(), byte_level=True)
-        no_text = TextStream(Tokenizer(TokenizerParts(nothing, lambda *_: [], {})), ())
-        team = engine.team((), len(prompt), speculate=True)
-        super().__init__(prompt, forecast, 0, no_text, Session(tuple(source)), team)
-        self.ahead: deque[Floats] = deque()  # the logits for each of the last tokens
-        self._plain = engine.team((), len(prompt), speculate=False)
-        self._misses = 0
+def logits_engine(model: Model, drafters: Sequence[DeclaredDrafter]) -> LLMEngine:
+    nothing = Vocabulary({}, frozenset(), frozenset(), byte_level=True)
+    target = Target("", model, Tokenizer(TokenizerParts(nothing, lambda *_: [], {})), TokenRules())
+    limits = BatchLimits(max_batch=MAX_BATCH, prefix_memory=0)
+    return LLMEngine(target, Drafts(drafters, ""), limits)
 
-    def advance(self, nodes: Sequence[Node]) -> Chunk:
-        chunk, logits = super().advance(nodes), {node.path: node.logits for node in nodes}
-        for count in range(len(chunk.token_ids)):
-            row = logits[tuple(chunk.token_ids[:count])]
-            assert row is not None
-            self.ahead.append(row)
-        return chunk
+
+class Row(Output):
+    """Takes the place of a sequence's output. It never ends the sequence: the caller does."""
+
+    def __init__(
+        self, engine: LLMEngine, prompt: Sequence[int], source: Sequence[int], forecast: Sampler
+    ) -> None:
+        no_text = TextStream(engine.target.tokenizer, ())
+        super().__init__(forecast, 0, no_text, len(prompt))
+        self.sequence = engine.inputs.assemble(prompt, tuple(source), forecast, no_text)
+        self.sequence.output = self
+        self.ahead: deque[Floats] = deque()  # the logits for each of the last tokens
+        self._misses = 0
+        engine.add(self.sequence, chunk_or_raise)
+
+    @property
+    def likely_ended(self) -> bool:
+        sequence, sampler = self.sequence, self._sampler
+        return sequence.tokens[-1] in sampler.rules.end or sequence.generated >= sampler.max_tokens
+
+    def add(self, tree: Tree, verdict: Verdict) -> Verdict:
+        verdict = super().add(tree, verdict)
+        self.ahead += (node.logits for node in verdict.nodes if node.logits is not None)
+        self.token_ids, self.finish_reason = [], None
+        return verdict
 
     def choose(self, token: int) -> None:
         """`token` is what the caller made of `ahead[0]`."""
-        place = len(self.tokens) - len(self.ahead)
+        sequence = self.sequence
+        place = len(sequence.tokens) - len(self.ahead)
         self.ahead.popleft()
-        if self.tokens[place] != token:
-            self.tokens[place:] = [token]
+        if sequence.tokens[place] != token:
+            sequence.tokens = sequence.tokens.prefix(place).extended([token])
             self.ahead.clear()
             self._misses += 1
-        if not self.ahead:
-            self.finish_reason = None  # the caller says when a row ends
-            hopeless = self._misses > max(MOST_MISSES, MISS_SHARE * self.written)
-            if hopeless or self.written >= self.sampler.max_tokens:
-                self.team = self._plain
+            if self._misses > max(MOST_MISSES, MISS_SHARE * sequence.generated):
+                sequence.proposer = replace(sequence.proposer, drafters=())
 
 
-def look_ahead(engine: Engine, rows: Sequence[Row]) -> None:
-    """Run the engine until every row has the logits for its next token."""
-    most = AHEAD if engine.abilities.trees else 1  # without trees, rows share no pass
+def look_ahead(engine: LLMEngine, rows: Sequence[Row]) -> None:
+    """Step the engine until every row has the logits for its next token."""
+    most = AHEAD if abilities(engine.target.model).trees else 1  # without trees, no pass is shared
+    scheduler = engine.scheduler
     while not all(row.ahead for row in rows):
-        due = [row for row in rows if len(row.ahead) < most and row.finish_reason is None]
-        for _, outcome in engine.step(due):
-            if isinstance(outcome, Exception):
-                raise outcome
+        for row in rows:
+            is_due = not row.ahead or (len(row.ahead) < most and not row.likely_ended)
+            (scheduler.resume if is_due else scheduler.pause)(row.sequence)
+        engine.step()
+    for row in rows:
+        scheduler.pause(row.sequence)

@@ -6,12 +6,12 @@ import os
 import signal
 import socket
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from leadout.errors import LeadoutError, missing_extra
 from leadout.machine import default_threads
@@ -63,12 +63,13 @@ def ray_cluster(address: str | None, workers: int, needs: dict[str, int]) -> Ite
         # Or Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8, and listens on all.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, environment))
+        for name, value in environment.items():
+            stack.enter_context(_replaced(os.environ, name, value))
         import ray
 
         if on_loopback:  # Ray reads the variable on import, which may have come earlier
-            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        stack.enter_context(patch("ray._private.worker.print_to_stdstream", _log_event))
+            stack.enter_context(_replaced(_internals("ray_constants"), "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(_replaced(_internals("worker"), "print_to_stdstream", _log_event))
         stack.callback(ray.shutdown)
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
@@ -77,6 +78,21 @@ def ray_cluster(address: str | None, workers: int, needs: dict[str, int]) -> Ite
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack trace
         _require_room(workers, needs)
         yield
+
+
+def _internals(module: str) -> dict[str, Any]:
+    return vars(import_module(f"ray._private.{module}"))
+
+
+@contextmanager
+def _replaced(values: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = {name: values[name]} if name in values else {}
+    values[name] = value
+    try:
+        yield
+    finally:
+        del values[name]
+        values.update(before)
 
 
 def _connect(address: str | None, cores: int) -> None:
@@ -88,7 +104,7 @@ def _connect(address: str | None, cores: int) -> None:
             return
         # With the dashboard and usage statistics off, Ray still starts the dashboard's process,
         # only to ask the clouds' metadata services where it runs. No option stops that.
-        with patch("ray._private.services.start_api_server", return_value=(None, None)):
+        with _replaced(_internals("services"), "start_api_server", lambda *_, **__: (None, None)):
             ray.init(
                 "local",
                 _node_ip_address=LOOPBACK,

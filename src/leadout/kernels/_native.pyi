@@ -52,21 +52,40 @@ class CacheShape:
     page_bytes: int
     def __init__(self, layers: int, heads: int, head_size: int, element_bytes: int, /) -> None: ...
 
+class Pages:
+    def __init__(self, first: int, buffers: Sequence[Buffer], /) -> None: ...
+
+class CacheLayer:
+    def __init__(self, group: int, layer: int, /) -> None: ...
+
+class KernelSpan:
+    """See Span in csrc/batch.h."""
+
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        scored: int,
+        pages: Sequence[Pages],
+        trunk: int,
+        parents: Sequence[int],
+        source_pages: Pages,
+        source_length: int,
+        /,
+    ) -> None: ...
+
 class Cpu:
     instruction_set: str
     threads: int
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def read(self, buffer: Buffer, streams: int, ahead: int, /) -> None: ...
     def move_slots(
-        self, shape: CacheShape, pages: Sequence[Buffer], slots: Sequence[int], first: int, /
+        self, shape: CacheShape, pages: Pages, slots: Sequence[int], first: int, /
     ) -> None: ...
 
-# tokens, scored, pages, trunk, parents, source pages, source length: see csrc/batch.h
-_Span = tuple[Sequence[int], int, Sequence[Buffer], int, Sequence[int], Sequence[Buffer], int]
 _Vector = Sequence[float]
 
 class Program:
-    def __init__(self, cpu: Cpu, cache: CacheShape, /) -> None: ...
+    def __init__(self, cpu: Cpu, caches: Sequence[CacheShape], /) -> None: ...
     def add_register(self, width: int, scored: bool, /) -> int: ...
     def embed(self, out: int, table: Matrix, by_position: bool, /) -> None: ...
     def normalize(
@@ -78,13 +97,13 @@ class Program:
     def add(self, out: int, a: int, b: int, /) -> None: ...
     def join(self, out: int, left: int, right: int, /) -> None: ...
     def scale(self, out: int, x: int, factor: float, /) -> None: ...
-    def rotate(self, out: int, x: int, frequencies: _Vector, /) -> None: ...
-    def store(self, keys: int, values: int, layer: int, /) -> None: ...
+    def rotate(self, out: int, x: int, head_size: int, frequencies: _Vector, /) -> None: ...
+    def store(self, keys: int, values: int, layer: CacheLayer, /) -> None: ...
     def attend(
         self,
         out: int,
         queries: int,
-        layer: int,
+        layer: CacheLayer,
         sees: Sees,
         scale: float,
         bias: _Vector,
@@ -94,7 +113,7 @@ class Program:
     def select(self, out: int, x: int, /) -> None: ...
     def run(
         self,
-        spans: Sequence[_Span],
+        spans: Sequence[KernelSpan],
         inputs: Sequence[tuple[int, NDArray[np.float32]]],
         results: Sequence[int],
         /,
@@ -116,5 +135,8 @@ def gumbel_top(
     weights: NDArray[np.float32], key: int, count: int, /
 ) -> tuple[list[int], list[float]]: ...
 def total(values: NDArray[np.float32], /) -> float: ...
+def longest_match(
+    text: NDArray[np.int32], within: NDArray[np.int32], start: int, /
+) -> tuple[int, int]: ...
 def mix(key: int, counter: int, /) -> int: ...
 def uniform(key: int, counter: int, /) -> float: ...

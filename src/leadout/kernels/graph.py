@@ -3,13 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from leadout.kernels._native import Activation, CacheShape, Cpu, Matrix, Program, Sees
+from leadout.kernels._native import Activation, Cpu, KernelSpan, Matrix, Program, Sees
 from leadout.kernels.cpu import Floats
-
-if TYPE_CHECKING:
-    from leadout.kernels._native import _Span
+from leadout.kernels.layer_state import CacheLayout
 
 NO_REGISTER = -1
 
@@ -44,13 +42,13 @@ class Pass:
     results: Sequence[int]
     weight_bytes: int  # what one pass reads, however many rows it has
 
-    def run(self, spans: Sequence["_Span"], *inputs: Floats) -> list[Floats]:
+    def run(self, spans: Sequence[KernelSpan], *inputs: Floats) -> list[Floats]:
         return self.program.run(spans, [*zip(self.inputs, inputs, strict=True)], self.results)
 
 
 class Graph:
-    def __init__(self, cpu: Cpu, cache: CacheShape) -> None:
-        self._cpu, self._cache = cpu, cache
+    def __init__(self, cpu: Cpu, layout: CacheLayout | None = None) -> None:
+        self._cpu, self._layout = cpu, layout or CacheLayout()
         self._given: list[Value] = []
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._weight_bytes = 0
@@ -95,12 +93,15 @@ class Graph:
     def scale(self, x: Value, factor: float) -> Value:
         return self._call(Program.scale, _like(x), x, factor)
 
-    def rotate(self, heads: Value, frequencies: Sequence[float]) -> Value:
-        """`frequencies` are radians per position, for each pair of a head's dimensions."""
-        return self._call(Program.rotate, _like(heads), heads, frequencies)
+    def rotate(self, heads: Value, head_size: int, frequencies: Sequence[float]) -> Value:
+        """`frequencies` are radians per position, for each of a head's leading pairs of values."""
+        return self._call(Program.rotate, _like(heads), heads, head_size, frequencies)
+
+    def head_size(self, layer: int) -> int:
+        return self._layout.attention(layer)[0].head_size
 
     def store(self, keys: Value, values: Value, layer: int) -> None:
-        self._calls.append((Program.store, (keys, values, layer)))
+        self._calls.append((Program.store, (keys, values, self._layout.attention(layer)[1])))
 
     def attend(
         self,
@@ -109,13 +110,10 @@ class Graph:
         scale: float,
         sees: Sees = Sees.ANCESTORS,
         bias: Sequence[float] = (),
-        window: int = 0,
     ) -> Value:
-        """`bias` is [head, 2 * reach + 1], by the key's position less the query's.
-
-        With a `window`, a row sees that many positions, its own being the last.
-        """
-        settings = layer, sees, scale, bias, window
+        """`bias` is [head, 2 * reach + 1], by the key's position less the query's."""
+        kind, place = self._layout.attention(layer)
+        settings = place, sees, scale, bias, kind.window
         return self._call(Program.attend, _like(queries), queries, *settings)
 
     def scored_rows(self, x: Value) -> Value:
@@ -129,7 +127,7 @@ class Graph:
             for value in arguments
             if isinstance(value, Value)
         }
-        program = Program(self._cpu, self._cache)
+        program = Program(self._cpu, [*self._layout.groups.values()])
         registers = {value: program.add_register(value.width, False) for value in self._given}
         free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for index, (record, arguments) in enumerate(self._calls):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from leadout.backends.native.model import NativeModel, read_architecture
+from leadout.backends.native.model import read_architecture
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.errors import LeadoutError, NotNativeError, missing_extra
@@ -18,11 +18,6 @@ from leadout.model import Model
 from leadout.settings import LoadSettings
 
 log = logging.getLogger("leadout")
-
-
-def backend_of(model: Model) -> str:
-    """native, torch, or own for a Model that a user wrote."""
-    return "native" if isinstance(model, NativeModel) else getattr(model, "backend", "own")
 
 
 def is_transformers(value: object, kind: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from leadout.backends.base import describe
 from leadout.backends.native.eagle3 import is_head
 from leadout.backends.native.model import NativeModel, read_architecture
 from leadout.checkpoints import Checkpoint, open_checkpoint
@@ -25,7 +26,7 @@ from leadout.settings import LoadSettings
 from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
 from leadout.speculation.drafters.ngram import is_table, load_table
-from leadout.speculation.drafters.protocol import Drafter, Drafts
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafter, Drafts, UserDrafter
 from leadout.text import Tokenizer
 
 DraftChoice = str | os.PathLike[str] | Drafter | Model | Any | None  # Any: a transformers model
@@ -68,7 +69,8 @@ class DraftLoader:
         if isinstance(draft, type):
             raise LeadoutError(f"draft is the class {draft.__name__}; pass an instance of it")
         if isinstance(draft, Drafter):
-            return Drafts([draft], type(draft).__name__)
+            declared = draft if isinstance(draft, DeclaredDrafter) else UserDrafter(draft)
+            return Drafts([declared], type(draft).__name__)
         if backends.is_transformers(draft, "PreTrainedModel"):
             return self._from_module(draft)
         if isinstance(draft, Model):
@@ -180,8 +182,8 @@ class DraftLoader:
         """A draft's errors cost only speed. Beside a 4-bit target, its time costs more."""
         if asked := self.settings.draft_weights:
             return None if asked == "stored" else asked
-        held = getattr(self.target.loaded.model, "weight_format", "") if self.target else ""
-        return "int4" if held.startswith("Q4") else "int8"
+        held = self.target and describe(self.target.loaded.model).weight_format
+        return "int4" if held and held.startswith("Q4") else "int8"
 
     @property
     def _has_encoder(self) -> bool:

@@ -1,18 +1,19 @@
 """Puts a head on a loaded target."""
 
-from leadout.backends.native.eagle3 import EMBEDDING, Head, HeadShape, NativeHead
+from leadout.backends.base import describe
+from leadout.backends.native.eagle3 import EMBEDDING, HeadShape, NativeHead
 from leadout.backends.native.model import NativeModel
 from leadout.cache.hidden_states import Tappable
 from leadout.checkpoints import Checkpoint
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.loading.memory import require_memory
-from leadout.speculation.drafters.head import HeadDrafter
+from leadout.speculation.drafters.head import Head, HeadDrafter
 
 
 def tappable(target: Target) -> Tappable:
     """A recorded graph gives no hidden states, so on a GPU the target does without from here on."""
-    target.model = model = getattr(target.model, "general", target.model)
+    target.model = model = describe(target.model).for_heads() or target.model
     if not (isinstance(model, Tappable) and model.layers):
         raise LeadoutError(
             f"{target.name} cannot take a head, which needs a decoder-only model that can verify "
@@ -40,4 +41,4 @@ def attach_head(checkpoint: Checkpoint, target: Target, weights: str | None) -> 
 
         assert isinstance(model, TorchModel)
         head = TorchHead(checkpoint, shape, model)
-    return HeadDrafter(head, model.tap(shape.reads))
+    return HeadDrafter(head, shape.reads, model.tap(shape.reads))

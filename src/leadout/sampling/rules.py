@@ -4,9 +4,11 @@ With γ drafts, `draft_probs` (q) has γ rows and `target_probs` (p) has γ + 1.
 distribution of the token that follows the first i drafts.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +20,6 @@ from leadout.sampling.noise import Noise
 SUM_TOLERANCE = 1e-3  # far above float32's rounding, far below a missing softmax
 
 Rows = Sequence[Floats] | Floats
-Node = TypeVar("Node")
 
 
 class Rule(Protocol):
@@ -27,27 +28,15 @@ class Rule(Protocol):
     ) -> Iterable[int]: ...
 
 
-def coupled_walk(
-    root: Node, child: Callable[[Node, int], Node | None], choose: Callable[[Node], int]
-) -> Iterator[int]:
-    """Write the target's own choices, for as long as a tree of drafts has guessed them."""
-    node: Node | None = root
-    while node is not None:
-        token = choose(node)
-        yield token
-        node = child(node, token)
-
-
 def coupled(
     drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: Noise
 ) -> list[int]:
     """Daliri et al. 2024: accept a draft if the target picks it. Drafts cannot change the text."""
     drafts, _, target_rows = _checked(drafts, draft_probs, target_probs)
-
-    def child(index: int, token: int) -> int | None:
-        return index + 1 if index < len(drafts) and drafts[index] == token else None
-
-    return list(coupled_walk(0, child, lambda index: noise.choose(target_rows[index], index)))
+    tokens = [noise.choose(target_rows[0])]
+    while len(tokens) <= len(drafts) and tokens[-1] == drafts[len(tokens) - 1]:
+        tokens.append(noise.choose(target_rows[len(tokens)], len(tokens)))
+    return tokens
 
 
 def rejection(
@@ -77,7 +66,7 @@ def block(drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: N
     can make up for an unlikely one before. On average it accepts no fewer than `rejection`."""
     drafts, draft_probs, target_probs = _checked(drafts, draft_probs, target_probs)
     accepted, following = 0, None
-    weight = 1.0  # the paper's p_i: the chance that the drafts so far are kept
+    weight = 1.0  # the paper's p_i: the probability that the drafts so far are kept
     for index in range(len(drafts) + 1):
         p = target_probs[index]
         if index < len(drafts):
@@ -91,6 +80,40 @@ def block(drafts: Sequence[int], draft_probs: Rows, target_probs: Rows, noise: N
         if end_here:
             accepted, following = index, residual
     return [*drafts[:accepted], noise.draw(target_probs[0] if following is None else following)]
+
+
+@dataclass(frozen=True)
+class AcceptanceRule:
+    """A rule, and what it needs of the engine. The defaults are those of a user's function."""
+
+    name: str | None  # None for a user's function
+    function: Rule
+    # True if the target samples each token as in plain decoding. Then drafts cannot change the
+    # text, and the rule can verify a tree. The others verify a chain, and keep the distribution.
+    keeps_text: bool = False
+    takes_lenience: bool = False
+
+    @property
+    def needs_draft_probs(self) -> bool:
+        """Whether drafts must be drawn with fresh noise, and come with their distribution q."""
+        return not self.keeps_text
+
+
+RULES = (
+    AcceptanceRule("coupled", coupled, keeps_text=True),
+    AcceptanceRule("rejection", rejection, takes_lenience=True),
+    AcceptanceRule("block", block),
+)
+
+
+def resolve(rule: str | Rule, lenience: float = 1.0) -> AcceptanceRule:
+    """The rule with this name or this function."""
+    for known in RULES:
+        if rule is known.function or (isinstance(rule, str) and rule == known.name):
+            lenient = partial(rejection, lenience=lenience)
+            return replace(known, function=lenient) if known.takes_lenience else known
+    assert callable(rule)
+    return AcceptanceRule(None, rule)
 
 
 def _checked(

@@ -1,12 +1,14 @@
 """From logits to the distribution that a token is drawn from, for the target and drafts alike."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from leadout import kernels
+from leadout.cache.tokens import Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
 from leadout.sampling.token_rules import TokenRules
@@ -14,13 +16,20 @@ from leadout.settings import Settings
 
 
 class NoTokenError(LeadoutError):
-    """No token can be drawn. For a draft that is no error: it just has no guess."""
+    """No token can be drawn. For a draft that is no error: it just proposes nothing."""
 
     def __init__(self) -> None:
         super().__init__(
             "no token can be chosen, as the logits are all masked or not finite; "
             "check logit_bias, logits_processors, min_tokens and the model's weights"
         )
+
+
+class Grammar(Protocol):
+    def __call__(self, tokens: Sequence[int], logits: Floats) -> None:
+        """Mask in place the logits of the tokens that may not come next."""
+
+    def allows(self, tokens: Sequence[int]) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Sampler:
     vocab_size: int
     prompt_length: int
     max_tokens: int
-    constraint: Callable[[Sequence[int], Floats], None] | None = None  # masks logits in place
+    constraint: Grammar | None = None
 
     @property
     def reshapes(self) -> bool:
@@ -45,11 +54,13 @@ class Sampler:
 
     def adjusts(self, length: int) -> bool:
         """Whether `adjusted` may change anything for a text of this many tokens or more."""
-        rules, written = self.rules, length - self.prompt_length
+        rules, generated = self.rules, length - self.prompt_length
         return (
             self.reshapes
-            or bool(rules.banned or rules.forced_last or (rules.suppressed_first and written <= 1))
-            or written < self.settings.min_tokens
+            or bool(
+                rules.banned or rules.forced_last or (rules.suppressed_first and generated <= 1)
+            )
+            or generated < self.settings.min_tokens
             or any(position >= length for position in rules.forced)
         )
 
@@ -88,31 +99,31 @@ class Sampler:
     def _penalize(self, tokens: Sequence[int], logits: Floats) -> None:
         settings = self.settings
         if (penalty := settings.repetition_penalty) != 1:
-            seen = list(set(tokens))
+            seen = list(Tokens.of(tokens).distinct())
             values = logits[seen]
             logits[seen] = np.where(values < 0, values * penalty, values / penalty)
         if settings.presence_penalty or settings.frequency_penalty:
             answer = np.array(tokens[self.prompt_length :], np.int64)
-            written, counts = np.unique(answer, return_counts=True)
+            used, counts = np.unique(answer, return_counts=True)
             taken = counts * settings.frequency_penalty + settings.presence_penalty
-            logits[written] -= taken.astype(np.float32)
+            logits[used] -= taken.astype(np.float32)
 
     def _restrict(self, tokens: Sequence[int], logits: Floats) -> None:
-        rules, written = self.rules, len(tokens) - self.prompt_length
+        rules, generated = self.rules, len(tokens) - self.prompt_length
         masked = [
             run[-1]
             for run in rules.banned
             if len(run) == 1 or tuple(tokens[1 - len(run) :]) == run[:-1]
         ]
-        if written < self.settings.min_tokens:
+        if generated < self.settings.min_tokens:
             masked += rules.end
         # A forced opening token is not the first that the model chooses.
-        if written == (self.prompt_length in rules.forced):
+        if generated == (self.prompt_length in rules.forced):
             masked += rules.suppressed_first
         if masked:
             logits[masked] = -math.inf
         forced = [rules.forced[len(tokens)]] if len(tokens) in rules.forced else []
-        if rules.forced_last and written == self.max_tokens - 1:
+        if rules.forced_last and generated == self.max_tokens - 1:
             forced = list(rules.forced_last)
         if forced:
             logits.fill(-math.inf)

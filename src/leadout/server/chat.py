@@ -1,13 +1,14 @@
 """/v1/chat/completions."""
 
 import secrets
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import replace
 
 from leadout.engine.inputs import Target
-from leadout.engine.llm_engine import Writer
-from leadout.engine.request import Request
-from leadout.engine.results import Completion, TokenLogprob
+from leadout.engine.llm_engine import LLMEngine
+from leadout.engine.results import Completion
+from leadout.engine.sequence import Sequence
+from leadout.sampling.logprobs import TokenLogprob
 from leadout.server.history import template_input
 from leadout.server.refusals import Refusal
 from leadout.server.replies import LEAST_LOGPROB, Choice, Identity, Json, Kind, Reply
@@ -22,9 +23,9 @@ KIND = Kind("chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
 
 
 class Chat:
-    def __init__(self, writer: Writer, identity: Identity, chat_template: str | None) -> None:
-        self._writer, self._identity, self._chosen = writer, identity, chat_template
-        tokenizer = writer.target.tokenizer
+    def __init__(self, engine: LLMEngine, identity: Identity, chat_template: str | None) -> None:
+        self._engine, self._identity, self._chosen = engine, identity, chat_template
+        tokenizer = engine.target.tokenizer
         self._template = chat_template or tokenizer.chat_template
         if chat_template:  # the operator hears of a broken one now, not each client later
             tokenizer.render_chat([{"role": "user", "content": "Hi"}], chat_template=chat_template)
@@ -40,12 +41,12 @@ class Chat:
         settings = _settings(body)
         # A constraint holds from the first token, which leaves no place to think.
         may_think = not (_is_constrained(settings) or (offer and offer.required))
-        if offer and (grammar := tool_grammar(offer, settings, self._writer.target.tokenizer)):
+        if offer and (grammar := tool_grammar(offer, settings, self._engine.target.tokenizer)):
             settings = replace(settings, json_schema=None, grammar=grammar)
         messages, tools = template_input(body.messages, self._form, offer)
         choices = []
         for choice in range(body.n):
-            request = self._writer.requests.for_chat(
+            sequence = self._engine.inputs.for_chat(
                 messages,
                 settings,
                 tools=tools,
@@ -53,14 +54,14 @@ class Chat:
                 template_kwargs=_thinking_switch(body, self._template),
                 choice=choice,
             )
-            splitter = self._splitter(request, offer, may_think)
-            choices.append(ChatChoice(request, self._writer.target, body, splitter))
+            splitter = self._splitter(sequence, offer, may_think)
+            choices.append(ChatChoice(sequence, self._engine.target, body, splitter))
         return Reply(KIND, self._identity, body, choices)
 
-    def _splitter(self, request: Request, offer: Offer | None, may_think: bool) -> Splitter:
+    def _splitter(self, sequence: Sequence, offer: Offer | None, may_think: bool) -> Splitter:
         """Some templates open the thinking themselves, at the end of the prompt."""
-        spelling = self._writer.target.tokenizer.vocabulary.spelling
-        ending = b"".join(map(spelling, request.tokens[-16:])).rstrip()
+        spelling = self._engine.target.tokenizer.vocabulary.spelling
+        ending = b"".join(map(spelling, sequence.tokens[-16:])).rstrip()
         opened = may_think and ending.endswith(THINK_OPEN.encode())
         return Splitter(offer, may_think=may_think, thinking=opened)
 
@@ -93,9 +94,9 @@ def _thinking_switch(body: ChatBody, template: str) -> dict[str, bool]:
 
 class ChatChoice(Choice):
     def __init__(
-        self, request: Request, target: Target, body: ChatBody, splitter: Splitter
+        self, sequence: Sequence, target: Target, body: ChatBody, splitter: Splitter
     ) -> None:
-        super().__init__(request, target, body)
+        super().__init__(sequence, target, body)
         self._splitter, self._calls, self._begun = splitter, 0, False
 
     def _text(self, text: str, completion: Completion | None) -> Json:
@@ -119,7 +120,7 @@ class ChatChoice(Choice):
             part["finish_reason"] = "tool_calls"
         return part
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+    def _logprobs(self, entries: abc.Sequence[TokenLogprob]) -> Json:
         content = [
             self._token(entry.token_id, entry.logprob)
             | {"top_logprobs": [self._token(*pair) for pair in entry.top]}

@@ -1,12 +1,13 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Sequence
+from collections import abc
 
 from leadout.engine.inputs import Target
-from leadout.engine.llm_engine import Writer
-from leadout.engine.request import Request
-from leadout.engine.results import Completion, TokenLogprob
+from leadout.engine.llm_engine import LLMEngine
+from leadout.engine.results import Completion
+from leadout.engine.sequence import Sequence
+from leadout.sampling.logprobs import TokenLogprob
 from leadout.server.refusals import Refusal
 from leadout.server.replies import LEAST_LOGPROB, Choice, Identity, Json, Kind, Reply
 from leadout.server.sampling import settings_for
@@ -16,8 +17,8 @@ KIND = Kind("cmpl", whole="text_completion", chunk="text_completion")
 
 
 class Completions:
-    def __init__(self, writer: Writer, identity: Identity) -> None:
-        self._writer, self._identity = writer, identity
+    def __init__(self, engine: LLMEngine, identity: Identity) -> None:
+        self._engine, self._identity = engine, identity
 
     def prepare(self, body: CompletionBody) -> Reply:
         if body.best_of not in (1, body.n):
@@ -26,19 +27,21 @@ class Completions:
             raise Refusal(
                 "a prompt's logprobs are not supported; leave out echo or logprobs", "echo"
             )
-        settings, target = settings_for(body, body.max_tokens, body.logprobs), self._writer.target
+        settings, target = settings_for(body, body.max_tokens, body.logprobs), self._engine.target
         choices = []
         for prompt in body.prompts:
             for choice in range(body.n):
-                request = self._writer.requests.for_text(prompt, settings, choice=choice)
+                sequence = self._engine.inputs.for_text(prompt, settings, choice=choice)
                 text = prompt if isinstance(prompt, str) else target.tokenizer.decode(prompt)
-                choices.append(TextChoice(request, target, body, text))
+                choices.append(TextChoice(sequence, target, body, text))
         return Reply(KIND, self._identity, body, choices)
 
 
 class TextChoice(Choice):
-    def __init__(self, request: Request, target: Target, body: CompletionBody, prompt: str) -> None:
-        super().__init__(request, target, body)
+    def __init__(
+        self, sequence: Sequence, target: Target, body: CompletionBody, prompt: str
+    ) -> None:
+        super().__init__(sequence, target, body)
         self._echo, self._offset = prompt if body.echo else "", len(prompt)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -46,7 +49,7 @@ class TextChoice(Choice):
         echo, self._echo = self._echo, ""
         return {"text": echo + text}
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+    def _logprobs(self, entries: abc.Sequence[TokenLogprob]) -> Json:
         offsets, output = [], self._target.tokenizer.vocabulary.output
         for entry in entries:
             offsets.append(self._offset)

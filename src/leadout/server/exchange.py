@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from leadout.server.async_engine import AnswerUpdate, AsyncEngine
 from leadout.server.bodies import parse_body
-from leadout.server.pump import Pump, Update
 from leadout.server.refusals import Refusal
 from leadout.server.replies import Reply
 from leadout.server.schema import Body
@@ -28,10 +28,10 @@ class Exchange(Response, Generic[B]):
     """Starlette's own responses notice a disconnect only once they have something to send."""
 
     def __init__(
-        self, pump: Pump, schema: type[B], prepare: Callable[[B], Reply], body: bytes
+        self, engine: AsyncEngine, schema: type[B], prepare: Callable[[B], Reply], body: bytes
     ) -> None:
         super().__init__()
-        self._pump, self._schema, self._prepare, self._received = pump, schema, prepare, body
+        self._engine, self._schema, self._prepare, self._received = engine, schema, prepare, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = [
@@ -49,9 +49,9 @@ class Exchange(Response, Generic[B]):
         try:
             body = await asyncio.to_thread(parse_body, self._schema, self._received)
             self._received = b""
-            with self._pump.feed(body.answers) as feed:
+            with self._engine.reserve(body.answers) as answers:
                 reply = await asyncio.to_thread(self._prepare, body)
-                updates = feed.updates(reply.requests)
+                updates = answers.updates(reply.sequences)
                 if body.stream:
                     await _stream(_events(reply, updates), send)
                     return
@@ -63,7 +63,7 @@ class Exchange(Response, Generic[B]):
         await response(scope, receive, send)
 
 
-async def _events(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator[str]:
+async def _events(reply: Reply, updates: AsyncIterator[AnswerUpdate]) -> AsyncIterator[str]:
     try:
         async for update in updates:
             yield _json(reply.chunk(update))

@@ -41,7 +41,7 @@ class Metrics:
         waiting = self._gauge("queue_length", "Answers that wait for a place in the batch.")
         waiting.set_function(lambda: scheduler.waiting)
         prefixes = self._gauge("prefix_cache_bytes", "Memory that the prefix cache holds.")
-        prefixes.set_function(lambda: scheduler.prefix_bytes)
+        prefixes.set_function(lambda: scheduler.prefixes.nbytes)
 
     def count_chunk(self, chunk: Chunk) -> None:
         self._written.inc(len(chunk.token_ids))

@@ -3,15 +3,16 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from leadout.engine.inputs import Target
 from leadout.engine.marks import Marker
-from leadout.engine.request import Request
-from leadout.engine.results import Chunk, Completion, TokenLogprob
-from leadout.server.pump import Update
+from leadout.engine.results import Chunk, Completion
+from leadout.engine.sequence import Sequence
+from leadout.sampling.logprobs import TokenLogprob
+from leadout.server.async_engine import AnswerUpdate
 from leadout.server.refusals import Refusal
 from leadout.server.schema import Body
 
@@ -23,18 +24,18 @@ LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lack
 class Choice(ABC):
     """Words one answer."""
 
-    def __init__(self, request: Request, target: Target, body: Body) -> None:
-        self.request, self._target, self._body = request, target, body
+    def __init__(self, sequence: Sequence, target: Target, body: Body) -> None:
+        self.sequence, self._target, self._body = sequence, target, body
         self._marker = Marker(target.tokenizer) if body.trace else None
 
-    def part(self, chunks: Sequence[Chunk], completion: Completion | None) -> Json:
+    def part(self, chunks: abc.Sequence[Chunk], completion: Completion | None) -> Json:
         """What these chunks add. `completion` comes with the last."""
         part = {
             "finish_reason": completion and completion.finish_reason,
             **self._text("".join(chunk.text for chunk in chunks), completion),
             "logprobs": None,
         }
-        if self.request.settings.logprobs is not None:
+        if self.sequence.sampler.settings.logprobs is not None:
             entries = (entry for chunk in chunks for entry in chunk.logprobs or ())
             end = self._target.rules.end
             part["logprobs"] = self._logprobs([e for e in entries if e.token_id not in end])
@@ -51,7 +52,7 @@ class Choice(ABC):
     def _text(self, text: str, completion: Completion | None) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json: ...
+    def _logprobs(self, entries: abc.Sequence[TokenLogprob]) -> Json: ...
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Identity:
 
 class Reply:
     def __init__(
-        self, kind: Kind, identity: Identity, body: Body, choices: Sequence[Choice]
+        self, kind: Kind, identity: Identity, body: Body, choices: abc.Sequence[Choice]
     ) -> None:
         """`choices` has `body.n` in a row for each prompt."""
         if body.stream_options and not body.stream:
@@ -77,7 +78,7 @@ class Reply:
                 "stream_options needs stream; set it, or leave them out", "stream_options"
             )
         self._kind, self._choices, self._n = kind, choices, body.n
-        self.requests = [choice.request for choice in choices]
+        self.sequences = [choice.sequence for choice in choices]
         self.streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
@@ -85,7 +86,7 @@ class Reply:
             **asdict(identity),
         }
 
-    def whole(self, updates: Sequence[Update]) -> Json:
+    def whole(self, updates: abc.Sequence[AnswerUpdate]) -> Json:
         choices = []
         for index, choice in enumerate(self._choices):
             own = [update for update in updates if update.index == index]
@@ -93,7 +94,7 @@ class Reply:
             choices.append({"index": index, **part})
         return self._head | {"object": self._kind.whole, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, update: Update) -> Json:
+    def chunk(self, update: AnswerUpdate) -> Json:
         part = self._choices[update.index].part([update.chunk], update.completion)
         chunk = {"object": self._kind.chunk, "choices": [{"index": update.index, **part}]}
         return self._head | chunk | ({"usage": None} if self.streams_usage else {})
@@ -102,10 +103,10 @@ class Reply:
         return self._head | {"object": self._kind.chunk, "choices": [], "usage": self._usage()}
 
     def _usage(self) -> Json:
-        stats = [request.stats for request in self.requests]
+        stats = [sequence.output.stats for sequence in self.sequences]
         prompts = stats[:: self._n]
         read = sum(each.prompt_tokens for each in prompts)
-        written = sum(request.written for request in self.requests)
+        written = sum(sequence.generated for sequence in self.sequences)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from leadout.errors import LeadoutError
-from leadout.server.pump import Pump
+from leadout.server.async_engine import AsyncEngine
 from leadout.server.refusals import Refusal, log
 from leadout.server.settings import Access
 
@@ -51,7 +51,7 @@ def run(
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        app.state.pump.close()
+        app.state.async_engine.close()
 
 
 class _Server(uvicorn.Server):
@@ -68,11 +68,13 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=int(drain_seconds) + LAST_WORDS_SECONDS,
         )
         super().__init__(config)
-        self._pump: Pump = app.state.pump
+        self._async_engine: AsyncEngine = app.state.async_engine
         self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping; answers under way have %g seconds to finish", self._drain_seconds)
         refusal = Refusal("the server is shutting down; send the request again", status=503)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._pump.fail_all, refusal)
+        asyncio.get_running_loop().call_later(
+            self._drain_seconds, self._async_engine.engine.fail_all, refusal
+        )
         await super().shutdown(sockets)

@@ -1,22 +1,24 @@
-"""Beam search, as another way of choosing among scored nodes. The beams are branches in one cache.
+"""Beam search, as another way to verify a tree. The beams are branches in one cache.
 
-A step of the search needs the target's logits for every beam. So drafts save a pass whenever they
-hold all the next beams, and the result cannot depend on them.
+Each level of the search needs the target's logits for every beam. So drafts save a pass whenever
+they hold all the next beams, and the result cannot depend on them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from leadout.engine.request import Request
-from leadout.engine.results import Chunk, TokenLogprob
 from leadout.kernels import top
-from leadout.sampling.sampler import NoTokenError, log_probabilities
-from leadout.speculation import strategies as growth
-from leadout.speculation.tree import Node
+from leadout.sampling.logprobs import TokenLogprob, token_logprob
+from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
+from leadout.speculation.planner.planner import Planner
+from leadout.speculation.strategies import Expansion, Proposal
+from leadout.speculation.tree import Node, Tree
+from leadout.speculation.verifiers import Verdict, Verifier
 
-MAX_LEVELS = 8
+MAX_PLANNED_LEVELS = 8
 
 
 @dataclass(frozen=True)
@@ -26,56 +28,44 @@ class Beam:
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
-class BeamRequest(Request):
+class BeamSearch(Verifier):
     """Scores, ties and the stopping rule are those of transformers' default beam search."""
 
-    _beams: Sequence[Beam] = ()
-    _finished: Sequence[Beam] = ()  # best first, with the length penalty in their scores
+    def __init__(self, sampler: Sampler, planner: Planner) -> None:
+        super().__init__(sampler)
+        self._planner = planner
+        self.beams = [Beam(Node(), 0.0)]
+        self._finished: list[Beam] = []  # best first, with the length penalty in their scores
 
-    @property
-    def written(self) -> int:
-        return len(self._beams[0].node.path) if self._beams else super().written
+    def roots(self) -> list[Node]:
+        self.beams = [Beam(Node(beam.node.path), beam.score, beam.logprobs) for beam in self.beams]
+        return [beam.node for beam in self.beams]
 
-    def grow(self) -> growth.Growth:
-        beams = self._beams or [Beam(Node(), 0.0)]
-        self._beams = [Beam(Node(beam.node.path), beam.score, beam.logprobs) for beam in beams]
-        scores = {beam.node: beam.score for beam in self._beams}
-        self.team.planner.begin(len(scores))
-        if (depth := self._draft_depth()) == 0:
-            return growth.no_drafts(list(scores))
-        fixed = self.settings.draft_length is not None
-        depth = depth if fixed else min(depth, MAX_LEVELS)
-        planner, drafter = self.team.planner, self.team.for_chains[0]
-        return growth.draft_beams(scores, planner, drafter, depth, fixed, self.sampler.rules.end)
-
-    def advance(self, nodes: Sequence[Node]) -> Chunk:
-        drafted, accepted = len(nodes) - len(self._beams), 0
+    def verify(self, tree: Tree) -> Verdict:
+        """Commits nothing until the search is over."""
+        levels = 0
         while True:
-            asked = {drafter for beam in self._beams for drafter in beam.node.votes}
-            self._extend()
-            if self._is_settled():
-                break
-            guessed = all(beam.node.logits is not None for beam in self._beams)
-            for drafter in asked:
-                self.team.planner.drafters[drafter].judged(guessed)
-            if not guessed:
-                break
-            accepted += 1
-        self.team.planner.end(drafted, accepted + 1)
-        self.stats.drafted += drafted
-        self.stats.accepted += accepted
-        return self._conclude() if self._is_settled() else Chunk("", [], drafted=drafted)
+            queried = {drafter for beam in self.beams for drafter in beam.node.votes}
+            self._extend(tree)
+            if self._is_over():
+                return self._best(levels)
+            all_scored = all(beam.node.scored for beam in self.beams)
+            for drafter in queried:
+                self._planner.drafters[drafter].record_outcome(all_scored)
+            if not all_scored:
+                return Verdict([], None, accepted_levels=levels)
+            levels += 1
 
-    def _extend(self) -> None:
+    def _extend(self, tree: Tree) -> None:
         """Move every beam on by one token."""
-        width, end = self.settings.num_beams, self.sampler.rules.end
-        length = self.written + 1
-        kept = max(2, 1 + len(end)) * width  # enough to fill the beams whichever of them end
+        settings, length = self._sampler.settings, self.uncommitted + 1
+        width = settings.num_beams
+        kept = max(2, 1 + len(tree.end)) * width  # enough to fill the beams whichever of them end
         candidates = []
-        for beam in self._beams:
+        for beam in self.beams:
             assert beam.node.logits is not None
             logprobs = log_probabilities(beam.node.logits)
-            scores = self.sampler.adjusted([*self.tokens, *beam.node.path], logprobs)
+            scores = self._sampler.adjusted(tree.text_at(beam.node), logprobs)
             for token, score in zip(*top(scores + np.float32(beam.score), kept), strict=True):
                 candidates.append((score, token, beam, logprobs))
         candidates.sort(key=lambda candidate: -candidate[0])
@@ -83,30 +73,63 @@ class BeamRequest(Request):
         beams: list[Beam] = []
         finished = list(self._finished)
         for rank, (score, token, beam, logprobs) in enumerate(candidates[:kept]):
-            ends = token in end or length == self.sampler.max_tokens
+            ends = token in tree.end or length == self._sampler.max_tokens
             if (rank if ends else len(beams)) >= width:
                 continue
-            entries = () if self.settings.logprobs is None else (self._logprob(token, logprobs),)
+            entries = beam.logprobs
+            if settings.logprobs is not None:
+                entries += (token_logprob(token, logprobs, settings.logprobs),)
             score = self._penalized(score, length) if ends else score
-            longer = Beam(beam.node.child(token), score, beam.logprobs + entries)
-            (finished if ends else beams).append(longer)
-        self._beams = beams
+            (finished if ends else beams).append(Beam(beam.node.child(token), score, entries))
+        self.beams, self.uncommitted = beams, length
         self._finished = sorted(finished, key=lambda beam: -beam.score)[:width]
 
     def _penalized(self, score: float, length: int) -> float:
-        return float(np.float32(score / length**self.settings.length_penalty))
+        return float(np.float32(score / length**self._sampler.settings.length_penalty))
 
-    def _is_settled(self) -> bool:
-        if not self._beams:
+    def _is_over(self) -> bool:
+        if not self.beams:
             return True
-        best = self._penalized(self._beams[0].score, self.written)
-        return len(self._finished) == self.settings.num_beams and best <= self._finished[-1].score
+        best = self._penalized(self.beams[0].score, self.uncommitted)
+        is_full = len(self._finished) == self._sampler.settings.num_beams
+        return is_full and best <= self._finished[-1].score
 
-    def _conclude(self) -> Chunk:
+    def _best(self, levels: int) -> Verdict:
         if not self._finished:
             raise NoTokenError
-        best, self._beams = self._finished[0], ()
-        self._logprobs += best.logprobs
-        text = "".join(map(self._commit, best.node.path))
-        logprobs = None if self.settings.logprobs is None else self._logprobs
-        return Chunk(text, list(best.node.path), logprobs)
+        best, self.uncommitted = self._finished[0], 0
+        logprobs = None if self._sampler.settings.logprobs is None else [*best.logprobs]
+        return Verdict([*best.node.path], logprobs, accepted_levels=levels)
+
+
+@dataclass(frozen=True)
+class DraftBeams:
+    """The draft's own, wider beam search from the target's beams (Leviathan et al., A.4)."""
+
+    search: BeamSearch
+    drafters: Sequence[int]  # only the first is queried
+    fixed: bool  # whether the depth is the caller's, and not the planner's
+
+    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+        scores, drafter = {beam.node: beam.score for beam in self.search.beams}, self.drafters[0]
+        nodes, record = list(scores), planner.drafters[drafter]
+        width = len(nodes) + (len(nodes) + 1) // 2
+        for level in range(1, 1 + (depth if self.fixed else min(depth, MAX_PLANNED_LEVELS))):
+            if not (self.fixed or record.probe_due):
+                price = planner.row_price(len(nodes) - len(tree.roots), width)
+                price += planner.rate * record.costs(len(scores))
+                if not record.prefilled or record.hit_rate**level < price:
+                    break
+            yield Expansion(drafter, list(scores), 1, width)
+            found = {
+                node.children[token]: score + math.log(max(confidence, 1e-30))
+                for node, score in scores.items()
+                for token, confidence in node.votes[drafter].items()
+                if token not in tree.end
+            }
+            best = sorted(found, key=found.__getitem__, reverse=True)[:width]
+            scores = {node: found[node] for node in best}
+            nodes += best
+            if not best:
+                break
+        return nodes

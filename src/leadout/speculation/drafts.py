@@ -7,7 +7,6 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-from leadout.backends.torch.orders import CONTENDERS
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
 from leadout.sampling.noise import Noise, contenders
@@ -15,12 +14,13 @@ from leadout.sampling.sampler import NoTokenError, Sampler
 from leadout.speculation.drafters.protocol import Draft
 from leadout.speculation.tree import Node
 
-# A draft's logits miss the target's by about this much. Its guess is as sure as its lead is large.
+CONTENDERS = 12  # the likeliest tokens, among which a drafter's confidence is shared out
+# A draft's logits differ from the target's by about this much, which scales its confidence.
 LOGIT_ERROR = 0.8
 UNSTATED_CONFIDENCE = 0.6
 
 
-def ranked_guess(
+def ranked_draft(
     sampler: Sampler, noise: Noise, tokens: Sequence[int], offset: int, count: int, raw: ArrayLike
 ) -> Draft:
     """The `count` tokens that the target is likeliest to choose, given the noise it will use."""
@@ -37,16 +37,16 @@ def ranked_guess(
 
 
 def confidences(scores: Sequence[float], temperature: float) -> list[float]:
-    """For each of the best scores, falling, the chance that the target chooses its token."""
+    """For each of the best scores, falling, the probability that the target chooses its token."""
     weights = [math.exp((s - scores[0]) * (temperature or 1) / LOGIT_ERROR) for s in scores]
     total = sum(weights)
     return [weight / total for weight in weights]
 
 
-def drawn_guess(sampler: Sampler, noise: Noise, tokens: Sequence[int], raw: ArrayLike) -> Draft:
+def drawn_draft(sampler: Sampler, noise: Noise, tokens: Sequence[int], raw: ArrayLike) -> Draft:
     """One token drawn with fresh noise, and the very distribution that it was drawn from."""
     if sampler.settings.temperature == 0:
-        return ranked_guess(sampler, noise, tokens, 0, 1, raw)
+        return ranked_draft(sampler, noise, tokens, 0, 1, raw)
     try:
         probs = sampler.distribution(tokens, _fitted(raw, sampler))
     except NoTokenError:
@@ -65,10 +65,10 @@ def _fitted(raw: ArrayLike, sampler: Sampler) -> Floats:
     return np.pad(logits, (0, sampler.vocab_size - len(logits)), constant_values=-np.inf)
 
 
-def graft(
+def attach(
     draft: Draft, drafter: int, onto: Node, limit: int, sampler: Sampler, chain: bool
 ) -> None:
-    """Hang what is usable of `draft` from a node. With `chain`, that is its first branch."""
+    """Add what is usable of `draft` below a node. With `chain`, that is its first branch."""
     _check(draft)
     onto.votes.setdefault(drafter, {})
     nodes = {-1: onto}
@@ -82,7 +82,7 @@ def graft(
         is_token = isinstance(token, int | Integral) and 0 <= token < sampler.vocab_size
         probs = None
         # Dropping a drawn draft would bias the text, so a bad one is an error.
-        if draft.probs is not None and sampler.settings.rule != "coupled":
+        if draft.probs is not None and sampler.settings.acceptance_rule.needs_draft_probs:
             probs = np.asarray(draft.probs[index], np.float32)
             if probs.shape != (sampler.vocab_size,) or not (is_token and probs[token] > 0):
                 raise LeadoutError(

@@ -1,178 +1,140 @@
-"""Grows a step's drafts. Each function yields what it wants asked, so that the loop can put many
-requests' questions to a drafter at once, and returns the nodes that the target is to score."""
+"""Ways to build a step's draft tree.
 
-import math
+A strategy does not call a drafter. It yields the nodes that it wants expanded, so that the engine
+can serve every sequence of a batch with one call. It returns the nodes that the target is to score.
+"""
+
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from leadout.speculation.planner.costs import MAX_ROWS
 from leadout.speculation.planner.planner import Planner
-from leadout.speculation.tree import Node
+from leadout.speculation.tree import Node, Tree
 
-BRANCHES = 3  # guesses for one place; a fourth is hardly ever worth its row
-LOOKAHEAD = 40  # the longest chain that the planner asks for
-LONGEST_QUEUED = 15  # with the root, 16 rows: each further shape is one more graph to record
-HOPELESS = 0.01  # no row is this cheap
+BRANCHES = 3  # children of one node; a fourth is hardly ever accepted often enough to pay
+LONGEST_CHAIN = 40  # that the planner requests in one query
+LEAST_ACCEPTANCE = 0.01  # no row of a pass is cheap enough for a draft less likely than this
 
 
 @dataclass(frozen=True)
-class Ask:
+class Expansion:
+    """Nodes after which one drafter is to propose tokens."""
+
     drafter: int
     nodes: Sequence[Node]
     limit: int  # the longest chain after each
-    branches: int = 1  # 1 asks for a chain
+    branches: int = 1  # 1 requests a chain
 
 
-Growth = Generator[Ask, None, list[Node]]
+Proposal = Generator[Expansion, None, list[Node]]
 
 
-def no_drafts(roots: Sequence[Node]) -> Growth:
-    yield from ()
-    return list(roots)
+class Strategy(Protocol):
+    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+        """`depth` is the most drafts in a row, and at least 1."""
 
 
-def fixed_chain(root: Node, drafters: Sequence[int], length: int, end: frozenset[int]) -> Growth:
-    """γ drafts, as in the papers, from the first of `drafters` that has any."""
-    chain = [root]
-    for drafter in drafters:
-        while len(chain) <= length and not _ends(chain[-1], root, end):
-            yield Ask(drafter, chain[-1:], length + 1 - len(chain))
-            if not chain[-1].children:
-                break
-            chain = list(root.walk())
-    return chain
+@dataclass(frozen=True)
+class FixedChain:
+    """γ drafts, as in the papers. Each drafter in turn continues the chain as far as it can."""
 
+    drafters: Sequence[int]
 
-def planned_chain(
-    root: Node, planner: Planner, drafters: Sequence[int], depth: int, end: frozenset[int]
-) -> Growth:
-    """A chain for the rules that take no trees. Whether a draft is verified is settled before it
-    is drawn: dropping a drawn one for looking unsure would bias the text."""
-    chain = [root]
-    if planner.explore(depth, depth) == 0:
+    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+        chain = [tree.root]
+        for drafter in self.drafters:
+            while len(chain) <= depth and not tree.ends_at(chain[-1]):
+                yield Expansion(drafter, chain[-1:], depth + 1 - len(chain))
+                if not chain[-1].children:
+                    break
+                chain = list(tree.root.walk())
         return chain
-    for drafter in drafters:
-        record = planner.drafters[drafter]
-        while len(chain) <= depth and not _ends(tip := chain[-1], root, end):
-            price = planner.row_price(len(chain) - 1)
-            if not (planner.queries_to_ask(drafter, [tip.reach], price) or record.due):
-                break
-            yield Ask(drafter, [tip], min(depth + 1 - len(chain), LOOKAHEAD))
-            _weigh(root, planner)
-            proposed = list(tip.walk())[1:]
-            if not any(node.draft_probs is not None for node in proposed):
-                worth = planner.drafts_to_verify([node.reach for node in chain[1:] + proposed])
-                del proposed[max(0, worth + 1 - len(chain)) :]
-            chain += proposed
-            if not proposed or chain[-1].children:
-                chain[-1].children.clear()
-                break
-    return chain
 
 
-def planned_tree(
-    root: Node, planner: Planner, depth: int, end: frozenset[int], without: int | None = None
-) -> Growth:
-    """Spend the pass's cheap rows where acceptance is likeliest: on second guesses where the
+@dataclass(frozen=True)
+class PlannedChain:
+    """A chain for the rules that take no trees. Whether a draft will be verified is settled before
+    it is drawn, because dropping a drawn draft for its low probability would bias the text."""
+
+    drafters: Sequence[int]
+
+    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+        chain = [tree.root]
+        if planner.explore(depth, depth) == 0:
+            return chain
+        for drafter in self.drafters:
+            while len(chain) <= depth and not tree.ends_at(tip := chain[-1]):
+                price = planner.row_price(len(chain) - 1)
+                pays = planner.nodes_to_expand(drafter, [tip.path_acceptance], price)
+                if not (pays or planner.drafters[drafter].probe_due):
+                    break
+                yield Expansion(drafter, [tip], min(depth + 1 - len(chain), LONGEST_CHAIN))
+                _rank(tree.root, planner)
+                proposed = list(tip.walk())[1:]
+                if not any(node.draft_probs is not None for node in proposed):
+                    count = _drafts_to_verify(planner, chain + proposed)
+                    del proposed[max(0, count + 1 - len(chain)) :]
+                chain += proposed
+                if not proposed or chain[-1].children:
+                    chain[-1].children.clear()
+                    break
+        return chain
+
+
+@dataclass(frozen=True)
+class PlannedTree:
+    """Spends the pass's cheap rows where acceptance is likeliest: on alternatives where the
     drafters are unsure, and on depth where they are sure."""
-    ranked = [root]
-    asking = True
-    while asking:
-        asking = False
-        for drafter, record in enumerate(planner.drafters):
-            if drafter == without:
-                continue
-            count = planner.drafts_to_verify([node.reach for node in ranked[1:]])
-            # A new draft takes one more row, or the row of the least likely draft.
-            price = min(planner.row_price(count), ranked[count].reach)
-            openings = {
-                node: node.reach * (1 - _guessed(node))
-                for node in ranked[: count + 1]
-                if drafter not in node.votes
-                and len(node.path) < depth
-                and not _ends(node, root, end)
-            }
-            places = sorted(openings, key=openings.__getitem__, reverse=True)
-            del places[planner.queries_to_ask(drafter, [openings[n] for n in places], price) :]
-            if not places and record.due:
-                places = [root]
-            if places:
-                places.sort(key=lambda node: len(node.path))
-                yield Ask(drafter, places, min(depth - len(places[-1].path), LOOKAHEAD), BRANCHES)
-                ranked, asking = _weigh(root, planner), True
-    count = planner.drafts_to_verify([node.reach for node in ranked[1:]])
-    chosen = set(ranked[: planner.explore(count, len(ranked) - 1) + 1])
-    return [node for node in root.walk() if node in chosen]
 
+    drafters: Sequence[int]
 
-def tree_or_queued_chain(
-    root: Node, planner: Planner, drafter: int, depth: int, room: int, end: frozenset[int]
-) -> Growth:
-    """A draft model on a GPU is not asked, as each answer would have to be waited for. The step
-    takes the other drafters' tree or a chain of its, whose length is fixed here."""
-    nodes = yield from planned_tree(root, planner, depth, end, without=drafter)
-    reaches = [node.reach for node in nodes[1:]]
-    root.queued = planner.chain_length(drafter, min(depth, room, LONGEST_QUEUED), reaches)
-    return [root] if root.queued else nodes
+    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+        ranked, expanded = [tree.root], True
+        while expanded:
+            expanded = False
+            for drafter in self.drafters:
+                if nodes := self._nodes_to_expand(tree, planner, depth, drafter, ranked):
+                    limit = min(depth - len(nodes[-1].path), LONGEST_CHAIN)
+                    yield Expansion(drafter, nodes, limit, BRANCHES)
+                    ranked, expanded = _rank(tree.root, planner), True
+        count = planner.explore(_drafts_to_verify(planner, ranked), len(ranked) - 1)
+        chosen = set(ranked[: count + 1])
+        return [node for node in tree.root.walk() if node in chosen]
 
-
-def fixed_queued_chain(
-    root: Node, others: Sequence[int], length: int, room: int, end: frozenset[int]
-) -> Growth:
-    """`fixed_chain`, where the last resort is a draft model on a GPU."""
-    chain = yield from fixed_chain(root, others, length, end)
-    root.queued = min(length, room) if len(chain) == 1 else 0
-    return chain
-
-
-def draft_beams(
-    scores: dict[Node, float],
-    planner: Planner,
-    drafter: int,
-    depth: int,
-    fixed: bool,
-    end: frozenset[int],
-) -> Growth:
-    """The draft's own, wider beam search from the target's beams (Leviathan et al., A.4)."""
-    nodes, record = list(scores), planner.drafters[drafter]
-    roots, width = len(nodes), len(nodes) + (len(nodes) + 1) // 2
-    for level in range(1, depth + 1):
-        price = planner.row_price(len(nodes) - roots, width) if not fixed else 0
-        if not (fixed or record.due) and (
-            record.hit_rate**level < price + planner.rate * record.costs(len(scores))
-        ):
-            break
-        yield Ask(drafter, list(scores), 1, width)
-        found = {
-            node.children[token]: score + math.log(max(confidence, 1e-30))
-            for node, score in scores.items()
-            for token, confidence in node.votes[drafter].items()
-            if token not in end
+    def _nodes_to_expand(
+        self, tree: Tree, planner: Planner, depth: int, drafter: int, ranked: Sequence[Node]
+    ) -> list[Node]:
+        """Shallowest first."""
+        record, count = planner.drafters[drafter], _drafts_to_verify(planner, ranked)
+        # A new draft takes one more row, or the row of the least likely draft.
+        price = min(planner.row_price(count), ranked[count].path_acceptance)
+        # The probability that the target gets to a node, and then chooses none of its children.
+        misses = {
+            node: node.path_acceptance * (1 - sum(c.acceptance for c in node.children.values()))
+            for node in (ranked[:1] if record.block > 1 else ranked[: count + 1])
+            if drafter not in node.votes and len(node.path) < depth and not tree.ends_at(node)
         }
-        scores = {n: found[n] for n in sorted(found, key=found.__getitem__, reverse=True)[:width]}
-        nodes += scores
-        if not scores:
-            break
-    return nodes
+        nodes = sorted(misses, key=misses.__getitem__, reverse=True)
+        del nodes[planner.nodes_to_expand(drafter, [misses[node] for node in nodes], price) :]
+        if not nodes and record.probe_due:
+            return [tree.root]
+        return sorted(nodes, key=lambda node: len(node.path))
 
 
-def _ends(node: Node, root: Node, end: frozenset[int]) -> bool:
-    return node is not root and node.path[-1] in end
+def _drafts_to_verify(planner: Planner, nodes: Sequence[Node]) -> int:
+    return planner.drafts_to_verify([node.path_acceptance for node in nodes[1:]])
 
 
-def _guessed(node: Node) -> float:
-    return sum(child.chance for child in node.children.values())
-
-
-def _weigh(root: Node, planner: Planner) -> list[Node]:
-    """Work out each node's chances. Returns those worth a thought, likeliest first."""
+def _rank(root: Node, planner: Planner) -> list[Node]:
+    """Estimate each node's acceptance. Returns those that might pay for a row, likeliest first."""
     nodes = [root]
     for node in nodes:
-        chances = {token: planner.calibration.chance(node.votes, token) for token in node.children}
-        scale = 1 / max(1, sum(chances.values()) / 0.998)  # at most one of them is right
+        rates = {t: planner.calibration.acceptance_rate(node.votes, t) for t in node.children}
+        scale = 1 / max(1, sum(rates.values()) / 0.998)  # at most one child is accepted
         for token, child in node.children.items():
-            child.chance = chances[token] * scale
-            child.reach = node.reach * child.chance
-            if child.reach > HOPELESS:
+            child.acceptance = rates[token] * scale
+            child.path_acceptance = node.path_acceptance * child.acceptance
+            if child.path_acceptance > LEAST_ACCEPTANCE:
                 nodes.append(child)
-    return sorted(nodes, key=lambda node: -node.reach)[:MAX_ROWS]
+    return sorted(nodes, key=lambda node: -node.path_acceptance)[:MAX_ROWS]

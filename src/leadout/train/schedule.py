@@ -4,7 +4,8 @@ import hashlib
 import logging
 import random
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from leadout.backends.torch.opening import open_device
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
 from leadout.checkpoints.provenance import signature_of, stamp
-from leadout.engine.inputs import RequestMaker, Target
-from leadout.engine.request import Request
+from leadout.engine.inputs import InputProcessor, Target
+from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError
 from leadout.files import Prompt
 from leadout.llm import LLM
@@ -46,8 +47,8 @@ log = logging.getLogger("leadout")
 
 @dataclass(frozen=True)
 class PromptSource:
-    prompts: Sequence[Prompt]
-    start: Callable[[RequestMaker, Prompt, Settings], Request]
+    prompts: abc.Sequence[Prompt]
+    start: Callable[[InputProcessor, Prompt, Settings], Sequence]
     framing: str  # describes the template and flags, which also decide the prompts' tokens
 
 
@@ -142,8 +143,8 @@ def _collect(
     else:
         prompts = _shuffled(source.prompts)
         stage, total = "answering", len(prompts)
-        requests = _requests(job, source, prompts, target, teacher, dataset)
-        examples = teacher.answer(requests, out_of_time)
+        sequences = _sequences(job, source, prompts, target, teacher, dataset)
+        examples = teacher.answer(sequences, out_of_time)
     for number, example in examples:
         dataset[number] = example
         folder.save_state()
@@ -159,22 +160,22 @@ def _collect(
     folder.save_state()
 
 
-def _shuffled(prompts: Sequence[Prompt]) -> list[Prompt]:
+def _shuffled(prompts: abc.Sequence[Prompt]) -> list[Prompt]:
     """Repeats are dropped, so that no held-out prompt is also trained on."""
     distinct = list({ascii((prompt.text, prompt.messages)): prompt for prompt in prompts}.values())
     random.Random(0).shuffle(distinct)
     return distinct
 
 
-def _requests(
+def _sequences(
     job: TrainingJob,
     source: PromptSource,
-    prompts: Sequence[Prompt],
+    prompts: abc.Sequence[Prompt],
     target: Target,
     teacher: Teacher,
     dataset: Dataset,
-) -> Iterator[tuple[int, Request]]:
-    teacher.requests.context = _context(job, target)
+) -> Iterator[tuple[int, Sequence]]:
+    teacher.inputs.context = _context(job, target)
     for number, prompt in enumerate(prompts):
         if number not in dataset:
             settings = Settings(
@@ -184,7 +185,7 @@ def _requests(
                 logprobs=TOP,
             )
             try:
-                yield number, source.start(teacher.requests, prompt, settings)
+                yield number, source.start(teacher.inputs, prompt, settings)
             except LeadoutError as error:
                 log.warning("line %s is left out: %s", prompt.line, error)
 

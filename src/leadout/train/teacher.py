@@ -1,6 +1,7 @@
 """Has the target make examples: by answering prompts, or by scoring a text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,9 +9,9 @@ import torch
 
 from leadout.cache.cached_tokens import CachedTokens, hidden_states_of, score_together
 from leadout.engine.inputs import Target
-from leadout.engine.llm_engine import Writer
-from leadout.engine.request import Request
-from leadout.engine.results import Chunk
+from leadout.engine.llm_engine import LLMEngine
+from leadout.engine.sequence import Sequence
+from leadout.engine.streams import UpdateQueue, chunk_or_raise
 from leadout.kernels import log_softmax, top
 from leadout.settings import BatchLimits
 from leadout.speculation.drafters.protocol import Drafts
@@ -20,7 +21,7 @@ TOP = 16  # probabilities kept for each position
 LIMITS = BatchLimits(max_batch=32, prefix_memory=256)
 SCORED_TOGETHER = 64
 
-Ranking = Sequence[tuple[int, float]]
+Ranking = abc.Sequence[tuple[int, float]]
 
 
 @dataclass
@@ -31,38 +32,34 @@ class _Answer:
 
 
 class Teacher:
-    def __init__(self, target: Target, columns: Sequence[int]) -> None:
+    def __init__(self, target: Target, columns: abc.Sequence[int]) -> None:
         """`columns` are the tapped layers to keep, if any. A full batch has no use for drafts."""
         self._target, self._columns = target, columns
-        writer = Writer(target, Drafts((), "none"), LIMITS)
-        self.requests, self._scheduler = writer.requests, writer.scheduler
+        self._engine = LLMEngine(target, Drafts((), "none"), LIMITS)
+        self.inputs = self._engine.inputs
 
     def answer(
-        self, requests: Iterator[tuple[int, Request]], out_of_time: Callable[[], bool]
+        self, sequences: Iterator[tuple[int, Sequence]], out_of_time: Callable[[], bool]
     ) -> Iterator[tuple[int, Example]]:
         """Answers that the time cuts short count as far as they got."""
-        running: dict[Request, _Answer] = {}
-        while not out_of_time():
-            while len(running) < LIMITS.max_batch and (item := next(requests, None)):
-                running[item[1]] = _Answer(item[0])
-                self._scheduler.add(item[1])
-            if not running:
-                break
-            for request, chunk in self._scheduler.step():
-                if not isinstance(chunk, Chunk):
-                    raise chunk
-                answer = running[request]
-                answer.rankings += (entry.top for entry in chunk.logprobs or ())
-                answer.cache = request.session.target or answer.cache
-                if request.finish_reason:
-                    yield self._answered(request, running.pop(request))
-        for request, answer in running.items():
-            if answer.rankings:
-                yield self._answered(request, answer)
-            self._scheduler.cancel(request)
-        self._scheduler.clear_prefixes()
+        running: dict[Sequence, _Answer] = {}
+        with UpdateQueue(self._engine) as queue:
+            while not out_of_time():
+                while len(running) < LIMITS.max_batch and (item := next(sequences, None)):
+                    running[item[1]] = _Answer(item[0])
+                    queue.add(item[1])
+                if not running:
+                    break
+                if update := queue.take():
+                    sequence, answer = update.sequence, running[update.sequence]
+                    answer.rankings += (e.top for e in chunk_or_raise(update).logprobs or ())
+                    answer.cache = sequence.caches.target or answer.cache
+                    if update.last:
+                        yield self._answered(sequence, running.pop(sequence))
+            yield from (self._answered(*item) for item in running.items() if item[1].rankings)
+        self._engine.scheduler.prefixes.clear()
 
-    def score(self, tokens: Sequence[int]) -> Example:
+    def score(self, tokens: abc.Sequence[int]) -> Example:
         model, rankings = self._target.model, list[Ranking]()
         cache = CachedTokens(model, ())
         for start in range(1, len(tokens), SCORED_TOGETHER):
@@ -72,15 +69,16 @@ class Teacher:
                 rankings.append([*zip(*top(log_softmax(logits), TOP), strict=True)])
         return self._example((), tokens, rankings, cache)
 
-    def _answered(self, request: Request, answer: _Answer) -> tuple[int, Example]:
-        source = request.session.source
-        return answer.number, self._example(source, request.tokens, answer.rankings, answer.cache)
+    def _answered(self, sequence: Sequence, answer: _Answer) -> tuple[int, Example]:
+        tokens = sequence.tokens[: sequence.sampler.prompt_length + len(answer.rankings)]
+        example = self._example(sequence.caches.source, tokens, answer.rankings, answer.cache)
+        return answer.number, example
 
     def _example(
         self,
-        source: Sequence[int],
-        tokens: Sequence[int],
-        rankings: Sequence[Ranking],
+        source: abc.Sequence[int],
+        tokens: abc.Sequence[int],
+        rankings: abc.Sequence[Ranking],
         cache: CachedTokens | None,
     ) -> Example:
         hidden = torch.empty(0)

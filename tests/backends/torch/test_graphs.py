@@ -51,13 +51,13 @@ def test_what_cannot_be_recorded_runs_eagerly_with_one_note(graphs, caplog, read
     assert graphs.setups == 2
 
 
-def test_the_graph_that_has_lain_longest_makes_room(graphs, recorder, monkeypatch):
-    monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 2)
-    for size in (1, 1, 2, 2, 1, 3, 3, 1):
-        graphs.run(scaled, np.ones(size))
-    assert len(recorder.graphs) == 3
-    graphs.run(scaled, np.ones(2))
-    assert len(recorder.graphs) == 4
+def test_no_graph_is_destroyed_while_another_is_kept(graphs, monkeypatch):
+    monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 3)
+    counts = []
+    for size in range(1, 6):
+        graphs.run(scaled, np.ones(size)), graphs.run(scaled, np.ones(size))
+        counts.append(len(graphs))
+    assert counts == [1, 2, 3, 1, 2]
 
 
 def test_buckets_are_few_and_waste_little():

@@ -86,7 +86,7 @@ def test_logprobs_are_the_targets(device, native):
 
 
 def test_a_batch_of_unlike_requests_shares_one_wait_a_step(device, native):
-    base = Settings(max_tokens=16, seed=2, draft_length=2)
+    base = Settings(max_tokens=24, seed=2, draft_length=2)
     work = [
         (PROMPT, replace(base, draft_length=4)),
         ("a", replace(base, **SAMPLED)),
@@ -94,18 +94,16 @@ def test_a_batch_of_unlike_requests_shares_one_wait_a_step(device, native):
         ("the sun", replace(base, speculate=False, temperature=1.0, max_tokens=5)),
         ("the south", replace(base, draft_length=None)),
     ]
-    writer = device.writer()
-    requests = [writer.requests.for_text(*item) for item in work]
-    for request in requests:
-        writer.scheduler.add(request)
-    while writer.scheduler.busy:
+    engine = device.engine()
+    requests = [engine.submit(prompt, **vars(settings)) for prompt, settings in work]
+    while engine.busy:
         with HostReads() as reads:
-            writer.scheduler.step()
+            engine.advance()
         assert reads.count <= 1
     for request, (prompt, settings) in zip(requests, work, strict=True):
         expected = native.generate(prompt, **vars(replace(settings, speculate=False)))
-        assert request.completion().token_ids == expected.token_ids
-    assert_mixed(*(request.completion() for request in requests))
+        assert request.output.completion().token_ids == expected.token_ids
+    assert_mixed(*(request.output.completion() for request in requests))
     assert max(sum(bool(order.chain) for order in step) for step in device.target.orders) >= 3
 
 
@@ -187,3 +185,11 @@ def test_on_cuda_a_step_synchronizes_once(tiny_pairs, native, settings, caplog):
     waits = [w for w in caught if "called a synchronizing" in str(w.message)]
     assert len(waits) == 1 + out.stats.target_calls
     assert "more slowly" not in caplog.text
+
+
+def test_the_cache_budget_comes_from_the_devices_memory(device, monkeypatch):
+    monkeypatch.setattr(device.target.general, "device", "cuda:0")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (600, 10**9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 900)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 500)
+    assert device.engine(prefix_memory=0).scheduler._budget == pytest.approx(700)

@@ -1,4 +1,5 @@
 import hashlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from leadout.backends.torch.static_model import StaticModel
 from leadout.cache.cached_tokens import hidden_states_of
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Reads
 from tests.engine.rig import PROMPT
 from tests.gpu_stand_in import Recorder
 from tests.tiny_heads import LAYER, WIDTH, write_head
@@ -82,7 +84,12 @@ def test_a_trees_logits_are_those_of_the_published_design(deep, tmp_path, backen
         def hidden(tokens, start, states=states):
             return states[start : len(tokens)]
 
-        drafter.propose([Query([*text, *p], len(p), 1, 1, (), state, guess, hidden) for p in paths])
+        drafter.propose(
+            [
+                Query([*text, *p], len(p), 1, 1, (), state, guess, SimpleNamespace(hidden=hidden))
+                for p in paths
+            ]
+        )
         for path, logits in zip(paths, seen, strict=True):
             expected = expected_logits(deep, tensors, text, path, reads, "speculators" in config)
             assert np.isneginf(logits[::2]).all()
@@ -96,15 +103,17 @@ def test_the_states_handed_to_a_drafter_follow_the_accepted_path(tiny_pairs, bac
     target.model.tap([1])
     drafts, handed = loader.load(draft), []
 
-    class Watcher:
+    class Watcher(DeclaredDrafter):
+        reads = Reads(hidden_layers=[1])
+
         def propose(self, queries):
             text = queries[0].tokens[: len(queries[0].tokens) - queries[0].drafted]
-            handed.append((text, queries[0]._hidden(text[:-1], 0)))
+            handed.append((text, queries[0]._target.hidden(text[:-1], 0)))
             # A wrong branch first, so that accepted tokens move in the cache.
-            guesses = drafts.drafters[-1].propose(queries)
+            proposed = drafts.drafters[-1].propose(queries)
             return [
                 Draft([0, *d.tokens], [0.9] + [0.3] * len(d.tokens), [-1] * (len(d.tokens) + 1))
-                for d in guesses
+                for d in proposed
             ]
 
     llm = leadout.LLM(target, loader.load(Watcher()), iter(range(10**9)).__next__)

@@ -15,22 +15,24 @@ def taught(truth, labels=1500):
 def test_claims_become_the_rate_at_which_they_held(truth):
     calibration = taught(truth)
     for claim in (0.2, 0.5, 0.8):
-        assert calibration.chance({0: {7: claim}}, 7) == pytest.approx(truth(claim), abs=0.12)
+        assert calibration.acceptance_rate({0: {7: claim}}, 7) == pytest.approx(
+            truth(claim), abs=0.12
+        )
 
 
-def test_a_second_drafter_raises_the_chance_by_agreeing_and_lowers_it_by_not():
+def test_a_second_drafter_raises_the_rate_by_agreeing_and_lowers_it_by_not():
     calibration = Calibration()
-    alone = calibration.chance({0: {7: 0.5}}, 7)
-    assert calibration.chance({0: {7: 0.5}, 1: {7: 0.5}}, 7) > alone
-    assert calibration.chance({0: {7: 0.5}, 1: {9: 0.9}}, 7) < alone
-    assert calibration.chance({0: {7: 0.5}, 1: {}}, 7) == alone
+    alone = calibration.acceptance_rate({0: {7: 0.5}}, 7)
+    assert calibration.acceptance_rate({0: {7: 0.5}, 1: {7: 0.5}}, 7) > alone
+    assert calibration.acceptance_rate({0: {7: 0.5}, 1: {9: 0.9}}, 7) < alone
+    assert calibration.acceptance_rate({0: {7: 0.5}, 1: {}}, 7) == alone
 
 
-def test_a_request_learns_apart_from_the_one_that_it_started_from():
+def test_a_sequence_learns_apart_from_the_one_that_it_started_from():
     first = taught(lambda claim: claim)
-    before = first.chance({0: {7: 0.8}}, 7)
-    second = first.for_new_request()
+    before = first.acceptance_rate({0: {7: 0.8}}, 7)
+    second = first.for_new_sequence()
     for _ in range(30):
         second.learn({0: {7: 0.8}}, 8)
-    assert second.chance({0: {7: 0.8}}, 7) < before - 0.2
-    assert first.chance({0: {7: 0.8}}, 7) == before
+    assert second.acceptance_rate({0: {7: 0.8}}, 7) < before - 0.2
+    assert first.acceptance_rate({0: {7: 0.8}}, 7) == before

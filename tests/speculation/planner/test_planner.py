@@ -8,7 +8,7 @@ import pytest
 from leadout import LLM, Draft
 from leadout.llm import Target
 from leadout.sampling.token_rules import TokenRules
-from leadout.speculation.drafters.protocol import Drafts
+from leadout.speculation.drafters.protocol import Drafts, UserDrafter
 from leadout.text import Tokenizer
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -70,7 +70,7 @@ def speedup(tmp_path_factory):
 
     def run(machine, answers=1, **settings):
         target = Target("simulated", machine, tokenizer, TokenRules())
-        llm = LLM(target, Drafts([machine], "simulated"), lambda: machine.now)
+        llm = LLM(target, Drafts([UserDrafter(machine)], "simulated"), lambda: machine.now)
         length = TOKENS // answers
         outs = [llm.generate([5], max_tokens=length, **settings) for _ in range(answers)]
         assert outs[-1].token_ids == [right_token(p) for p in range(1, length + 1)]

@@ -8,8 +8,9 @@ from typing import Self
 
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import Activation, Graph, Linear, Matrix, Norm, Value
+from leadout.kernels import Activation, Graph, LayerState, Linear, Matrix, Norm, Value
 
+MAX_LAYERS = 4096
 ACTIVATIONS = MappingProxyType(
     {
         "silu": Activation.SILU,
@@ -37,10 +38,8 @@ class Architecture(ABC):
 
     vocab_size: int
     context_length: int
-    cache_layers: int
-    cache_heads: int
-    head_size: int
-    fixed_context = True  # whether positions past `context_length` are out of its reach
+    layer_states: Sequence[LayerState]  # what each layer keeps between passes
+    fixed_context = True  # whether positions past `context_length` cannot be computed
     has_encoder = False
 
     @abstractmethod
@@ -91,16 +90,16 @@ def self_attention(
     head_norms: Sequence[Norm] = (),
     frequencies: Sequence[float] = (),
     bias: Sequence[float] = (),
-    window: int = 0,
 ) -> Value:
     """`projections` are of the queries, keys, values and output; `head_norms`, of the first two."""
     queries, keys, values = graph.multiply(x, *projections[:3])
     if head_norms:
         queries, keys = map(graph.normalize_heads, (queries, keys), head_norms)
     if frequencies:
-        queries, keys = graph.rotate(queries, frequencies), graph.rotate(keys, frequencies)
+        size = graph.head_size(layer)
+        queries, keys = (graph.rotate(heads, size, frequencies) for heads in (queries, keys))
     graph.store(keys, values, layer)
-    attended = graph.attend(queries, layer, scale, bias=bias, window=window)
+    attended = graph.attend(queries, layer, scale, bias=bias)
     return project(graph, attended, projections[3])
 
 

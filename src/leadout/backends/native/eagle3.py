@@ -1,11 +1,11 @@
 """An EAGLE-3 head (Li et al. 2025): one decoder layer over three of a target's hidden states.
 
-Row j reads the target's states at token j and the embedding of token j + 1, and guesses token
+Row j reads the target's states at token j and the embedding of token j + 1, and predicts token
 j + 2. Past the committed text, the head's own output stands in for the target's states.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,32 +14,16 @@ from leadout.backends.native.architectures.llama import Llama
 from leadout.backends.native.blocks import feed_forward, project, self_attention
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.cache.paged import NO_CACHE, PagedCache, run_rows, run_spans
+from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph, Linear, Matrix
-from leadout.model import Cache, Span
+from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Linear, Matrix
+from leadout.model import Span
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 LAYER = "midlayer"
 EMBEDDING = "embed_tokens.weight"
-
-
-class Head(Protocol):
-    token_ids: NDArray[np.int64]  # the target's, for each of the head's logits
-    context_length: int
-    cache_bytes_per_token: int
-    weight_format: str
-    weight_bytes: int
-
-    def new_cache(self, source: Sequence[int] = ()) -> Cache: ...
-
-    def fuse(self, states: Floats) -> Floats:
-        """From the target's states, side by side, to what a row reads."""
-
-    def forward(self, spans: Sequence[Span], hidden: Floats) -> tuple[Floats, Floats]:
-        """`hidden` has a row for each token. Returns the scored rows' logits and outputs."""
 
 
 def is_head(config: Mapping[str, Any]) -> bool:
@@ -64,7 +48,7 @@ class HeadShape:
         self.norm_before_residual = config.flag("norm_before_residual", False)
         self.reads = _layers_read(config, target_layers)
         options = config.section("eagle_config")
-        if self.layer.cache_layers != 1 or not options.flag("use_aux_hidden_state", True):
+        if self.layer.layers != 1 or not options.flag("use_aux_hidden_state", True):
             raise LeadoutError(
                 f"{name} is not one layer over several hidden states, as EAGLE-3's heads are; "
                 "choose another draft"
@@ -73,7 +57,7 @@ class HeadShape:
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The weights' shapes, by their names in a checkpoint."""
         layer, width = self.layer, self.width
-        queries, keys = layer.heads * layer.head_size, layer.cache_heads * layer.head_size
+        queries, keys = layer.heads * layer.head_size, layer.kv_heads * layer.head_size
         shapes = {
             "fc": (width, len(self.reads) * self.target_width),
             f"{LAYER}.input_layernorm": (width,),
@@ -111,7 +95,7 @@ def read_token_ids(checkpoint: Checkpoint, shape: HeadShape, size: int) -> NDArr
         ids += checkpoint.integers("d2t", shape.vocab_size)
     if ids.min() < 0 or ids.max() >= size:
         raise LeadoutError(
-            f"{checkpoint.name} guesses tokens that this model does not have; use a head that "
+            f"{checkpoint.name} drafts tokens that this model does not have; use a head that "
             "was trained for it"
         )
     return ids
@@ -130,8 +114,8 @@ class NativeHead:
         layer, sizes = shape.layer, shape.tensors()
         self.token_ids = read_token_ids(checkpoint, shape, embedding.outputs)
         self.context_length = layer.context_length
-        self._cpu, self._shape = cpu, CacheShape(1, layer.cache_heads, layer.head_size, 2)
-        self.cache_bytes_per_token = self._shape.page_bytes // PAGE_SLOTS
+        self._cpu, self._layout = cpu, CacheLayout(layer.layer_states)
+        self.cache_bytes_per_token = cache_bytes(self._layout, 1)
         loaded = Weights(checkpoint, cpu, weights, keep_quantized=True)
         if EMBEDDING in checkpoint:
             embedding = loaded.table("embed_tokens", embedding.outputs, shape.width)
@@ -143,11 +127,11 @@ class NativeHead:
             outputs, inputs = sizes[f"{name}.weight"]
             return loaded.linear(stored(name), outputs, inputs)
 
-        fusion = Graph(cpu, NO_CACHE)
+        fusion = Graph(cpu)
         states = fusion.given(len(shape.reads) * shape.target_width)
         self._fusion = fusion.finish(project(fusion, states, linear("fc")))
 
-        graph = Graph(cpu, self._shape)
+        graph = Graph(cpu, self._layout)
         for_tokens, for_hidden, for_mlp, last = (
             loaded.norm(stored(name), shape.width, layer.epsilon)
             for name in (
@@ -175,7 +159,7 @@ class NativeHead:
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
-        return PagedCache(self._cpu, self._shape)
+        return PagedCache(self._cpu, self._layout)
 
     def fuse(self, states: Floats) -> Floats:
         return run_rows(self._fusion, [0] * len(states), states)

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from leadout.backends.base import BackendModel
 from leadout.backends.native.architectures.gemma3 import Gemma3, Gemma3Multimodal
 from leadout.backends.native.architectures.gpt2 import Gpt2
 from leadout.backends.native.architectures.llama import Llama
@@ -16,10 +17,10 @@ from leadout.backends.native.blocks import Architecture
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
 from leadout.cache.hidden_states import keep_states
-from leadout.cache.paged import NO_CACHE, PagedCache, Source, run_rows, run_spans
+from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, CacheShape, Cpu, Floats, Graph, Matrix
+from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix
 from leadout.model import Span
 
 ARCHITECTURES: MappingProxyType[str, type[Architecture]] = MappingProxyType(
@@ -42,7 +43,9 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     return config.choice("model_type", "", ARCHITECTURES)(config)
 
 
-class NativeModel:
+class NativeModel(BackendModel):
+    backend = "native"
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -62,11 +65,9 @@ class NativeModel:
         self.cpu = cpu
         self.vocab_size = plan.vocab_size
         self.context_length = context or plan.context_length
-        self._shape = CacheShape(
-            plan.cache_layers, plan.cache_heads, plan.head_size, CACHE_FORMATS[cache]
-        )
+        self._layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
         loaded = Weights(checkpoint, cpu, weights, keep_quantized)
-        self._graph, encoder = Graph(cpu, self._shape), Graph(cpu, self._shape)
+        self._graph, encoder = Graph(cpu, self._layout), Graph(cpu, self._layout)
         self._recorded = plan.record(loaded, self._graph, encoder)
         self._decoder = self._graph.finish(self._recorded.logits)
         self._encoder = encoder.finish() if plan.has_encoder else None
@@ -74,18 +75,22 @@ class NativeModel:
 
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
         self.pass_bytes = self._decoder.weight_bytes
-        self.cache_bytes_per_token = self._shape.page_bytes // PAGE_SLOTS
+        self.cache_bytes_per_token = cache_bytes(self._layout, 1)
         self.embedding = self._recorded.embedding
         self.layers, self.width = len(self._recorded.layer_inputs), self.embedding.inputs
         self.tapped: list[int] = []
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
-        if self._encoder is None:
-            return PagedCache(self.cpu, self._shape)
-        encoded, length = PagedCache(self.cpu, self._shape), len(source)
-        encoded.extend(range(-1, length - 1))
-        self._encoder.run([(source, 0, encoded.pages, length, (), encoded.pages, length)])
-        return PagedCache(self.cpu, self._shape, Source(encoded.pages, length))
+        cache = PagedCache(self.cpu, self._layout)
+        if self._encoder is not None:
+            encoded = PagedCache(self.cpu, self._layout)
+            encoded.source = encoded  # the encoder's tokens all attend to each other
+            run_spans(self._encoder, [Span(encoded, source, range(-1, len(source) - 1), 0)])
+            encoded.source, cache.source = None, encoded
+        return cache
+
+    def cache_bytes(self, tokens: int) -> int:
+        return cache_bytes(self._layout, tokens) + 4 * self.width * len(self.tapped) * tokens
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         logits, *states = run_spans(self._decoder, spans)
@@ -108,5 +113,5 @@ class NativeModel:
         return self._rows(self._recorded.output_layer, tokens)
 
     def _rows(self, table: Matrix, tokens: Sequence[int]) -> Floats:
-        graph = Graph(self.cpu, NO_CACHE)
+        graph = Graph(self.cpu)
         return run_rows(graph.finish(graph.embed(table)), tokens)

@@ -17,7 +17,7 @@ SCALINGS = ("default", "linear", "llama3", "yarn")
 class Rotary:
     frequencies: Sequence[float]  # radians per position
     sharpness: float = 1  # multiplies the attention scores
-    reach: int = 0  # the context that the scaling is for, where it names one
+    context: int = 0  # the context that the scaling is for, where it names one
 
 
 def read_rotary(config: Config, head_size: int) -> Rotary:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from leadout.backends.torch.graphs import Graphs, bucket
-from leadout.backends.torch.orders import CONTENDERS, Choice
+from leadout.backends.torch.orders import Choice
+from leadout.speculation.drafts import CONTENDERS
 
 WIDTH = 1 + CONTENDERS  # of a result: the token, which float32 holds exactly, then the best scores
 

@@ -108,7 +108,7 @@ class TorchHead:
                 self._embed = nn.Embedding.from_pretrained(tensors[EMBEDDING])
         self.weight_format = FORMATS[self._dtype]
         self.weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self.cache_bytes_per_token = 2 * layer.cache_heads * layer.head_size * self._dtype.itemsize
+        self.cache_bytes_per_token = 2 * layer.kv_heads * layer.head_size * self._dtype.itemsize
 
     def new_cache(self, source: Sequence[int] = ()) -> SlotCache:
         return SlotCache(None)

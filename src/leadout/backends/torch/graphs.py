@@ -68,7 +68,7 @@ class Graphs:
     def __init__(self, device: torch.device, capture: Capture | None) -> None:
         self._device, self._capture = device, capture
         self._met: set[Hashable] = set()
-        self._recordings: dict[Hashable, _Recording] = {}  # the last used comes last
+        self._recordings: dict[Hashable, _Recording] = {}
         self.setups = 0  # calls that took longer than they will again
 
     def __len__(self) -> int:
@@ -82,9 +82,7 @@ class Graphs:
         if key not in self._met:
             self._met.add(key)
             self.setups += 1
-        elif recording := self._recordings.pop(key, None) or self._record(
-            function, inputs, constants
-        ):
+        elif recording := self._recordings.get(key) or self._record(function, inputs, constants):
             self._recordings[key] = recording
             for fixed, value in zip(recording.inputs, inputs, strict=True):
                 fixed.copy_(value)
@@ -103,7 +101,9 @@ class Graphs:
             return None
         self.setups += 1
         if len(self._recordings) >= MAX_GRAPHS:
-            del self._recordings[next(iter(self._recordings))]
+            # Destroying one graph can free a cuBLAS workspace that the others still use (PyTorch
+            # issue 193402), so they all go together.
+            self.forget()
         earlier = next((recording.graph for recording in self._recordings.values()), None)
         fixed = [tensor.clone() for tensor in inputs]
         try:

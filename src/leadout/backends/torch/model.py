@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from leadout.backends.base import BackendModel
 from leadout.backends.torch.passes import Caller
 from leadout.backends.torch.replay_cache import ReplayCache
 from leadout.backends.torch.slot_cache import SlotCache, score_packed
@@ -26,7 +27,7 @@ UNSTATED_CONTEXT = 4096
 PACKED_CELLS = 1 << 18
 
 
-class TorchModel:
+class TorchModel(BackendModel):
     backend = "torch"
 
     def __init__(
@@ -56,6 +57,12 @@ class TorchModel:
         self.layers: int = getattr(text, "num_hidden_layers", 0) if takes_head else 0
         self.width: int = getattr(text, "hidden_size", 0)
         self.tapped = self.caller.tapped
+
+    def free_memory(self) -> int:
+        if (device := torch.device(self.device)).type != "cuda":
+            return super().free_memory()  # Apple's GPUs share the host's memory
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
 
     def new_cache(self, source: Sequence[int] = ()) -> SlotCache | ReplayCache:
         with torch.inference_mode(), memory_errors(self.device):

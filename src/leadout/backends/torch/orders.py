@@ -1,16 +1,13 @@
-"""What the engine asks of a model on a GPU, where every look at a result means waiting for it.
+"""A step on a GPU, where reading any result means waiting for it.
 
 The host orders a whole step in advance, and reads all that came of it at once.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, runtime_checkable
 
 from leadout.kernels import Floats
-from leadout.model import Model, Span
-
-CONTENDERS = 12  # tokens over which confidence is shared out
+from leadout.model import Span
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,3 @@ class Step:
     outcomes: Sequence[Outcome]
     draft_seconds: float  # by the device's clock
     typical: bool  # False if some of its time went on setting up, which will not recur
-
-
-@runtime_checkable
-class DeviceModel(Model, Protocol):
-    @property
-    def device(self) -> str: ...
-
-    def run(self, orders: Sequence[Order], draft: Self | None) -> Step:
-        """Queue the draft's passes, this model's pass and the choices, and wait once."""

@@ -2,27 +2,31 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
+from leadout.backends.base import BackendModel
 from leadout.backends.torch.choosing import choose
 from leadout.backends.torch.graphs import Capture, cuda_capture
 from leadout.backends.torch.model import TorchModel, memory_errors
 from leadout.backends.torch.orders import Chain, Chosen, Order, Outcome, Step
+from leadout.backends.torch.runner import DeviceRunner
 from leadout.backends.torch.static_cache import StaticCache
 from leadout.backends.torch.static_passes import StaticPasses, stand_in
 from leadout.backends.torch.traits import COARSE_ERROR, one_line
 from leadout.kernels import Floats
 from leadout.model import Span
+from leadout.speculation.drafters.protocol import DeclaredDrafter
+from leadout.speculation.planner.costs import RowCosts
 
 log = logging.getLogger("leadout")
 
 
-class StaticModel:
-    backend, trees, rolls_back = "torch", True, True
+class StaticModel(BackendModel):
+    backend = "torch"
 
     def __init__(self, general: TorchModel, capture: Capture | None) -> None:
         self.general = general
@@ -32,6 +36,17 @@ class StaticModel:
         self.pass_bytes = general.pass_bytes
         self.cache_bytes_per_token = general.cache_bytes_per_token
         self.passes = StaticPasses(general.caller, general.traits.windows, capture)
+
+    def runner(
+        self, drafters: Sequence[DeclaredDrafter], costs: RowCosts, clock: Callable[[], float]
+    ) -> DeviceRunner:
+        return DeviceRunner(self, drafters, costs, clock)
+
+    def for_heads(self) -> TorchModel:
+        return self.general  # a recorded graph gives no hidden states
+
+    def free_memory(self) -> int:
+        return self.general.free_memory()
 
     def new_cache(self, source: Sequence[int]) -> StaticCache:
         return StaticCache(self.passes.pool)

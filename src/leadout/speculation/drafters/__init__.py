@@ -1,1 +1,1 @@
-"""Drafters guess the next tokens. A wrong guess costs time, never correctness."""
+"""Drafters propose the next tokens. A wrong draft costs time, never correctness."""

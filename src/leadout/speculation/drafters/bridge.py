@@ -2,46 +2,71 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from typing import Any
 
 from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, score_together
+from leadout.cache.tokens import Tokens
 from leadout.model import Model, Span, abilities
-from leadout.speculation.drafters.protocol import Draft, Query
+from leadout.speculation.drafters.protocol import (
+    DeclaredDrafter,
+    Draft,
+    Query,
+    by_sequence,
+    split_drafts,
+)
 from leadout.speculation.drafters.translation import Translation
 from leadout.text import Tokenizer
 
 
-class _Reading(CachedTokens):
-    """The draft's cache, and the text's whole words in both tokenizers, so that each is translated
-    once. Forks share the lists, which are therefore replaced and never changed."""
+class _TranslatedCache(CachedTokens):
+    """The draft's cache, and the text's whole words in both tokenizers, so that each word is
+    translated once."""
 
     def __init__(self, model: Model, source: Sequence[int], opening: int) -> None:
         super().__init__(model, source)
-        self.heard: list[int] = []  # the target's tokens
-        self.said = [opening]  # the draft's
-        self._heard_ends, self._said_ends = [0], [1]  # of each word
+        self._context = model.context_length
+        self.target_text, self._draft_text = Tokens.of(()), Tokens.of([opening])
+        self._target_ends, self._draft_ends = Tokens.of([0]), Tokens.of([1])  # of each word
+        self._window, self._window_start = self._draft_text, 0
 
-    def follow(self, text: list[int], translation: Translation) -> None:
-        shared = len(self.heard)
-        if text[:shared] != self.heard:  # a later request has taken the cache over
-            pairs = enumerate(zip(text, self.heard, strict=False))
-            shared = next((n for n, (a, b) in pairs if a != b), len(text))
-        kept = bisect_right(self._heard_ends, shared)
-        heard_ends, said_ends = self._heard_ends[:kept], self._said_ends[:kept]
-        said = self.said[: said_ends[-1]]
-        for length, tokens in list(translation.words(text[heard_ends[-1] :]))[:-1]:
-            said += tokens
-            heard_ends.append(heard_ends[-1] + length)
-            said_ends.append(len(said))
-        self.heard, self.said = text[: heard_ends[-1]], said
-        self._heard_ends, self._said_ends = heard_ends, said_ends
+    def follow(self, text: Tokens, skipped: int, translation: Translation) -> Tokens:
+        """The draft's tokens for the whole words of `text[skipped:]`, as far as they fit."""
+        kept = bisect_right(self._target_ends, text.shared_length(self.target_text))
+        target_ends, draft_ends = self._target_ends.prefix(kept), self._draft_ends.prefix(kept)
+        end, tokens = max(target_ends[-1], skipped), self._draft_text.prefix(draft_ends[-1])
+        unchanged = len(tokens)
+        for length, word in list(translation.words(text[end:]))[:-1]:
+            tokens, end = tokens.extended(word), end + length
+            target_ends, draft_ends = (
+                target_ends.extended([end]),
+                draft_ends.extended([len(tokens)]),
+            )
+        self.target_text, self._draft_text = text.prefix(end), tokens
+        self._target_ends, self._draft_ends = target_ends, draft_ends
 
-    def drop_guesses(self, text: list[int]) -> None:
-        self._keep(text[:-1], ())
+        # A draft with a shorter context reads the end of the text. Its start moves in jumps,
+        # because after each move it must prefill again.
+        jump = max(self._context // 2, 1)
+        start = max(0, len(tokens) - self._context // 4 - 1) // jump * jump
+        window = self._window.prefix(
+            max(unchanged - start, 0) if start == self._window_start else 0
+        )
+        self._window, self._window_start = window.extended(tokens[start + len(window) :]), start
+        return self._window
+
+    def untranslated_or_missing(self, text: Tokens) -> int:
+        untranslated = len(text) - text.shared_length(self.target_text)
+        return min(untranslated, self._context) + self.missing(_trunk(self._window))
+
+    def drop_drafts(self, text: Tokens) -> None:
+        self._keep(text.prefix(len(text) - 1), ())
 
 
-class BridgeDrafter:
-    """Its guesses are logits over the target's tokens, so the request's settings, noise and
-    constraint apply to them as to any draft model's."""
+class BridgeDrafter(DeclaredDrafter):
+    """It gives logits over the target's tokens, so the request's settings, noise and constraint
+    apply to its drafts as to any draft model's."""
+
+    model: Model
 
     def __init__(
         self,
@@ -57,11 +82,8 @@ class BridgeDrafter:
         self._translation = Translation(self._draft, self._target, model.vocab_size, self._opening)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
-        by_sequence: dict[int, list[int]] = {}
-        for index, query in enumerate(queries):
-            by_sequence.setdefault(id(query.state), []).append(index)
         jobs, asked = [], list[tuple[int, int]]()
-        for indices in by_sequence.values():
+        for indices in by_sequence(queries):
             if job := self._job([queries[index] for index in indices]):
                 span, rows, lasts = job
                 jobs.append((span, rows))
@@ -71,43 +93,50 @@ class BridgeDrafter:
         for (index, last), before, after in zip(asked, logits[::2], logits[1::2], strict=True):
             query = queries[index]
             try:
-                guess = self._translation.logits(last, query.tokens[-1], before, after)
+                translated = self._translation.logits(last, query.tokens[-1], before, after)
             except ValueError:  # the draft's logits are not finite
                 continue
-            drafts[index] = query.guess(guess)
+            drafts[index] = query.guess(translated)
         return drafts
+
+    def missing(self, text: Tokens, state: dict[str, Any]) -> int:
+        return int(state["cache"].untranslated_or_missing(text)) if "cache" in state else len(text)
+
+    def prefill(self, query: Query) -> None:
+        cache, words = self._follow(query)
+        if cache.missing(_trunk(words)):
+            self.model.forward([cache.prefill(_trunk(words))])
+
+    def _follow(self, query: Query) -> tuple[_TranslatedCache, Tokens]:
+        if "cache" not in query.state:
+            query.state["cache"] = _TranslatedCache(self.model, self._source(query), self._opening)
+        cache: _TranslatedCache = query.state["cache"]
+        skipped = int(bool(query.source) or query.tokens[0] == self._target.bos_id)
+        return cache, cache.follow(split_drafts(query)[0], skipped, self._translation)
 
     def _job(self, queries: Sequence[Query]) -> tuple[Span, list[int], list[int]] | None:
         """For queries on one sequence: the span, for each query the rows before and after its last
         draft token, and those tokens."""
-        first, context = queries[0], self.model.context_length
-        if "reading" not in first.state:
-            first.state["reading"] = _Reading(self.model, self._source(first), self._opening)
-        reading: _Reading = first.state["reading"]
-        skipped = int(bool(first.source) or first.tokens[0] == self._target.bos_id)
-        reading.follow(first.tokens[skipped : len(first.tokens) - first.drafted], self._translation)
-
-        # A draft with a shorter context reads the end of the text. Its start moves in jumps, as
-        # each move has the rest read again.
-        jump = max(context // 2, 1)
-        said = reading.said[max(0, len(reading.said) - context // 4 - 1) // jump * jump :]
-        tails = (query.tokens[skipped + len(reading.heard) :] for query in queries)
-        texts = [
-            said + [token for _, word in self._translation.words(tail) for token in word]
-            for tail in tails
-        ]
-        if max(map(len, texts)) > context:
+        cache, words = self._follow(queries[0])
+        tails = (self._translation.words(q.tokens[len(cache.target_text) :]) for q in queries)
+        texts = [words.with_drafts(tuple(t for _, word in tail for t in word)) for tail in tails]
+        if max(map(len, texts)) > self.model.context_length:
             return None
-        trunk = said[:-1] or said
+        trunk = _trunk(words)
         if not abilities(self.model).trees:
-            reading.drop_guesses(trunk := texts[0][:-1] or said)
-        while reading.missing(trunk) > PREFILL_ROWS:
-            self.model.forward([reading.prefill(trunk)])
+            cache.drop_drafts(trunk := _trunk(texts[0]))
+        while cache.missing(trunk) > PREFILL_ROWS:  # only where no scheduler has prefilled it
+            self.model.forward([cache.prefill(trunk)])
         paths = [tuple(text[len(trunk) : end]) for text in texts for end in (-1, None)]
-        return *reading.score(trunk, paths), [text[-1] for text in texts]
+        return *cache.score(trunk, paths), [text[-1] for text in texts]
 
     def _source(self, query: Query) -> list[int]:
         if not query.source:
             return []
         tokens = self._draft.encode(self._target.decode(query.source))[: self.model.context_length]
         return [token for token in tokens if token < self.model.vocab_size] or [self._opening]
+
+
+def _trunk(text: Tokens) -> Tokens:
+    """The logits before the last token are needed too, so the cached text stops short of it."""
+    return text.prefix(max(len(text) - 1, 1))

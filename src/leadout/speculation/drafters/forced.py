@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from leadout.constraints.constraint import Constraint
-from leadout.speculation.drafters.protocol import Draft, Query
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 
-class ForcedDrafter:
-    """Serves one request. The target verifies these drafts like any others: it must read them
-    anyway, and its log-probabilities may be wanted."""
+class ForcedDrafter(DeclaredDrafter):
+    """Serves one sequence. The target verifies these drafts like any others: it needs them in its
+    cache anyway, and its log-probabilities may be wanted."""
 
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint

@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 
-from leadout.speculation.drafters.matching import as_text, continuation, longest_suffix
-from leadout.speculation.drafters.protocol import Draft, Query
+import numpy as np
+
+from leadout.cache.tokens import Tokens
+from leadout.speculation.drafters.matching import LONGEST_MATCH, continuation, longest_match
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 
-class LookupDrafter:
+class LookupDrafter(DeclaredDrafter):
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         return [self._continue(query) for query in queries]
 
     def _continue(self, query: Query) -> Draft:
-        text = as_text(query.source) + as_text(query.tokens)
-        match = longest_suffix(text, text[:-1])
-        if not match:
+        text = Tokens.of(query.tokens).array()
+        if query.source:
+            text = np.append(np.array(query.source, np.int32), text)
+        end, length = longest_match(text[-LONGEST_MATCH:].tolist(), text[:-1])
+        if not length:
             return Draft()
-        start = text.rindex(match, 0, -1) + len(match)
-        following = text[start : start + query.limit]
+        following = text[end : end + query.limit].tolist()
         # A match that runs into the end of the text is a repeating pattern.
         following *= query.limit // len(following) + 1
-        return continuation(following[: query.limit], len(match))
+        return continuation(following[: query.limit], length)

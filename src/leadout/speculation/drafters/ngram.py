@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from leadout.atomic import atomic_write
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.speculation.drafters.protocol import Draft, Query
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 from leadout.text import Tokenizer
 
 MAGIC = b"leadout n-gram\n\0"
@@ -34,7 +34,7 @@ class Level:
     counts: NDArray[np.uint32]
 
 
-class NgramDrafter:
+class NgramDrafter(DeclaredDrafter):
     def __init__(self, levels: Sequence[Level], vocab_size: int) -> None:
         self._levels, self._vocab_size = levels, vocab_size
         self.order = len(levels)

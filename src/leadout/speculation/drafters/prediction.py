@@ -1,34 +1,37 @@
-"""Drafts from the caller's guess at the answer, and finds its place again after a difference."""
+"""Drafts from the caller's prediction of the answer, and finds its place again after an edit."""
 
 from collections.abc import Sequence
 
-from leadout.speculation.drafters.matching import as_text, continuation, longest_suffix
-from leadout.speculation.drafters.protocol import Draft, Query
+import numpy as np
+
+from leadout.speculation.drafters.matching import LONGEST_MATCH, continuation, longest_match
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 ANCHOR_LENGTH = 4  # a match this long is no accident
 HEAD_START = 2  # callers expect their prediction to hold, so a match counts for this much more
 
 
-class PredictionDrafter:
-    """Serves one request."""
+class PredictionDrafter(DeclaredDrafter):
+    """Serves one sequence."""
 
     def __init__(self, prediction: Sequence[int]) -> None:
-        self._prediction = as_text(prediction)
+        self._prediction = np.array(prediction, np.int32)
         self._anchor = 0  # where the answer last agreed with the prediction
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         return [self._continue(query) for query in queries]
 
     def _continue(self, query: Query) -> Draft:
-        answer, prediction = as_text(query.tokens[query.prompt_length :]), self._prediction
-        match = longest_suffix(answer, prediction[:-1])
-        if not match:  # the start, or an insertion
-            guesses = prediction[self._anchor : self._anchor + query.limit]
-            return continuation(guesses, 0.5 if answer else HEAD_START)
+        answer = query.tokens[max(query.prompt_length, len(query.tokens) - LONGEST_MATCH) :]
         # Edits move forward, so a match past the anchor comes before one behind it.
-        start = prediction.find(match, max(0, self._anchor - len(match)), -1)
-        end = (start if start >= 0 else prediction.rindex(match, 0, -1)) + len(match)
-        if len(match) >= ANCHOR_LENGTH and not query.drafted:
+        end, length = longest_match(answer, self._prediction[:-1], self._anchor)
+        if not length:  # the start, or an insertion
+            return self._from(self._anchor, query, 0.5 if answer else HEAD_START)
+        is_ahead = end >= self._anchor
+        if length >= ANCHOR_LENGTH and not query.drafted:
             self._anchor = end
-        in_place = start >= 0 and end - self._anchor <= query.limit
-        return continuation(prediction[end : end + query.limit], len(match) + HEAD_START * in_place)
+        in_place = is_ahead and end - self._anchor <= query.limit
+        return self._from(end, query, length + HEAD_START * in_place)
+
+    def _from(self, start: int, query: Query, matched: float) -> Draft:
+        return continuation(self._prediction[start : start + query.limit].tolist(), matched)

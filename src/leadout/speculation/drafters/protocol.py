@@ -1,17 +1,22 @@
 """What the engine asks of a drafter."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
+from leadout.cache.tokens import Tokens
+from leadout.errors import LeadoutError
 from leadout.kernels import Floats
+from leadout.model import Model, abilities
+from leadout.speculation.tree import Tree
 
 
 @dataclass(frozen=True)
 class Draft:
-    """Guesses at what follows a query: a chain, or with `parents` a tree."""
+    """Tokens that may follow a query: a chain, or with `parents` a tree."""
 
     tokens: Sequence[int] = ()
     # For each token, how likely it is to be right if those before it are. The engine calibrates it.
@@ -22,11 +27,19 @@ class Draft:
     probs: Sequence[Floats] | None = None
 
 
+class TargetState(Protocol):
+    """What the target has cached for a sequence."""
+
+    def hidden(self, text: Sequence[int], start: int) -> Floats | None:
+        """[token, tapped layer, width] for `text` from `start` on, or None if it is not cached."""
+
+
 @dataclass(frozen=True)
 class Query:
-    """A place in one request's text from which the engine wants guesses."""
+    """A place in one sequence after which the engine wants drafts."""
 
-    tokens: list[int]  # the prompt and the answer so far, then `drafted` guesses
+    # The prompt and the answer so far, then `drafted` drafts. A user's drafter gets a list.
+    tokens: Sequence[int]
     drafted: int
     prompt_length: int
     limit: int  # no chain longer than this is used
@@ -34,18 +47,80 @@ class Query:
     state: dict[str, Any]  # the drafter's own, shared by the queries on one sequence
     # Turns logits for the next token into a draft, with the request's settings, rule and noise.
     guess: Callable[[ArrayLike], Draft]
-    # For heads: the target's states at some of the committed tokens, from a place on.
-    _hidden: Callable[[Sequence[int], int], Floats | None] | None = None
+    _target: TargetState | None = None  # given to the drafters that declare that they read it
 
 
 @runtime_checkable
 class Drafter(Protocol):
     def propose(self, queries: Sequence[Query]) -> Sequence[Draft]:
-        """A draft for each query. The engine asks again further on for as long as that pays."""
+        """A draft for each query. The engine queries again further on for as long as that pays."""
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What a drafter reads of the target. Every drafter reads the tokens."""
+
+    logits: bool = False  # of every scored row, through `observe`
+    hidden_layers: Sequence[int] = ()  # the inputs of these layers, through a query
+    keys_and_values: bool = False  # through a query
+
+
+class DeclaredDrafter(ABC):
+    """A drafter that says what it reads and how it drafts, so that the engine can schedule it and
+    the planner can price it. All of leadout's own are of this kind."""
+
+    reads = Reads()
+    block = 1  # above 1, a call drafts this many tokens, and only after the committed text
+    model: Model | None = None  # the draft model that it runs, if any
+
+    @abstractmethod
+    def propose(self, queries: Sequence[Query]) -> Sequence[Draft]: ...
+
+    def cache_bytes(self, tokens: int) -> int:
+        return abilities(self.model).cache_bytes(tokens) if self.model else 0
+
+    def missing(self, text: Tokens, state: dict[str, Any]) -> int:
+        """How many tokens it must prefill before it can draft after `text`."""
+        return 0
+
+    def prefill(self, query: Query) -> None:  # noqa: B027 - most drafters have no cache
+        """Prefill one chunk of what is missing."""
+
+    def observe(self, tree: Tree) -> None:  # noqa: B027 - most drafters read no logits
+        """Called with each tree once the target has scored it, if `reads.logits`."""
+
+
+class UserDrafter(DeclaredDrafter):
+    """A Drafter that a user wrote. It reads only tokens, and gets its own list of them."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+
+    def propose(self, queries: Sequence[Query]) -> Sequence[Draft]:
+        drafts = self._drafter.propose([replace(q, tokens=[*q.tokens]) for q in queries])
+        if not isinstance(drafts, Sequence) or len(drafts) != len(queries):
+            raise LeadoutError("a drafter's propose() must return a list, with a Draft per query")
+        return drafts
 
 
 @dataclass(frozen=True)
 class Drafts:
-    drafters: Sequence[Drafter]  # cheapest first
+    """The drafters that were loaded for a target."""
+
+    drafters: Sequence[DeclaredDrafter]  # cheapest first; the last drafts when a chain is wanted
     description: str
     weight_bytes: int = 0
+
+
+def by_sequence(queries: Sequence[Query]) -> list[list[int]]:
+    """The indices of the queries, grouped by the sequence that they are about."""
+    groups: dict[int, list[int]] = {}
+    for index, query in enumerate(queries):
+        groups.setdefault(id(query.state), []).append(index)
+    return [*groups.values()]
+
+
+def split_drafts(query: Query) -> tuple[Tokens, tuple[int, ...]]:
+    """A query's committed text, and the drafts after it."""
+    committed = len(query.tokens) - query.drafted
+    return Tokens.of(query.tokens).prefix(committed), tuple(query.tokens[committed:])

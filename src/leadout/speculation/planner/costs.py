@@ -10,9 +10,10 @@ KNOTS = np.array([1, 2, 4, 6, 8, 10, 12, 16, 24, 32, MAX_ROWS])
 BASIS = np.array(
     [[1, *np.log(np.clip(n, KNOTS[:-1], KNOTS[1:]) / KNOTS[:-1])] for n in range(MAX_ROWS + 1)]
 )
-# A slope is 0 where rows are free, and 1 where they cost in proportion. Start hopeful.
+# A slope is 0 where rows are free, and 1 where they cost in proportion. They start low,
+# so that the planner tries drafts and measures what they cost.
 FIRST_SLOPES = (0.02, 0.04, 0.1, 0.2, 0.3, 0.4, 0.55, 0.7, 0.8, 0.9)
-SLOPE_DOUBT = 0.25
+SLOPE_SPREAD = 0.25
 LEAST_SLOPE = 0.01
 
 NOISE = 0.06  # of one timing
@@ -31,7 +32,7 @@ class RowCosts:
         index = np.arange(len(FIRST_SLOPES))
         self._covariance = np.zeros((len(KNOTS), len(KNOTS)))
         self._covariance[0, 0] = 1.0
-        self._covariance[1:, 1:] = SLOPE_DOUBT**2 * 0.6 ** abs(index[:, None] - index)
+        self._covariance[1:, 1:] = SLOPE_SPREAD**2 * 0.6 ** abs(index[:, None] - index)
         self._drift = np.diag([LEVEL_DRIFT**2] + [SLOPE_DRIFT**2] * (len(KNOTS) - 1))
         self._seconds = [0.0] * (MAX_ROWS + 1)
 
@@ -48,7 +49,7 @@ class RowCosts:
         shared = self._covariance @ basis
         variance = basis @ shared + NOISE**2
         surprise = measured - basis @ self._state
-        if surprise < -1:  # only a stall can make a timing wrong by this much, so the old one was
+        if surprise < -1:  # a timing is never too short, so the earlier ones held a stall
             self._state[0] += surprise
         else:
             bound = 2.5 * math.sqrt(variance)

@@ -1,9 +1,10 @@
-"""Decides what a guess is worth. It sees only numbers.
+"""Decides how much to draft. It sees only numbers.
 
-A second is worth `rate` tokens: the speed at which the answer is being written. A row is verified,
-or a drafter asked, only while the tokens expected of it exceed the worth of the time it takes.
+The planner adds a draft token, or queries a drafter, only if the expected accepted tokens per
+second go up. To compare the two, it prices time in tokens: a second costs `rate`, the number of
+tokens that the sequence now generates in one.
 
-In a batch, a request plans as if the others did what it does, and pays its share of the whole. So
+In a batch, a sequence plans as if the others did what it does, and pays its share of the whole. So
 the cheap rows are split among them, and a full pass takes no drafts.
 """
 
@@ -13,120 +14,122 @@ from dataclasses import dataclass, field, replace
 from leadout.speculation.planner.calibration import Calibration
 from leadout.speculation.planner.costs import MAX_ROWS, RowCosts
 
-MEMORY = 0.06  # the weight of the newest step in a running average
-FREE = 0.01  # of a pass: a drafter this cheap is asked without further thought
-FIRST_PROBE, LAST_PROBE = 4, 256  # idle steps before a drafter gets another chance
-THRIFTY_PROBE = 8 * FIRST_PROBE  # once three have failed
-PROBE_SHARE = 0.02  # of the time since the last, the most that such a probe may cost
+NEWEST_WEIGHT = 0.06  # of the last step, in a running average
+FREE = 0.01  # a drafter that takes less than this share of a pass counts as free
+# A drafter that does not pay is probed after this many idle steps, doubling from first to last.
+FIRST_PROBE, LAST_PROBE = 4, 256
+THRIFTY_PROBE = 8 * FIRST_PROBE  # the interval once three probes have failed
+PROBE_SHARE = 0.02  # from then on, a probe may cost this share of the time since the last
 ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
-THIN_GAIN = 1.5  # under this speed-up, a plain step now and then loses little
-WARM = 8  # tokens: a drafter with more to catch up on is slower than it will be again
-DEAR_ROW = 0.8  # in a batch, of a plain token's time: no draft is sure enough to pay for that
-MAX_QUERIES = 8  # of one request, to one drafter at a time
+THIN_GAIN = 1.5  # below this speed-up, an occasional plain step loses little
+WARM = 8  # a query that must catch up on more tokens than this is too slow to learn costs from
+DEAR_ROW = 0.8  # in a batch, no draft pays for a row that costs this share of a plain token
+MAX_QUERIES = 8  # from one sequence, in one call of a drafter
 
 
 @dataclass
 class DrafterRecord:
-    """One request's experience of a drafter."""
+    """How one drafter has done on one sequence."""
 
-    costs: RowCosts = field(default_factory=RowCosts)  # by the number of queries
-    hit_rate: float = 0.75  # how often it named the token that was written
-    idle: int = 0  # steps since it was last asked
-    patience: int = FIRST_PROBE
+    costs: RowCosts = field(default_factory=RowCosts)  # by the number of queries in a call
+    block: int = 1  # tokens that one query drafts
+    hit_rate: float = 0.75  # how often it proposed the token that the target chose
+    idle: int = 0  # steps since it was last queried
+    probe_interval: int = FIRST_PROBE
     behind: int = WARM + 1  # tokens that it has not seen
     affordable: bool = True  # whether catching up on those would be cheap enough for a probe
+    prefilled: bool = True  # False while the scheduler has yet to prefill it
 
-    def for_new_request(self, prompt_tokens: int) -> "DrafterRecord":
-        """A drafter starts afresh, unless it was given up on: short answers would pay for finding
-        that out again each time."""
-        record = self if self.patience > FIRST_PROBE else DrafterRecord(self.costs)
-        patience = min(record.patience, THRIFTY_PROBE)
-        return replace(record, behind=WARM + prompt_tokens, patience=patience)
+    def for_new_sequence(self, prompt_tokens: int) -> "DrafterRecord":
+        """A drafter starts afresh, unless its probes were failing: otherwise every short answer
+        would pay to find that out again."""
+        failing = self.probe_interval > FIRST_PROBE
+        record = self if failing else DrafterRecord(self.costs, self.block)
+        interval = min(record.probe_interval, THRIFTY_PROBE)
+        return replace(record, behind=WARM + prompt_tokens, probe_interval=interval)
 
     @property
     def warm(self) -> bool:
         return self.behind <= WARM
 
     @property
-    def due(self) -> bool:
-        return self.idle >= self.patience and self.affordable
+    def probe_due(self) -> bool:
+        return self.idle >= self.probe_interval and self.affordable and self.prefilled
 
-    def asked(self) -> None:
-        self.patience = min(2 * self.patience, LAST_PROBE) if self.due else FIRST_PROBE
+    def record_query(self) -> None:
+        doubled = min(2 * self.probe_interval, LAST_PROBE)
+        self.probe_interval = doubled if self.probe_due else FIRST_PROBE
         self.idle = self.behind = 0
 
-    def judged(self, hit: bool) -> None:
-        was_probe = self.patience > FIRST_PROBE
-        if hit and self.hit_rate < 0.5:  # a surprise: look again soon
-            self.patience = max(self.patience // 8, FIRST_PROBE)
-        self.hit_rate += (0.25 if was_probe else MEMORY) * (hit - self.hit_rate)
+    def record_outcome(self, hit: bool) -> None:
+        was_probe = self.probe_interval > FIRST_PROBE
+        if hit and self.hit_rate < 0.5:  # unexpected, so probe again soon
+            self.probe_interval = max(self.probe_interval // 8, FIRST_PROBE)
+        self.hit_rate += (0.25 if was_probe else NEWEST_WEIGHT) * (hit - self.hit_rate)
 
 
 class Planner:
-    """Serves one request. The costs are the engine's, and outlive it."""
+    """Serves one sequence. The costs are the engine's, and outlive it."""
 
     def __init__(
-        self, target: RowCosts, drafters: Sequence[RowCosts], calibration: Calibration
+        self, target: RowCosts, drafters: Sequence[DrafterRecord], calibration: Calibration
     ) -> None:
-        self._target = target
-        self.drafters = [DrafterRecord(costs) for costs in drafters]
-        self.calibration = calibration
+        self._target, self.drafters, self.calibration = target, drafters, calibration
         self._steps = 0
-        self.writers = 1  # requests that share the target's pass
-        self.askers = 1  # those of them that are still drafting
-        self.beside_prefill = False  # a prompt has taken the pass's cheap rows
+        self.batch_size = 1  # sequences that decode in the target's pass
+        self.still_drafting = 1  # those of them whose trees are not finished
+        self.beside_prefill = False  # whether a prefill has taken the pass's cheap rows
         self._roots = 1
-        self._tokens, self._time = 2.6, 1.3  # per step, the time in plain passes
-        self._drafting = 0.0
+        self._tokens, self._time = 2.6, 1.3  # running averages per step; time is in plain passes
+        self._draft_seconds = 0.0
 
-    def begin(self, roots: int) -> None:
-        """Start a step that scores `roots` rows without any drafts."""
+    def begin_step(self, roots: int) -> None:
+        """`roots` is the number of rows that the step scores without any drafts."""
         self._steps += 1
-        self._roots, self._drafting = roots, 0.0
+        self._roots, self._draft_seconds = roots, 0.0
         for record in self.drafters:
             record.idle += 1
             budget = PROBE_SHARE * record.idle * self._target(1)
-            reading = record.costs(record.behind)
-            record.affordable = record.patience < THRIFTY_PROBE or reading <= budget
+            thrifty = record.probe_interval >= THRIFTY_PROBE
+            record.affordable = not thrifty or record.costs(record.behind) <= budget
 
-    def spent(self, drafter: int, queries: int) -> None:
-        self.drafters[drafter].asked()
-        self._drafting += self._asking(drafter, queries)
+    def record_queries(self, drafter: int, queries: int) -> None:
+        self.drafters[drafter].record_query()
+        self._draft_seconds += self.query_seconds(drafter, queries)
 
-    def end(self, drafts: int, written: int) -> None:
+    def end_step(self, drafts: int, generated: int) -> None:
         for record in self.drafters:
-            record.behind += written
-        if self.ready:
-            time = (self._drafting + self._pass(drafts)) / self._pass(0)
-            self._tokens += MEMORY * (written - self._tokens)
-            self._time += MEMORY * (time - self._time)
-
-    @property
-    def ready(self) -> bool:
-        """The engine's first step has no drafts, and shows what a pass costs."""
-        return self._target.known
+            record.behind += generated
+        if self._target.known:
+            time = (self._draft_seconds + self._pass(drafts)) / self._pass(0)
+            self._tokens += NEWEST_WEIGHT * (generated - self._tokens)
+            self._time += NEWEST_WEIGHT * (time - self._time)
 
     @property
     def may_draft(self) -> bool:
-        if not self.ready or self.beside_prefill:
+        """The engine's first decoding step has no drafts, and shows what a pass costs."""
+        if not self._target.known or self.beside_prefill:
             return False
-        return self.writers == 1 or self._pass(1) < (1 + DEAR_ROW) * self._pass(0)
+        return self.batch_size == 1 or self._pass(1) < (1 + DEAR_ROW) * self._pass(0)
 
     @property
     def rate(self) -> float:
-        """Tokens per second. Plain decoding is always to be had."""
+        """Tokens per second. It is never below plain decoding's, which is always an option."""
         return max(1, self._tokens / self._time) / self._pass(0)
 
     def row_price(self, drafts: int, more: int = 1) -> float:
-        """In tokens, of verifying `more` drafts beyond the first `drafts`."""
+        """The price in tokens of verifying `more` drafts beyond the first `drafts`."""
         return self.rate * (self._pass(drafts + more) - self._pass(drafts))
 
-    def drafts_to_verify(self, reaches: Sequence[float]) -> int:
-        """How many of these drafts, likeliest first, give the most for their rows."""
+    def query_seconds(self, drafter: int, queries: int) -> float:
+        return self.drafters[drafter].costs(self.still_drafting * queries) / self.still_drafting
+
+    def drafts_to_verify(self, acceptances: Sequence[float]) -> int:
+        """How many of these drafts, likeliest first, give the most tokens net of their price."""
         best, best_profit, tokens = 0, 0.0, 0.0
         rate, bare = self.rate, self._pass(0)
-        for count, reach in enumerate(reaches[: MAX_ROWS - 1], 1):
-            tokens += reach
+        for count, acceptance in enumerate(acceptances[: MAX_ROWS - 1], 1):
+            tokens += acceptance
             if (profit := tokens - rate * (self._pass(count) - bare)) > best_profit:
                 best, best_profit = count, profit
         return best
@@ -140,35 +143,31 @@ class Planner:
             return 0
         return drafts
 
-    def queries_to_ask(self, drafter: int, openings: Sequence[float], row_price: float) -> int:
-        """How many places to ask about. `openings`, largest first, are the chances of getting to
-        each and finding its token not yet guessed."""
+    def nodes_to_expand(self, drafter: int, misses: Sequence[float], row_price: float) -> int:
+        """How many nodes to query a drafter about. `misses`, largest first, are the probabilities
+        that the target gets to each node and then chooses a token that is not yet drafted."""
         record = self.drafters[drafter]
-        if self._asking(drafter, 1) < FREE * self._pass(0) and record.costs.known:
-            return sum(opening > min(2 * row_price, 0.9) for opening in openings[:MAX_QUERIES])
+        if not record.prefilled:
+            return 0
+        if self.query_seconds(drafter, 1) < FREE * self._pass(0) and record.costs.known:
+            return sum(miss > min(2 * row_price, 0.9) for miss in misses[:MAX_QUERIES])
         best, best_profit, tokens = 0, 0.0, 0.0
-        for count, opening in enumerate(openings[: MAX_QUERIES if record.costs.known else 1], 1):
-            tokens += opening * record.hit_rate - row_price
-            if (profit := tokens - self.rate * self._asking(drafter, count)) > best_profit:
+        for count, miss in enumerate(misses[: MAX_QUERIES if record.costs.known else 1], 1):
+            tokens += miss * record.hit_rate - row_price
+            for depth in range(2, record.block + 1):  # a later token gets a row only if it pays
+                tokens += max(miss * record.hit_rate**depth - row_price, 0)
+            if (profit := tokens - self.rate * self.query_seconds(drafter, count)) > best_profit:
                 best, best_profit = count, profit
         return best
 
-    def chain_length(self, drafter: int, most: int, rival: Sequence[float]) -> int:
-        """For a chain that is fixed before any of it is seen. It is 0 if a tree of drafts with
-        the `rival` reaches is the better use of the step."""
+    def would_query(self, drafter: int) -> bool:
+        """Whether the next step would query the drafter, were it prefilled."""
         record = self.drafters[drafter]
-        best, best_profit = 0, sum(rival) - self.row_price(0, len(rival))
-        if record.due and best_profit < 1:
-            best = min(1, most)
-        tokens, link_price = 0.0, self.rate * self._asking(drafter, 1)
-        for length in range(1, (most if record.costs.known else min(most, 2)) + 1):
-            tokens += record.hit_rate**length
-            if (profit := tokens - self.row_price(0, length) - length * link_price) > best_profit:
-                best, best_profit = length, profit
-        return best
+        record.prefilled = True
+        return self.may_draft and (
+            record.probe_due or self.nodes_to_expand(drafter, [1.0], self.row_price(0)) > 0
+        )
 
     def _pass(self, drafts: int) -> float:
-        return self._target(self.writers * (self._roots + drafts)) / self.writers
-
-    def _asking(self, drafter: int, queries: int) -> float:
-        return self.drafters[drafter].costs(self.askers * queries) / self.askers
+        """This sequence's share of the seconds that the target's pass takes."""
+        return self._target(self.batch_size * (self._roots + drafts)) / self.batch_size

@@ -49,7 +49,7 @@ class Gemma3(Llama):
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
         x, inputs = graph.scale(graph.embed(table), math.sqrt(self.width)), []
-        for layer in range(self.cache_layers):
+        for layer in range(self.layers):
             inputs.append(x)
             rotary = self.local_rotary if self.windows.of(layer) else self.rotary
             attended = self._attention(weights, graph, normed(x, layer, "input"), layer, rotary)
@@ -63,7 +63,7 @@ class Gemma3(Llama):
 
     def _read_windows(self, config: Config) -> Windows:
         period = config.size("sliding_window_pattern", 6)
-        return Windows.read(config, self.cache_layers, lambda layer: (layer + 1) % period != 0)
+        return Windows.read(config, self.layers, lambda layer: (layer + 1) % period != 0)
 
     def _read_rotary(self, config: Config) -> Rotary:
         by_layer = config.section("rope_parameters")

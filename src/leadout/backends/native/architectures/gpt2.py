@@ -4,6 +4,7 @@ import math
 
 from leadout.backends.native.blocks import (
     ACTIVATIONS,
+    MAX_LAYERS,
     Architecture,
     Recorded,
     feed_forward,
@@ -12,7 +13,7 @@ from leadout.backends.native.blocks import (
 )
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Value
+from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, Linear, Value
 
 
 class Gpt2(Architecture):
@@ -22,11 +23,12 @@ class Gpt2(Architecture):
         self.context_length = config.size("n_positions", 1024)
         self.width = config.size("n_embd", 768)
         self.inner = config.size("n_inner", 4 * self.width)
-        self.cache_layers = config.size("n_layer", 12)
-        self.cache_heads = config.size("n_head", 12)
-        self.head_size = self.width // self.cache_heads
-        if self.width % self.cache_heads or self.head_size > MAX_HEAD_SIZE:
+        self.layers = config.size("n_layer", 12, most=MAX_LAYERS)
+        self.heads = config.size("n_head", 12)
+        self.head_size = self.width // self.heads
+        if self.width % self.heads or self.head_size > MAX_HEAD_SIZE:
             config.invalid("n_head", f"a divisor of n_embd that leaves at most {MAX_HEAD_SIZE}")
+        self.layer_states = [Attention(self.heads, self.head_size)] * self.layers
         self.epsilon = config.number("layer_norm_epsilon", 1e-5)
         self.activation = config.choice("activation_function", "gelu_new", ACTIVATIONS)
         self.scale = 1 / math.sqrt(self.head_size) if config.flag("scale_attn_weights", True) else 1
@@ -44,7 +46,7 @@ class Gpt2(Architecture):
         positions = weights.table(f"{root}wpe", self.context_length, width)
         x = graph.add(graph.embed(table), graph.embed(positions, by_position=True))
         inputs = []
-        for layer in range(self.cache_layers):
+        for layer in range(self.layers):
             inputs.append(x)
             name = f"{root}h.{layer}"
             projections = weights.transposed(f"{name}.attn.c_attn", width, width, parts=3)

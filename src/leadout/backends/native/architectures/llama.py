@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from leadout.backends.native.blocks import (
     ACTIVATIONS,
+    MAX_LAYERS,
     Architecture,
     Recorded,
     Windows,
@@ -17,7 +18,7 @@ from leadout.backends.native.blocks import (
 from leadout.backends.native.config import Config
 from leadout.backends.native.rotary import Rotary, read_rotary
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Matrix, Norm, Value
+from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, Linear, Matrix, Norm, Value
 
 
 class Llama(Architecture):
@@ -31,10 +32,10 @@ class Llama(Architecture):
         self.width = config.size("hidden_size")
         self.inner = config.size("intermediate_size")
         self.heads = config.size("num_attention_heads")
-        self.cache_layers = config.size("num_hidden_layers")
-        self.cache_heads = config.size("num_key_value_heads", self.heads)
+        self.layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
         self.head_size = config.size("head_dim", self.width // self.heads, most=MAX_HEAD_SIZE)
-        if self.heads % self.cache_heads:
+        if self.heads % self.kv_heads:
             config.invalid("num_key_value_heads", "a divisor of num_attention_heads")
         if self.head_size % 2:
             config.invalid("head_dim", "even")
@@ -45,8 +46,12 @@ class Llama(Architecture):
         self.tied = config.flag("tie_word_embeddings", False)
         self.scale = 1 / math.sqrt(self.head_size)
         self.windows = self._read_windows(config)
+        self.layer_states = [
+            Attention(self.kv_heads, self.head_size, self.windows.of(layer))
+            for layer in range(self.layers)
+        ]
         self.rotary = self._read_rotary(config)
-        self.context_length = max(config.size("max_position_embeddings", 2048), self.rotary.reach)
+        self.context_length = max(config.size("max_position_embeddings", 2048), self.rotary.context)
 
     def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
         rotary = self.rotary
@@ -57,7 +62,7 @@ class Llama(Architecture):
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
         x, inputs = graph.embed(table), []
-        for layer in range(self.cache_layers):
+        for layer in range(self.layers):
             inputs.append(x)
             name = f"model.layers.{layer}"
             normed = self._normed(weights, graph, x, f"{name}.input_layernorm")
@@ -84,7 +89,7 @@ class Llama(Architecture):
         self, weights: Weights, graph: Graph, x: Value, layer: int, rotary: Rotary
     ) -> Value:
         name, width = f"model.layers.{layer}.self_attn", self.width
-        queries, keys = self.heads * self.head_size, self.cache_heads * self.head_size
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes = {
             "q": (queries, width),
             "k": (keys, width),
@@ -107,7 +112,6 @@ class Llama(Architecture):
             self.scale * rotary.sharpness,
             head_norms=head_norms,
             frequencies=rotary.frequencies,
-            window=self.windows.of(layer),
         )
 
     def _mlp(self, weights: Weights, graph: Graph, x: Value, layer: int) -> Value:

@@ -13,4 +13,4 @@ class Mistral(Llama):
     )
 
     def _read_windows(self, config: Config) -> Windows:
-        return Windows.read(config, self.cache_layers, lambda layer: True)
+        return Windows.read(config, self.layers, lambda layer: True)

@@ -15,7 +15,7 @@ class Qwen2(Llama):
         self.biased = "qkv"
 
     def _read_windows(self, config: Config) -> Windows:
-        return upper_windows(config, self.cache_layers)
+        return upper_windows(config, self.layers)
 
 
 def upper_windows(config: Config, layers: int) -> Windows:

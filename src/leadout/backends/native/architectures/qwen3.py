@@ -13,4 +13,4 @@ class Qwen3(Llama):
     has_head_norms = True
 
     def _read_windows(self, config: Config) -> Windows:
-        return upper_windows(config, self.cache_layers)
+        return upper_windows(config, self.layers)

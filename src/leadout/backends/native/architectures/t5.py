@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from leadout.backends.native.blocks import (
     ACTIVATIONS,
+    MAX_LAYERS,
     Architecture,
     Recorded,
     feed_forward,
@@ -13,7 +14,7 @@ from leadout.backends.native.blocks import (
 )
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Graph, Linear, Matrix, Sees, Value
+from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, Linear, Matrix, Sees, Value
 
 
 class T5(Architecture):
@@ -26,13 +27,14 @@ class T5(Architecture):
         self.width = config.size("d_model")
         self.inner = config.size("d_ff")
         self.encoder_layers = config.size("num_layers")
-        self.cache_layers = config.size("num_decoder_layers", self.encoder_layers)
-        self.cache_heads = config.size("num_heads")
+        self.layers = config.size("num_decoder_layers", self.encoder_layers, most=MAX_LAYERS)
+        self.heads = config.size("num_heads")
         self.head_size = config.size("d_kv", most=MAX_HEAD_SIZE)
+        self.layer_states = [Attention(self.heads, self.head_size)] * self.layers
         self.epsilon = config.number("layer_norm_epsilon", 1e-6)
         self.buckets = config.size("relative_attention_num_buckets", 32, most=1024)
-        self.reach = config.size("relative_attention_max_distance", 128, most=4096)
-        if not 4 <= self.buckets < 2 * self.reach:
+        self.max_distance = config.size("relative_attention_max_distance", 128, most=4096)
+        if not 4 <= self.buckets < 2 * self.max_distance:
             config.invalid("relative_attention_num_buckets", "from 4 to twice the largest distance")
         kinds = {name: (False, kind) for name, kind in ACTIVATIONS.items()}
         kinds |= {f"gated-{name}": (True, kind) for name, kind in ACTIVATIONS.items()}
@@ -47,7 +49,7 @@ class T5(Architecture):
 
         bias = self._position_bias(weights, "decoder")
         x = graph.embed(table)
-        for layer in range(self.cache_layers):
+        for layer in range(self.layers):
             name = f"decoder.block.{layer}.layer"
             own = self._projections(weights, f"{name}.0.SelfAttention", "qkvo")
             normed = self._normed(weights, graph, x, f"{name}.0.layer_norm")
@@ -79,7 +81,7 @@ class T5(Architecture):
             x = graph.add(x, project(graph, attended, output))
             x = self._feed_forward(weights, graph, x, f"{name}.1")
         x = self._normed(weights, graph, x, "encoder.final_layer_norm")
-        for layer in range(self.cache_layers):
+        for layer in range(self.layers):
             name = f"decoder.block.{layer}.layer.1.EncDecAttention"
             keys, values = graph.multiply(x, *self._projections(weights, name, "kv"))
             graph.store(keys, values, layer)
@@ -88,7 +90,7 @@ class T5(Architecture):
         return graph.normalize(x, weights.norm(name, self.width, self.epsilon))
 
     def _projections(self, weights: Weights, name: str, parts: str) -> list[Linear]:
-        heads = self.cache_heads * self.head_size
+        heads = self.heads * self.head_size
         return [
             weights.linear(f"{name}.o", self.width, heads)
             if part == "o"
@@ -107,8 +109,8 @@ class T5(Architecture):
 
     def _position_bias(self, weights: Weights, stack: str) -> list[float]:
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        table = weights.array(name, self.buckets, self.cache_heads)
-        offsets, half = range(-self.reach, self.reach + 1), self.buckets // 2
+        table = weights.array(name, self.buckets, self.heads)
+        offsets, half = range(-self.max_distance, self.max_distance + 1), self.buckets // 2
         if stack == "encoder":
             rows = [self._bucket(abs(offset), half) + half * (offset > 0) for offset in offsets]
         else:
@@ -121,10 +123,10 @@ class T5(Architecture):
         exact = buckets // 2
         if distance < exact:
             return distance
-        # floor(far * log(distance / exact) / log(reach / exact)), in integers to keep libm out.
+        # floor(far * log(distance / exact) / log(max / exact)), in integers to keep libm out.
         far, step = buckets - exact, 0
         while step < far - 1 and (
-            distance**far * exact ** (step + 1) >= self.reach ** (step + 1) * exact**far
+            distance**far * exact ** (step + 1) >= self.max_distance ** (step + 1) * exact**far
         ):
             step += 1
         return exact + step

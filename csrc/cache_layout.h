@@ -1,0 +1,32 @@
+// How cached keys and values lie in memory. The same on every instruction set.
+#pragma once
+
+#include "layout.h"
+
+namespace leadout {
+
+// Attention layers of one shape, which share their pages. A page holds kBlock slots as
+// [layer][head][keys, values]. Keys are [dimension][slot] and values are
+// [block of dimensions][slot][kBlock], so that both can be multiplied like float weights.
+struct CacheShape {
+  int layers, heads, head_size;
+  int element_bytes;  // 2 for f16, or 4 for f32
+
+  LEADOUT_INLINE size_t half_bytes() const {
+    return size_t(blocks_in(head_size)) * kBlock * kBlock * element_bytes;
+  }
+  LEADOUT_INLINE size_t keys_offset(int layer, int head) const {
+    return (size_t(layer) * heads + head) * 2 * half_bytes();
+  }
+  LEADOUT_INLINE size_t page_bytes() const { return keys_offset(layers, 0); }
+};
+
+// One sequence's pages for one CacheShape. Those before `first` have left the sliding window.
+struct PageTable {
+  uint8_t* const* addresses;
+  int first;
+
+  LEADOUT_INLINE uint8_t* of_slot(int slot) const { return addresses[slot / kBlock - first]; }
+};
+
+}  // namespace leadout

@@ -1,0 +1,102 @@
+"""A sequence's answer: its stop conditions, text, log-probabilities and statistics."""
+
+from dataclasses import replace
+
+from leadout.engine.results import Chunk, Completion, FinishReason, Stats
+from leadout.sampling.logprobs import TokenLogprob
+from leadout.sampling.sampler import Sampler
+from leadout.speculation.tree import Tree
+from leadout.speculation.verifiers import Verdict
+from leadout.text import TextStream
+
+
+class Output:
+    def __init__(self, sampler: Sampler, seed: int, text: TextStream, prompt_tokens: int) -> None:
+        self._sampler, self._seed, self._text = sampler, seed, text
+        self.stats = Stats(prompt_tokens)
+        self.token_ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.started = False  # whether the prefill is over, which gives the first token
+        self.prediction_drafter: int | None = None  # its drafts are also counted apart
+        self.unsent: Chunk | None = None  # what the current step added
+        self._logprobs: list[TokenLogprob] = []
+
+    def add(self, tree: Tree, verdict: Verdict) -> Verdict:
+        """Returns the part of the verdict that comes before any stop condition."""
+        pieces: list[str] = []
+        while len(pieces) < len(verdict.tokens) and not self.finish_reason:
+            pieces.append(self._add_token(verdict.tokens[len(pieces)]))
+        if len(pieces) < len(verdict.tokens):
+            verdict = _shortened(verdict, len(pieces))
+        self._logprobs += verdict.logprobs or ()
+        self.stats.drafted += tree.drafted
+        self.stats.accepted += verdict.accepted + verdict.accepted_levels
+        if self.prediction_drafter is not None:
+            self._count_predicted(tree, verdict, self.prediction_drafter)
+        self.unsent = Chunk(
+            "".join(pieces),
+            verdict.tokens,
+            verdict.logprobs,
+            tree.drafted,
+            verdict.accepted,
+            verdict.rejected,
+        )
+        return verdict
+
+    def end_step(self, seconds: float) -> Chunk | None:
+        """Count a step's time, and hand over what it added."""
+        chunk, self.unsent = self.unsent, None
+        if self.started:
+            self.stats.target_calls += chunk is not None
+            self.stats.decode_seconds += seconds
+        else:
+            self.stats.prefill_seconds += seconds
+        self.started |= chunk is not None
+        return chunk
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        settings = self._sampler.settings
+        return Completion(
+            text=self._text.text,
+            token_ids=self.token_ids,
+            logprobs=None if settings.logprobs is None else self._logprobs,
+            finish_reason=self.finish_reason,
+            seed=self._seed,
+            lossy=settings.lossy,
+            stats=self.stats,
+        )
+
+    def _add_token(self, token: int) -> str:
+        """Checks the stop conditions, and returns the text that can now be shown."""
+        self.token_ids.append(token)
+        sampler, length, piece = self._sampler, len(self.token_ids), ""
+        if token in sampler.rules.end:
+            self.finish_reason = "stop"
+        else:
+            piece = self._text.push(token, may_stop=length >= sampler.settings.min_tokens)
+            if self._text.stopped or length == sampler.max_tokens:
+                self.finish_reason = "length"
+        if self.finish_reason:
+            piece += self._text.flush()
+        if self._text.stopped:
+            self.finish_reason = "stop"
+        return piece
+
+    def _count_predicted(self, tree: Tree, verdict: Verdict, drafter: int) -> None:
+        accepted = tuple(verdict.tokens[: verdict.accepted])
+        drafts = (n.scored_child(token) for n in tree.nodes for token in n.votes.get(drafter, ()))
+        kept = [draft.path == accepted[: len(draft.path)] for draft in drafts if draft]
+        self.stats.prediction_accepted += sum(kept)
+        self.stats.prediction_rejected += len(kept) - sum(kept)
+
+
+def _shortened(verdict: Verdict, length: int) -> Verdict:
+    return replace(
+        verdict,
+        tokens=verdict.tokens[:length],
+        logprobs=verdict.logprobs and verdict.logprobs[:length],
+        nodes=verdict.nodes[:length],
+        accepted=min(verdict.accepted, length),
+        rejected=(),
+    )

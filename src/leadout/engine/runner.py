@@ -1,0 +1,69 @@
+"""Runs the target's pass for a step."""
+
+from collections import abc
+from collections.abc import Callable, Mapping
+from typing import Protocol, runtime_checkable
+
+from leadout.cache.cached_tokens import Job, score_together
+from leadout.engine.scheduler import Batch
+from leadout.engine.sequence import Sequence
+from leadout.model import Model
+from leadout.sampling.sampler import Sampler
+from leadout.speculation.drafters.protocol import DeclaredDrafter
+from leadout.speculation.planner.costs import RowCosts
+from leadout.speculation.strategies import Strategy
+from leadout.speculation.tree import Tree
+
+
+class Runner(Protocol):
+    def score(self, batch: Batch, trees: Mapping[Sequence, Tree]) -> None:
+        """Run the batch's prefills, and give every node of the trees its logits or its choice."""
+
+    def strategy(self, sampler: Sampler, chain_drafters: abc.Sequence[int]) -> Strategy | None:
+        """A way to draft for a new sequence that suits this backend better than the usual ones."""
+
+
+@runtime_checkable
+class HasRunner(Protocol):
+    """A model whose backend brings its own runner."""
+
+    def runner(
+        self, drafters: abc.Sequence[DeclaredDrafter], costs: RowCosts, clock: Callable[[], float]
+    ) -> Runner: ...
+
+
+class ForwardRunner:
+    """Runs any `Model`, through its `forward`. It adds the times of its passes to `costs`."""
+
+    def __init__(self, model: Model, costs: RowCosts, clock: Callable[[], float]) -> None:
+        self._model, self._costs, self._clock = model, costs, clock
+
+    def score(self, batch: Batch, trees: Mapping[Sequence, Tree]) -> None:
+        start = self._clock()
+        if not (jobs := target_jobs(batch, trees)):
+            return
+        for sequence, rows in zip(jobs, score_together(self._model, [*jobs.values()]), strict=True):
+            for node, logits in zip(trees[sequence].nodes if rows else (), rows, strict=True):
+                node.logits = logits
+        if batch.only_decodes:
+            count = sum(len(span.tokens) for span, _ in jobs.values())
+            self._costs.observe(count, self._clock() - start)
+
+    def strategy(self, sampler: Sampler, chain_drafters: abc.Sequence[int]) -> None:
+        return None
+
+
+def target_jobs(batch: Batch, trees: Mapping[Sequence, Tree]) -> dict[Sequence, Job]:
+    """What each sequence puts into the pass. A tree's span includes the end of its prefill."""
+    jobs: dict[Sequence, Job] = {}
+    for sequence in batch.sequences:
+        if sequence.error or (cache := sequence.caches.target) is None:
+            continue
+        rows = batch.prefilling.get(sequence, 0)
+        sequence.unprefilled -= rows
+        if sequence in trees:
+            paths = [node.path for node in trees[sequence].nodes]
+            jobs[sequence] = cache.score(sequence.tokens, paths)
+        elif rows:
+            jobs[sequence] = cache.prefill(sequence.tokens, rows), ()
+    return jobs

@@ -1,0 +1,39 @@
+"""One answer in progress."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from leadout.cache.sequence_caches import SequenceCaches
+from leadout.cache.tokens import Tokens
+from leadout.engine.output import Output
+from leadout.sampling.sampler import Sampler
+from leadout.speculation.proposer import Proposer
+from leadout.speculation.verifiers import Verifier
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: Tokens  # the prompt, then the committed answer
+    sampler: Sampler
+    seed: int
+    choice: int  # tells apart several answers with one seed
+    caches: SequenceCaches
+    proposer: Proposer
+    verifier: Verifier
+    output: Output
+    unprefilled: int  # tokens that the target must prefill before the sequence can decode
+    error: Exception | None = None  # what ended it, if it failed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.sampler.prompt_length + self.verifier.uncommitted
+
+
+@contextmanager
+def isolated(sequence: Sequence) -> Iterator[None]:
+    """An exception in the block fails this sequence, and the rest of its batch goes on."""
+    try:
+        yield
+    except Exception as error:
+        sequence.error = error
