@@ -96,7 +96,7 @@ def test_a_head_learns_and_drafts_as_well_as_it_was_judged(
     assert f"was trained for '{tiny_target}'" in caplog.text
 
 
-def test_a_killed_run_goes_on_and_a_useless_draft_is_called_so(
+def test_a_killed_run_resumes_and_a_useless_draft_is_called_so(
     command, spawn, prompts, tiny_target, tmp_path, monkeypatch
 ):
     out = tmp_path / "head"
@@ -116,7 +116,7 @@ def test_a_killed_run_goes_on_and_a_useless_draft_is_called_so(
     outcome = command(*line)
     before, after = alphas(outcome)
     assert after > before
-    assert "going on from minute" in outcome.err
+    assert "resuming from minute" in outcome.err
     assert "no better than auto" in outcome.err
     assert json.loads(journal.read_text())["curve"][:2] == killed["curve"][:2]
     assert times == {path: path.stat().st_mtime_ns for path in examples.iterdir()}

@@ -57,7 +57,7 @@ def batch(
     column
         The field that holds the prompt.
     out
-        Write here, and go on from where an earlier run stopped. By default, standard output.
+        Write here, and resume where an earlier run stopped. By default, standard output.
     workers
         Share the rows among this many Ray workers, each with its own model.
     ray_address

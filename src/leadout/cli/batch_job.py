@@ -26,7 +26,7 @@ _ALWAYS_HASHED = """
 
 @dataclass(frozen=True)
 class Job:
-    """All that a process needs to answer rows."""
+    """Everything that a process needs to answer rows."""
 
     model: str
     draft: str

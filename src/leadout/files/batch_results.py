@@ -73,7 +73,7 @@ class BatchResults:
                 os.ftruncate(self._descriptor, self._end)
             raise LeadoutError(
                 f"cannot write {self._name}: {error.strerror}; its {self.done} rows are safe, "
-                "so make room and run the same command to go on"
+                "so make room and run the same command to resume"
             ) from None
         self._end += len(line)
         self.done += 1

@@ -18,7 +18,7 @@ class _Object(dict[str, Any]):
 
 
 def looks_like_json(text: str) -> bool:
-    """Whether it opens as JSON does ("[INST] Hello" does not), or most first lines are objects."""
+    """Whether it starts like JSON ("[INST] Hi" does not), or most early lines are objects."""
     if re.match(r"""\s*(\{\s*["']|\[\s*[\[{"'\]])""", text):
         return True
     lines = [line.strip() for line in text.split("\n", 20)[:20] if line.strip()]
@@ -29,8 +29,8 @@ def json_rows(text: str, column: str | None) -> Iterator[Prompt | BadRow]:
     try:
         document = _parse(text, name_line=True)
     except LeadoutError:
-        # A bracket at the start, or closing on a line of its own, marks one document, whose
-        # lines mean nothing alone.
+        # A bracket at the start, or one on a line of its own, means that this is a single broken
+        # document and not JSON Lines.
         if re.match(r"\s*(\[|\{\s*\n)", text) or re.search(r"(?m)^[\]}] *$", text):
             raise
         yield from _line_rows(text, column)
@@ -56,7 +56,9 @@ def _parse(text: str, *, name_line: bool) -> Any:
         cause = error.msg.removesuffix(" at")
         raise LeadoutError(f"not valid JSON: {cause} at {place}column {error.colno}") from None
     except (ValueError, RecursionError):
-        raise LeadoutError("the JSON is nested too deeply or holds an endless number") from None
+        raise LeadoutError(
+            "the JSON is nested too deeply or holds a number that is too long"
+        ) from None
 
 
 def _items(document: Any, column: str | None) -> list[Any]:

@@ -33,7 +33,7 @@ def read_prompts(path: Path, *, column: str | None = None) -> list[Prompt | BadR
 
 
 def _unfenced(text: str) -> str:
-    """Without the Markdown fence around a file pasted from a chat. Line numbers stay."""
+    """Remove the Markdown fence around a file pasted from a chat, keeping the line numbers."""
     opening = re.match(r"```\w*(?=\n)", text)
     if opening and text.rstrip().endswith("\n```"):
         return text.rstrip()[opening.end() : -3]
@@ -54,7 +54,7 @@ def _rows(text: str, suffix: str, column: str | None) -> Iterator[Prompt | BadRo
             raise missing_header(text, column)
         return _text_rows(text)
     if header.has_title and not named_as_table:
-        # The lines above may be prompts, and this one a prompt with the word between commas.
+        # This may be plain text in which one line happens to contain ", prompt,".
         if header.padded and column is None:
             return _text_rows(text)
         raise LeadoutError(

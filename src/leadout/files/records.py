@@ -1,4 +1,4 @@
-"""One record of a prompt file, in any format, to a Prompt or a BadRow."""
+"""Converts one record of a prompt file, in any format, to a Prompt or a BadRow."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class BadRow:
 
 
 def field_key(name: str) -> str:
-    """A field's name without what people vary: " Task ID" is "task_id"."""
+    """Normalize a field's case and separators: " Task ID" becomes "task_id"."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -82,7 +82,7 @@ def _prompt(line: int, fields: Fields, column: str | None) -> Prompt:
         raise LeadoutError(f"both {filled[0]} and {filled[1]} are given: choose one with --column")
     turns, messages = _conversation(filled[0], record[filled[0]])
     identifier = next((record[key] for key in _ID_FIELDS if record.get(key) is not None), None)
-    if isinstance(identifier, float) and identifier.is_integer():  # pandas, in a column with gaps
+    if isinstance(identifier, float) and identifier.is_integer():  # as pandas writes ids with gaps
         identifier = int(identifier)
     return Prompt(
         line=line,
@@ -151,5 +151,5 @@ def _reference(value: Any) -> str | None:
 
 def _check_unicode(text: str) -> str:
     if re.search(r"[\ud800-\udfff]", text):
-        raise LeadoutError(r"the text holds half of a \uD800-\uDFFF pair: mend or delete it")
+        raise LeadoutError(r"the text holds half of a \uD800-\uDFFF pair: fix or delete it")
     return text

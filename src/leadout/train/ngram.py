@@ -53,7 +53,7 @@ def train_ngram(
 
 
 def text_pieces(text: str) -> Iterator[str]:
-    """Cut before a space, where tokenizers cut too."""
+    """Split a long text before spaces, where tokenizers split too."""
     start = 0
     while start < len(text):
         end = start + PIECE_CHARS
@@ -64,7 +64,7 @@ def text_pieces(text: str) -> Iterator[str]:
 
 
 def _count(tokens: NDArray[np.int64], order: int) -> Iterator[Level]:
-    prefixes = np.zeros(len(tokens), np.int64)  # for the n-gram that starts at each place
+    prefixes = np.zeros(len(tokens), np.int64)  # for the n-gram that starts at each position
     for length in range(order):
         last = tokens[length:]
         keys, prefixes, counts = np.unique(

@@ -97,7 +97,7 @@ def run_schedule(job: TrainingJob, out: Path, minutes: float, progress: Progress
         folder = RunFolder(out, job.digest, minutes)
         state, dataset = folder.state, Dataset(folder.work / "examples")
         if state.seconds > 1 or state.curve:
-            log.info("going on from minute %.1f of %g", state.seconds / 60, minutes)
+            log.info("resuming from minute %.1f of %g", state.seconds / 60, minutes)
         if not state.collected:
             _collect(job, target, Teacher(target, columns), dataset, folder, progress)
         if not state.finished:

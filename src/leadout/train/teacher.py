@@ -1,4 +1,4 @@
-"""Has the target make examples: by answering prompts, or by scoring a text."""
+"""Collects training examples from the target, which answers prompts or scores a text."""
 
 from collections import abc
 from collections.abc import Callable, Iterator
@@ -33,15 +33,16 @@ class _Answer:
 
 class Teacher:
     def __init__(self, target: Target, columns: abc.Sequence[int]) -> None:
-        """`columns` are the tapped layers to keep, if any. A full batch has no use for drafts."""
+        """`columns` are the tapped layers to keep, if any."""
         self._target, self._columns = target, columns
+        # Large batches gain nothing from drafts.
         self._engine = LLMEngine(target, Drafts((), "none"), LIMITS)
         self.inputs = self._engine.inputs
 
     def answer(
         self, sequences: Iterator[tuple[int, Sequence]], out_of_time: Callable[[], bool]
     ) -> Iterator[tuple[int, Example]]:
-        """Answers that the time cuts short count as far as they got."""
+        """An answer that is unfinished when the time runs out is kept as it is."""
         running: dict[Sequence, _Answer] = {}
         with UpdateQueue(self._engine) as queue:
             while not out_of_time():

@@ -85,6 +85,7 @@ def llama_cpp():
     return pytest.importorskip("llama_cpp", reason="the bench extra installs llama.cpp")
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_reads_each_familys_file_as_we_do(llama_cpp, family, tmp_path):
     write, config = FAMILIES[family]
@@ -104,6 +105,7 @@ def unquantized(tmp_path_factory):
     return converted(write_llama(folder, hidden_size=256, intermediate_size=512), "F32")
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize(
     "kind", ["Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 )
