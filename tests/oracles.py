@@ -37,3 +37,10 @@ def llama_cpp_dir():
     if missing := [part for part in CHECKOUT_PARTS if not Path(named, part).exists()]:
         pytest.fail(f"LLAMA_CPP_DIR is {named}, which lacks {', '.join(missing)}", pytrace=False)
     return Path(named)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_tools(llama_cpp_dir, tmp_path_factory):
+    from tests.llama_cpp_tools import LlamaCpp
+
+    return LlamaCpp(llama_cpp_dir, tmp_path_factory.mktemp("llama-cpp"))

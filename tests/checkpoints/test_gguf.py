@@ -96,6 +96,22 @@ def test_rope_scaling_is_carried_over(tmp_path):
     assert "rope_freqs.weight" in checkpoint
 
 
+@pytest.mark.parametrize(
+    ("keys", "gain"),
+    [
+        ({}, None),
+        ({"attn_factor": 1.0}, None),
+        ({"attn_factor": 0.5}, 0.5 * (1 + 0.1 * np.log(4))),
+        ({"yarn_attn_factor": 1.0}, 1),
+        ({"yarn_attn_factor": 1.5, "attn_factor": 0.5}, 0.75),
+    ],
+)
+def test_yarns_attention_factors_are_applied(tmp_path, keys, gain):
+    keys = {f"rope.scaling.{k}": v for k, v in (keys | {"type": "yarn", "factor": 4.0}).items()}
+    scaling = open_checkpoint(write_bare(tmp_path / "m.gguf", keys=keys)).config["rope_scaling"]
+    assert scaling.get("attention_factor") == pytest.approx(gain)
+
+
 def test_ollamas_gemma_3_gets_what_its_file_leaves_out_and_loses_its_vision(tmp_path):
     vision = dict.fromkeys(
         ["v.blk.0.attn_q.weight", "mm.mm_soft_emb_norm.weight"], (np.ones(64, np.float32), None)
@@ -186,23 +202,3 @@ def test_a_corrupted_header_raises_only_our_error(tmp_path):
         except LeadoutError:
             refusals += 1
     assert refusals > 250
-
-
-def test_models_installed_by_ollama_open_by_name(model, tmp_path, monkeypatch, refused):
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-    (tmp_path / "blobs").mkdir()
-    model.rename(tmp_path / "blobs" / f"sha256-{'a' * 64}")
-    for place, digest in (
-        ("registry.ollama.ai/library/tiny/latest", "a" * 64),
-        ("registry.ollama.ai/me/tiny/1b", "a" * 64),
-        ("registry.ollama.ai/library/bad/latest", "../../elsewhere"),
-    ):
-        manifest = tmp_path / "manifests" / place
-        manifest.parent.mkdir(parents=True)
-        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
-        manifest.write_text(json.dumps({"layers": [layer]}))
-    for name in ("ollama:tiny", "ollama:tiny:latest", "ollama:me/tiny:1b"):
-        assert open_checkpoint(name).config["hidden_size"] == 32
-    refused("ollama:tiny:7b", "ollama pull tiny:7b")
-    refused("ollama:bad", "digest")
-    refused("ollama:../tiny", "not an ollama model")

@@ -6,11 +6,15 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
 from tests.gguf_files import write_gguf
+from tests.gguf_recent_files import write_recent_gguf
+from tests.tiny_recent_models import write_granite
 
 PROGRAM = """
 import shutil, sys, types
@@ -44,7 +48,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body or b"")
+            with suppress(ConnectionError):  # a client that wants only the header hangs up
+                self.wfile.write(body or b"")
 
     def do_GET(self):
         self.do_HEAD()
@@ -150,3 +155,40 @@ def test_a_quantization_that_is_absent_or_too_large_is_not_downloaded(hub, folde
     small = "sys.modules['leadout.checkpoints.gguf_search'].available_memory = lambda: 1000"
     assert "only 1.0 kB" in hub.run(f"{small}; open_checkpoint('me/tiny:Q8_0')")
     assert not hub.downloads(".gguf")
+
+
+def test_a_gguf_is_named_as_ollama_names_it_or_by_its_file(hub, folder):
+    (folder / "small").mkdir()
+    for name in ("tiny-Q8_0.gguf", "small/odd.gguf"):
+        write_gguf(folder, folder / name, "Q8_0")
+    names = [
+        "me/tiny:small/odd.gguf",
+        "hf.co/me/tiny:Q8_0",
+        "me/tiny:tiny-Q8_0.gguf",
+        "https://huggingface.co/me/tiny:q8_0",
+    ]
+    files = hub.run(f"print(*(open_checkpoint(name).weight_files[0].name for name in {names}))")
+    assert files.split() == ["odd.gguf", *["tiny-Q8_0.gguf"] * 3]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "cause"),
+    [("mamba", {}, "'mamba'"), (None, {"tokenizer.ggml.pre": "poro-chat"}, "'poro-chat'")],
+)
+def test_an_unsupported_gguf_is_refused_from_its_header(hub, folder, architecture, keys, cause):
+    def edit(written, tensors):
+        written |= keys | {"tokenizer.chat_template": "x" * 3_000_000}  # more than one chunk
+        tensors["token_embd.weight"] = np.zeros((40_000, 64))
+
+    model = write_granite(folder.parent / "granite")
+    write_recent_gguf(model, folder / "tiny-F32.gguf", edit, architecture)
+    assert cause in hub.run("open_checkpoint('me/tiny:F32')")
+    assert not [*(folder.parent / "home").rglob("*.gguf")]
+    if keys:
+        code = "print(open_checkpoint('me/tiny:F32', with_tokenizer=False).config['vocab_size'])"
+        assert hub.run(code) == "40000"
+
+
+def test_a_template_in_its_own_json_file_is_fetched(hub, folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 1 }}"}))
+    assert hub.run("print(open_checkpoint('me/tiny').tokenizer().chat_template)") == "{{ 1 }}"

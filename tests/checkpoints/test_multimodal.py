@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
+from tests.checkpoints.comparing import all_values
 from tests.tiny_models import write_gemma3, write_multimodal_gemma3
+from tests.tiny_recent_models import RECENT, wrap_as_multimodal
 
 
 def test_the_vision_tower_is_neither_listed_nor_counted(tmp_path):
@@ -34,3 +37,12 @@ def test_before_a_download_the_config_gives_the_towers_size(tmp_path):
     file.unlink()
     tower = 4 * 64 * 64 + 2 * 64 * 96
     assert FolderCheckpoint("a/b", file, Repo()).parameter_count == 500_000 - tower
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gemma4_moe", "ministral3"])
+def test_a_wrapper_presents_its_text_model(tmp_path, name):
+    text = open_checkpoint(RECENT[name](tmp_path / "text"))
+    wrapped = open_checkpoint(wrap_as_multimodal(RECENT[name](tmp_path / "wrapped")))
+    assert wrapped.config["model_type"] != text.config["model_type"]
+    assert {**wrapped.text_config, "architectures": text.config["architectures"]} == text.config
+    np.testing.assert_equal(all_values(wrapped), all_values(text))

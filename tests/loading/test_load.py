@@ -10,6 +10,7 @@ from leadout import LeadoutError
 from leadout.checkpoints import open_checkpoint
 from leadout.loading import drafts, families, memory
 from leadout.loading.families import Family, sibling_for
+from leadout.text import Tokenizer
 from tests.engine.rig import PROMPT, Rig, assert_mixed, outcome
 from tests.tiny_models import write_llama
 
@@ -161,3 +162,15 @@ def test_a_sibling_is_a_much_smaller_relative(config, millions, expected):
 )
 def test_a_draft_is_int8_unless_its_target_has_four_bits(tiny_pairs, options, held):
     assert f"({held})" in leadout.load(*tiny_pairs["llama"], threads=1, **options).draft
+
+
+def test_an_end_token_that_only_the_tokenizer_names_ends_the_answer(tmp_path):
+    folder = write_llama(tmp_path, eos_token_id=0)
+    whole = leadout.load(folder, None, threads=1).generate("hello", max_tokens=8).token_ids
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["eos_token"] = Tokenizer.from_folder(folder).vocabulary.tokens[whole[5]]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    result = leadout.load(folder, None, threads=1).generate("hello", max_tokens=8)
+    assert result.finish_reason == "stop"
+    assert result.token_ids == whole[: len(result.token_ids)]
+    assert len(result.token_ids) <= 6

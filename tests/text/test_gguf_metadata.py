@@ -45,6 +45,11 @@ def test_byte_level_equals_the_folder_form(name, pre):
         ("llama-bpe", ["201", "5", "Java", "Script", " ", "1"]),
         ("qwen2", [*"2015", "Java", "Script", " ", "1"]),
         ("tekken", [*"2015", "Java", "Script", " ", "1"]),
+        ("pixtral", [*"2015", "Java", "Script", " ", "1"]),
+        ("qwen35", [*"2015", "Java", "Script", " ", "1"]),
+        ("smaug-bpe", ["201", "5", "Java", "Script", " ", "1"]),
+        ("falcon3", ["201", "5", "Java", "Script", " ", "1"]),
+        ("gpt-4o", ["201", "5", "Java", "Script", " ", "1"]),
     ],
 )
 def test_each_pre_tokenizer_groups_digits_its_own_way(pre, pieces):
@@ -66,6 +71,48 @@ def test_sentencepiece_equals_the_original(space_prefix):
         assert ours.decode(ids) == text
 
     check()
+
+
+def test_a_file_that_names_no_pre_tokenizer_gets_a_warning(folder, caplog):
+    metadata = byte_level_metadata(folder, "default")
+    expected = load(metadata).encode("it is 2015")
+    assert not caplog.text
+    del metadata["tokenizer.ggml.pre"]
+    assert load(metadata).encode("it is 2015") == expected
+    assert "model.gguf names no pre-tokenizer" in caplog.text
+
+
+def test_gemma_4_merges_across_words_but_not_lines():
+    tokens = ["<bos>", "a", "▁", "\n", "\n\n", "a▁", "a▁a", "a\n", "<0xC3>", "<0xA9>"]
+    merges = ["a \n", "a ▁", "a▁ a"]
+    tokenizer = load(
+        {}, model="gemma4", tokens=tokens, merges=merges, bos_token_id=0, add_bos_token=False
+    )
+    assert tokenizer.encode("a a\n\né") == [0, 6, 4, 8, 9]
+    assert tokenizer.decode([2, 6, 4, 8, 9]) == " a a\n\né"
+
+
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_prompt_with_its_own_start_token_gets_no_second(adds):
+    oracle, metadata = trained_sentencepiece()
+    tokenizer = load(metadata, add_bos_token=adds)
+    assert tokenizer.encode("<s>the") == [1, *oracle.encode("the")]
+    for special_tokens in (True, False):  # what the text itself repeats is kept
+        assert tokenizer.encode("<s><s>", special_tokens=special_tokens) == [1, 1]
+
+
+def test_renamed_reserved_tokens_leave_two_tokenizers_the_same(folder):
+    def ending_in(*added):
+        metadata = byte_level_metadata(folder, "gpt-2")
+        metadata["tokenizer.ggml.tokens"] += added
+        metadata["tokenizer.ggml.token_type"] += [3] * len(added)
+        return load(metadata)
+
+    older = ending_in("<|reserved_special_token_0|>", "<|reserved_special_token_1|>", "<|eot_id|>")
+    newer = ending_in("<|python_tag|>", "<|reserved_special_token_0|>", "<|eot_id|>")
+    assert older.same_tokens(newer)
+    assert newer.same_tokens(older)
+    assert not newer.same_tokens(ending_in("<|eot_id|>", "<|image|>", "<|python_tag|>"))
 
 
 def test_equal_scores_merge_from_the_left():

@@ -19,6 +19,8 @@ from leadout.errors import LeadoutError
 if TYPE_CHECKING:
     from leadout.text import Tokenizer
 
+_COMPARED_ROWS = 1024  # at a time, so that two large tables are never in memory
+
 
 class Checkpoint(ABC):
     """A model's config, tokenizer and tensors, under Hugging Face's names.
@@ -81,6 +83,25 @@ class Checkpoint(ABC):
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         """Map the tensor `name`, which the config says has `shape`."""
         return self._entry(name, shape).load()
+
+    def has_own_head(self, head: str, embeddings: str) -> bool:
+        """Whether the output layer `head` is stored, with other values than `embeddings`.
+
+        transformers then uses it, even if the config ties the two.
+        """
+        entries = self._entries()
+        if head not in entries or embeddings not in entries:
+            return head in entries
+        first, second = entries[head].load(), entries[embeddings].load()
+        if (first.type, first.shape) != (second.type, second.shape):
+            return True
+        for start in range(0, len(first.data), _COMPARED_ROWS):
+            rows = slice(start, start + _COMPARED_ROWS)
+            if not np.array_equal(first.data[rows], second.data[rows]):
+                return True
+            first.release()
+            second.release()
+        return False
 
     def integers(self, name: str, size: int) -> NDArray[np.int64]:
         return self._entry(name, (size,)).integers()

@@ -27,6 +27,7 @@ _OPTIONAL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     _TOKENIZER,
 )
 

@@ -9,8 +9,10 @@ from leadout.checkpoints.files import damaged, quoted
 from leadout.checkpoints.gguf_architectures import Architecture, architecture_of
 from leadout.checkpoints.gguf_header import GgufHeader, read_header
 from leadout.checkpoints.gguf_keys import GgufKeys
+from leadout.checkpoints.gguf_rope import rope_scaling
 from leadout.checkpoints.gguf_search import part_names
 from leadout.checkpoints.gguf_tensors import renamed, restored
+from leadout.checkpoints.ollama import completed_metadata
 from leadout.checkpoints.tensors import TensorEntry
 from leadout.errors import LeadoutError
 
@@ -24,7 +26,7 @@ class GgufCheckpoint(Checkpoint):
         self.is_local = is_local
         self._listing = path
         header = _read_all_parts(path)
-        self._metadata = header.metadata
+        self._metadata = completed_metadata(header.metadata)
         keys = GgufKeys(path, header.metadata)
         architecture = architecture_of(keys)
         stored = renamed(header.entries, keys, architecture)
@@ -42,6 +44,17 @@ class GgufCheckpoint(Checkpoint):
 
     def _entries(self) -> Mapping[str, TensorEntry]:
         return self._table
+
+
+def check_header(path: Path, header: GgufHeader, *, with_tokenizer: bool) -> None:
+    """Refuses a file of an unsupported kind, without a look at its tensors' values."""
+    keys = GgufKeys(path, header.metadata)
+    renamed(header.entries, keys, architecture_of(keys))
+    rope_scaling(keys)
+    if with_tokenizer:
+        from leadout.text.gguf_metadata import require_supported
+
+        require_supported(completed_metadata(header.metadata), str(path))
 
 
 def _end_tokens(keys: GgufKeys, architecture: Architecture) -> list[int]:

@@ -129,6 +129,8 @@ def qwen35moe(keys: GgufKeys, tensors: Tensors) -> Config:
 
 def gemma4(keys: GgufKeys, tensors: Tensors) -> Config:
     sliding = keys.per_layer("attention.sliding_window_pattern")
+    if all(sliding) or not any(sliding):
+        raise keys.invalid("attention.sliding_window_pattern")
     heads = [*zip(keys.per_layer("attention.head_count_kv"), sliding, strict=True)]
     local_heads = _same(keys, "attention.head_count_kv", {n for n, slides in heads if slides})
     global_heads = _same(keys, "attention.head_count_kv", {n for n, slides in heads if not slides})

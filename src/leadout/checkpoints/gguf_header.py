@@ -2,6 +2,8 @@
 
 import mmap
 import struct
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -20,7 +22,7 @@ from leadout.errors import LeadoutError
 MAGIC = b"GGUF"
 
 # A vocabulary of 262,000 tokens with scores, types and merges is 1.3 million values in 16 MB.
-_MAX_HEADER_BYTES = 64_000_000
+MAX_HEADER_BYTES = 64_000_000
 _MAX_VALUES = 3_000_000
 _MAX_ENTRIES = 65_536
 _MAX_DIMENSIONS = 4
@@ -51,15 +53,39 @@ def read_header(path: Path) -> GgufHeader:
         if file.read(len(MAGIC)) != MAGIC:
             raise damaged(path, "it does not start as a GGUF file")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(path, data).header()
+            header = _Parser(path, data).header()
+            check_layout(header.entries, len(data))
+            return header
+
+
+def read_streamed_header(path: Path, chunks: Iterable[bytes]) -> GgufHeader:
+    """The header of a file that arrives in `chunks`, of which at most twice its size is taken."""
+    data, tried = bytearray(), 0
+    for chunk in chunks:
+        data += chunk
+        if len(data) >= max(2 * tried, len(MAGIC)):
+            tried = len(data)
+            with suppress(_TruncatedError):
+                return _parse_start(path, data)
+    return _parse_start(path, data)
+
+
+def _parse_start(path: Path, data: bytearray) -> GgufHeader:
+    if not data.startswith(MAGIC):
+        raise LeadoutError(f"{path} does not start as a GGUF file; choose another")
+    return _Parser(path, data).header()
+
+
+class _TruncatedError(LeadoutError):
+    """The data ends inside the header."""
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytearray) -> None:
         self._path = path
         self._data = data
         self._position = len(MAGIC)
-        self._end = min(len(data), _MAX_HEADER_BYTES)
+        self._end = min(len(data), MAX_HEADER_BYTES)
         self._values_left = _MAX_VALUES
 
     def header(self) -> GgufHeader:
@@ -82,7 +108,6 @@ class _Parser:
         for name, tensor_type, shape, offset in tensors:
             size = stored_size(tensor_type, shape) or 0
             entries.append(TensorEntry(name, self._path, tensor_type, shape, start + offset, size))
-        check_layout(entries, len(self._data))
         return GgufHeader(metadata, entries)
 
     def _tensor(self) -> tuple[str, str, tuple[int, ...], int]:
@@ -136,9 +161,10 @@ class _Parser:
         return struct.unpack_from("<" + layout, self._data, start)
 
     def _overrun(self, position: int) -> LeadoutError:
-        if position > _MAX_HEADER_BYTES:
+        if position > MAX_HEADER_BYTES:
             return self._absurd(f"a length of {position} bytes")
-        return damaged(self._path, f"it is truncated, at {self._end} bytes, inside its header")
+        cause = f"it is truncated, at {self._end} bytes, inside its header"
+        return _TruncatedError(*damaged(self._path, cause).args)
 
     def _absurd(self, claim: str) -> LeadoutError:
         return damaged(self._path, f"its header is absurd, with {claim}")

@@ -1,11 +1,13 @@
 """Find a model's GGUF files by their names, in a folder or a hub repository."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 from leadout.checkpoints.files import quoted
-from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.gguf_header import MAX_HEADER_BYTES, GgufHeader, read_streamed_header
+from leadout.checkpoints.hub import CHUNK_BYTES, HubRepo
 from leadout.errors import LeadoutError
 from leadout.machine import available_memory, format_bytes
 
@@ -28,8 +30,13 @@ def only_model_in(folder: Path) -> Path | None:
     return folder / models[0] if models else None
 
 
-def fetch_quantization(repo: HubRepo, quantization: str) -> Path:
-    """The path of the repository's file of that quantization, downloaded if need be."""
+def fetch_quantization(
+    repo: HubRepo, quantization: str, check: Callable[[Path, GgufHeader], None]
+) -> Path:
+    """The path of the repository's file of that quantization or name, downloaded if need be.
+
+    `check` may refuse the file from its header, which is fetched first.
+    """
     if folder := repo.snapshot:
         cached = _models(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
         name = _pick(cached, quantization)
@@ -48,8 +55,12 @@ def fetch_quantization(repo: HubRepo, quantization: str) -> Path:
         )
         raise LeadoutError(f"found no {quantization} GGUF file in {repo.repo_id}; {advice}")
 
-    # The config is inside the file, so nobody else can weigh the model before it is downloaded.
     parts = part_names(name)
+    if repo.size(parts[0]) > CHUNK_BYTES:  # or else the header would be the whole file
+        shown = Path(repo.repo_id, parts[0])
+        with closing(repo.stream(parts[0], MAX_HEADER_BYTES)) as chunks:
+            check(shown, read_streamed_header(shown, chunks))
+    # The config is inside the file, so nobody else can weigh the model before it is downloaded.
     needed, available = sum(map(repo.size, parts)), available_memory()
     if needed > available:
         raise LeadoutError(
@@ -70,7 +81,7 @@ def _stem(name: str) -> str:
 
 
 def _pick(models: list[str], quantization: str) -> str | None:
-    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(quantization.removesuffix('.gguf'))}$")
+    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(_stem(quantization))}$")
     return min((name for name in models if ending.search(_stem(name))), key=len, default=None)
 
 

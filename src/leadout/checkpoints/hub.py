@@ -2,13 +2,16 @@
 
 import errno
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from leadout.checkpoints.files import quoted
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
+
+CHUNK_BYTES = 1 << 20
+_TIMEOUT_SECONDS = 30
 
 
 class HubRepo:
@@ -56,6 +59,20 @@ class HubRepo:
                 raise self._lacks(file)
         assert self.snapshot is not None
         return self.snapshot
+
+    def stream(self, file: str, most: int) -> Generator[bytes, None, None]:
+        """Up to `most` of the file's first bytes, which arrive only as they are asked for."""
+        with self._asking(file):
+            from huggingface_hub import get_session, hf_hub_url
+            from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+            url = hf_hub_url(self.repo_id, file, revision=self._commit)
+            headers = build_hf_headers() | {"Range": f"bytes=0-{most - 1}"}
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            ) as response:
+                hf_raise_for_status(response)
+                yield from response.iter_bytes(CHUNK_BYTES)
 
     def has(self, file: str) -> bool:
         return self._size(file) is not None

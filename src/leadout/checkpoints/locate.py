@@ -2,27 +2,35 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import quoted, reading
 from leadout.checkpoints.folder import CONFIG, open_folder, open_repo, open_safetensors_file
-from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint, check_header
 from leadout.checkpoints.gguf_header import MAGIC
 from leadout.checkpoints.gguf_search import fetch_quantization, only_model_in
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.ollama import find_ollama_model
 from leadout.errors import LeadoutError
 
-_HUB_NAME = r"(?a)(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<quantization>\w[\w.-]*))?"
+# A repository, perhaps as its address, and then a quantization or the name of a GGUF file in it.
+_HUB_NAME = re.compile(
+    r"(?a)(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)"
+    r"(?::(?P<quantization>\w[\w.-]*(?:/\w[\w.-]*)*))?"
+)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def open_checkpoint(name: str | os.PathLike[str], *, download: bool = True) -> Checkpoint:
+def open_checkpoint(
+    name: str | os.PathLike[str], *, download: bool = True, with_tokenizer: bool = True
+) -> Checkpoint:
     """Open a folder, a safetensors or GGUF file, a hub id, `repo:Q4_K_M` or `ollama:name:tag`.
 
     A cached model opens without the network. With `download=False` no other hub model opens.
+    With `with_tokenizer=False`, a GGUF file is downloaded even if its tokenizer is unsupported.
     """
     text = os.fspath(name)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
@@ -35,14 +43,16 @@ def open_checkpoint(name: str | os.PathLike[str], *, download: bool = True) -> C
             return _open_file(text, path)
         if text.startswith("ollama:"):
             return GgufCheckpoint(text, find_ollama_model(text.removeprefix("ollama:")))
-        hub_name = re.fullmatch(_HUB_NAME, text) if isinstance(name, str) else None
-        if hub_name is None or text.endswith(_FILE_SUFFIXES):
+        hub_name = _HUB_NAME.fullmatch(text) if isinstance(name, str) else None
+        if hub_name is None or hub_name["repo"].endswith(_FILE_SUFFIXES):
             raise LeadoutError(
                 f"there is no file or folder {text!r}; check the path, or give a hub id"
             )
         repo = HubRepo(hub_name["repo"], download=download)
         if quantization := hub_name["quantization"]:
-            return GgufCheckpoint(text, fetch_quantization(repo, quantization), is_local=False)
+            check = partial(check_header, with_tokenizer=with_tokenizer)
+            file = fetch_quantization(repo, quantization, check)
+            return GgufCheckpoint(text, file, is_local=False)
         return open_repo(text, repo)
     except OSError as error:
         raise LeadoutError(f"cannot open {quoted(text)}: {error.strerror or error}") from error

@@ -37,6 +37,7 @@ FAMILIES = (
     Family({"model_type": "qwen3", "eos_token_id": 151643}, "Qwen/Qwen3-0.6B-Base", 596_000_000),
     # Its file holds the tied table twice. Counted once, it would be chosen to draft for itself.
     Family({"model_type": "qwen3", "eos_token_id": 151645}, "Qwen/Qwen3-0.6B", 752_000_000),
+    Family({"model_type": "qwen3_moe", "eos_token_id": 151645}, "Qwen/Qwen3-0.6B", 752_000_000),
     Family({"model_type": "gemma3_text"}, "google/gemma-3-270m-it", 268_000_000),
     Family({"model_type": "gemma3"}, "google/gemma-3-270m-it", 268_000_000),
     Family({"model_type": "gpt2", "vocab_size": 50257}, "distilbert/distilgpt2", 82_000_000),

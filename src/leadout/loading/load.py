@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -83,12 +84,12 @@ def load_target(
 def _from_checkpoint(
     name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
 ) -> tuple[Target, TargetFacts]:
-    checkpoint = open_checkpoint(name)
+    checkpoint = open_checkpoint(name, with_tokenizer=text is None)
     if is_head(checkpoint.config):
         raise LeadoutError(f"{checkpoint.name} is a head; pass it as the draft of its target")
     backend = backends.choose_backend(checkpoint, settings)
     text = text or checkpoint.tokenizer()
-    configs = checkpoint.config, checkpoint.generation_config
+    configs = checkpoint.text_config, checkpoint.config, checkpoint.generation_config
     model: Model
     if backend == "native":
         plan, device = read_architecture(checkpoint), "cpu"
@@ -121,7 +122,7 @@ def _from_checkpoint(
         signature=partial(signature_of, checkpoint),
         loaded=Target(checkpoint.name, model, text, rules),
     )
-    _mention_own_head(checkpoint.name, checkpoint.config, checkpoint.tensor_names)
+    _mention_own_head(checkpoint.name, checkpoint.text_config, checkpoint.tensor_names)
     return facts.loaded, facts
 
 
@@ -195,7 +196,11 @@ def _rules(
     ids = {"eos_token_id": text.eos_id, "bos_token_id": text.bos_id}
     for config in configs:
         ids |= {key: value for key, value in config.items() if value is not None}
-    return TokenRules.from_config(ids, vocab_size, has_encoder, name)
+    rules = TokenRules.from_config(ids, vocab_size, has_encoder, name)
+    # Many fine-tunes name the token that ends their turn only in the tokenizer's config.
+    if rules.end and text.eos_id is not None and text.eos_id < vocab_size:
+        return replace(rules, end=rules.end | {text.eos_id})
+    return rules
 
 
 def _mention_own_head(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> None:

@@ -1,5 +1,7 @@
 """Builds a tokenizer from a GGUF file's metadata, giving the ids that llama.cpp gives."""
 
+import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -9,58 +11,20 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from leadout.errors import LeadoutError
+from leadout.text.gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from leadout.text.sentencepiece_bpe import merge_by_score
 from leadout.text.vocabulary import SPACE_MARK, TokenizerParts, Vocabulary
 
+_MODELS = ("gpt2", "llama", "gemma4")  # byte-level BPE, SentencePiece, and BPE over characters
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # Converters often mislabel these, and llama.cpp treats them as control tokens regardless.
 _END_MARKERS = frozenset({"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>"})
 # llama.cpp spells Gemma's out letter by letter when it is mislabelled, which spoils every prompt.
 _MARKERS = _END_MARKERS | {"<start_of_turn>"}
+_SENTENCEPIECE_IDS = MappingProxyType({"unk": 0, "bos": 1, "eos": 2})
 _ID_KEYS = (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"))
 
-# The patterns are part of each model's definition, as its tokenizer.json publishes them.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_CASED_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-_QWEN35 = (
-    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-)
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    patterns: tuple[str, ...]  # each splits what the one before left
-    whole_words: bool = False  # a word in the vocabulary is taken without merging
-    add_bos: bool = False
-
-
-_LLAMA3 = _PreTokenizer((rf"{_WORD}|\p{{N}}{{1,3}}|{_REST}",), whole_words=True, add_bos=True)
-_QWEN2 = _PreTokenizer((rf"{_WORD}|\p{{N}}|{_REST}",))
-_SINGLE_DIGITS = _PreTokenizer((r"\p{N}", _GPT2))
-_TEKKEN = _PreTokenizer((rf"{_CASED_WORD}|\p{{N}}|{_CASED_REST}",), whole_words=True, add_bos=True)
-_PRE_TOKENIZERS = MappingProxyType(
-    {
-        "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-        "gpt-2": _PreTokenizer((_GPT2,)),
-        "gpt-4o": _PreTokenizer(
-            (rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_CASED_REST}",)
-        ),
-        **dict.fromkeys(("llama-bpe", "llama-v3", "llama3", "falcon3"), _LLAMA3),
-        **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer(_LLAMA3.patterns)),
-        **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-        "qwen35": _PreTokenizer((_QWEN35,)),
-        **dict.fromkeys(("smollm", "refact", "starcoder"), _SINGLE_DIGITS),
-        **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
-    }
-)
+log = logging.getLogger("leadout")
 
 
 @dataclass(frozen=True)
@@ -92,24 +56,25 @@ class _Keys:
 
 def read_gguf(metadata: Mapping[str, Any], source: str) -> TokenizerParts:
     keys = _Keys(metadata, source)
-    model = keys.value("model", str)
-    if model not in ("gpt2", "llama"):
-        raise _unsupported(source, f"tokenizer {model[:40]!r}", "gpt2, llama")
+    model = require_supported(metadata, source)
     byte_level = model == "gpt2"
     tokens = keys.array("tokens", str)
     if not tokens:
         raise keys.damaged("tokens")
-    vocabulary = _vocabulary(keys, tokens, byte_level)
-    named_ids = _named_ids(keys, len(tokens), {} if byte_level else {"unk": 0, "bos": 1, "eos": 2})
+    vocabulary = _vocabulary(keys, tokens, model)
+    named_ids = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
     if byte_level:
         pre_tokenizer = _pre_tokenizer(keys)
         encode_plain, add_bos = _byte_level(keys, tokens, pre_tokenizer), pre_tokenizer.add_bos
+    elif model == "gemma4":
+        encode_plain, add_bos = _gemma4(keys, tokens), True
     else:
         encode_plain = _sentencepiece(keys, tokens, vocabulary.space_prefix, named_ids["unk_token"])
         add_bos = True
 
     def added_if_asked(name: str, default: bool) -> list[int]:
-        if not keys.value(f"add_{name}_token", int, default):
+        # Gemma 4 needs its start token, which some of its files deny. llama.cpp adds it anyway.
+        if not keys.value(f"add_{name}_token", int, default) and (model, name) != ("gemma4", "bos"):
             return []
         if f"{name}_token" not in named_ids:
             raise keys.damaged(f"{name}_token_id")
@@ -133,21 +98,33 @@ def read_gguf(metadata: Mapping[str, Any], source: str) -> TokenizerParts:
     return TokenizerParts(vocabulary, encode, named_ids, templates)
 
 
-def _vocabulary(keys: _Keys, tokens: list[str], byte_level: bool) -> Vocabulary:
+def require_supported(metadata: Mapping[str, Any], source: str) -> str:
+    """The kind of tokenizer, if it is one that `read_gguf` can build."""
+    keys = _Keys(metadata, source)
+    model: str = keys.value("model", str)
+    if model not in _MODELS:
+        raise _unsupported(source, f"tokenizer {model[:40]!r}", ", ".join(_MODELS))
+    if model == "gpt2" and (name := keys.value("pre", str, "")) and name not in PRE_TOKENIZERS:
+        raise _unsupported(source, f"pre-tokenizer {name[:40]!r}", ", ".join(PRE_TOKENIZERS))
+    return model
+
+
+def _vocabulary(keys: _Keys, tokens: list[str], model: str) -> Vocabulary:
     types = keys.array("token_type", int, [_NORMAL] * len(tokens))
     special = frozenset(
         n for n, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL) or tokens[n] in _MARKERS
     )
+    # llama.cpp matches "</s>" whole even in Qwen, where it is plain HTML and must still print.
+    whole = () if model == "gemma4" else ("</s>",)
     return Vocabulary(
         # Unused entries only pad the list to the embedding's size.
         tokens={n: token for n, token in enumerate(tokens) if types[n] != _UNUSED or n in special},
-        # llama.cpp matches "</s>" whole even in Qwen, where it is plain HTML and must still print.
         added=special
-        | {n for n, kind in enumerate(types) if kind == _USER_DEFINED or tokens[n] == "</s>"},
+        | {n for n, kind in enumerate(types) if kind == _USER_DEFINED or tokens[n] in whole},
         special=special,
-        byte_level=byte_level,
-        byte_fallback=not byte_level,
-        space_prefix=not byte_level and bool(keys.value("add_space_prefix", int, True)),
+        byte_level=model == "gpt2",
+        byte_fallback=model != "gpt2",
+        space_prefix=model == "llama" and bool(keys.value("add_space_prefix", int, True)),
     )
 
 
@@ -186,20 +163,42 @@ def _added_token_splitter(vocabulary: Vocabulary, name: str) -> Callable[[str], 
     return split
 
 
-def _pre_tokenizer(keys: _Keys) -> _PreTokenizer:
-    name = keys.value("pre", str, "") or "default"
-    if name not in _PRE_TOKENIZERS:
-        raise _unsupported(keys.source, f"pre-tokenizer {name[:40]!r}", ", ".join(_PRE_TOKENIZERS))
-    return _PRE_TOKENIZERS[name]
+def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
+    if not (name := keys.value("pre", str, "")):
+        log.warning(
+            "%s names no pre-tokenizer, so prompts may be split wrongly and answers suffer; "
+            "download a newer conversion, or pass the original model as tokenizer=",
+            keys.source,
+        )
+    return PRE_TOKENIZERS[name or "default"]
 
 
-def _byte_level(keys: _Keys, tokens: list[str], pre: _PreTokenizer) -> Callable[[str], list[int]]:
-    ids = {token: n for n, token in enumerate(tokens)}
+def _merges(keys: _Keys, ids: Mapping[str, int]) -> list[tuple[str, ...]]:
     merges = [tuple(merge.split(" ")) for merge in keys.array("merges", str)]
     if not all(len(m) == 2 and m[0] in ids and m[1] in ids and m[0] + m[1] in ids for m in merges):
         raise keys.damaged("merges")
+    return merges
+
+
+def _gemma4(keys: _Keys, tokens: list[str]) -> Callable[[str], list[int]]:
+    """Merges run over whole lines, and a character that is no token is spelled in bytes."""
+    ids = {token: n for n, token in enumerate(tokens)}
+    model = tokenizers.models.BPE(ids, _merges(keys, ids), byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+
+    def encode(text: str) -> list[int]:
+        encoded = []
+        for run in re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE_MARK)):
+            encoded += [ids[run]] if run[0] == "\n" and run in ids else backend.encode(run).ids
+        return encoded
+
+    return encode
+
+
+def _byte_level(keys: _Keys, tokens: list[str], pre: PreTokenizer) -> Callable[[str], list[int]]:
+    ids = {token: n for n, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, merges, ignore_merges=pre.whole_words)
+        tokenizers.models.BPE(ids, _merges(keys, ids), ignore_merges=pre.whole_words)
     )
     splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in pre.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,8 @@ MIN_CHAR_LIMIT = 2**20
 CHUNK_CHARS = 2**16
 CHUNK_SLACK = 64  # far more tokens than cutting a text in one place adds
 MAX_UNSHARED_TOKENS = 256
+# Llama 3.1 gave names to some of Llama 3's spare tokens, and numbered the rest anew.
+RESERVED_TOKEN = re.compile(r"<\|reserved_special_token_\d+\|>")
 
 
 class Tokenizer:
@@ -73,7 +76,14 @@ class Tokenizer:
                 at_least += len(self._parts.encode(chunk, False)) - CHUNK_SLACK
                 if at_least > limit:
                     raise _too_long(text, limit)
-        return self._parts.encode(text, special_tokens)
+        ids = self._parts.encode(text, special_tokens)
+        # No model was trained on two start tokens, so a text that has its own gets no second.
+        is_doubled = special_tokens and ids[:2] == [self.bos_id] * 2 and self._adds_start_token
+        return ids[1:] if is_doubled else ids
+
+    @cached_property
+    def _adds_start_token(self) -> bool:
+        return self._parts.encode("", True)[:1] == [self.bos_id]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens and ids outside the tokenizer give nothing."""
@@ -85,14 +95,22 @@ class Tokenizer:
         return self.vocabulary.spelling(token_id).decode(errors="replace")
 
     def same_tokens(self, other: "Tokenizer") -> bool:
-        """Whether ids mean the same to both, but for a few tokens added at the end of one."""
+        """Whether ids mean the same to both, but for a few added tokens that only one of them uses.
+
+        Those follow the other's last id, or stand where the other has a reserved token.
+        """
         shorter, longer = sorted((self, other), key=lambda tokenizer: tokenizer.size)
         unshared = {token_id for token_id in longer._table if token_id >= shorter.size}
         return (
             len(unshared) <= MAX_UNSHARED_TOKENS
             and unshared <= longer.vocabulary.added
             and len(longer._table) == len(shorter._table) + len(unshared)
-            and shorter._table.items() <= longer._table.items()
+            and all(
+                token_id in self.vocabulary.added
+                and token_id in other.vocabulary.added
+                and any(RESERVED_TOKEN.fullmatch(t._table[token_id]) for t in (self, other))
+                for token_id, _ in shorter._table.items() - longer._table.items()
+            )
         )
 
     @cached_property
