@@ -4,7 +4,7 @@ import json
 import pytest
 
 from leadout.checkpoints import open_checkpoint
-from leadout.checkpoints.ollama import completed_metadata
+from leadout.checkpoints.ollama import completed_metadata, installed_ollama_models
 from leadout.text import Tokenizer
 from tests.gguf_files import write_gguf
 from tests.text.samples import trained_sentencepiece
@@ -55,7 +55,9 @@ def model(store, folder):
 )
 def test_a_model_is_found_in_either_layout_and_any_case(store, model, place, names):
     store.tag(place, model)
-    for name in names:
+    (listed,) = installed_ollama_models()
+    assert "library" not in listed
+    for name in [*names, listed]:
         assert open_checkpoint(f"ollama:{name}").config["hidden_size"] == 32
 
 

@@ -1,5 +1,6 @@
 """Find the GGUF file of a model that ollama has installed, and complete what such files omit."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from leadout.errors import LeadoutError
 
 # The folder of manifests, and the name there of ollama's own registry. The newer comes first.
 _LAYOUTS = (("manifests-v2", "ollama.com"), ("manifests", "registry.ollama.ai"))
+_REFERENCE = re.compile(r"(?a)((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 
 # Gemma 3 has no system role: that text goes before the first user message.
@@ -28,7 +30,7 @@ _GEMMA3_TEMPLATE = (
 
 def find_ollama_model(reference: str) -> Path:
     """`reference` is `[[host/]owner/]name[:tag]`, as `ollama list` prints it, in any case."""
-    found = re.fullmatch(r"(?a)((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", reference)
+    found = _REFERENCE.fullmatch(reference)
     if found is None:
         raise LeadoutError(f"{reference!r} is not an ollama model's name; write ollama:name:tag")
     *prefix, name = found[1].split("/")
@@ -44,6 +46,19 @@ def find_ollama_model(reference: str) -> Path:
         f"ollama has no model {reference} in {' or '.join(map(str, stores))}; "
         f"run `ollama pull {reference}`, or set OLLAMA_MODELS to its folder of models"
     )
+
+
+def installed_ollama_models() -> list[str]:
+    """The shortest reference to each installed model that `find_ollama_model` accepts."""
+    references = set()
+    for store, (folder, registry) in itertools.product(_stores(), _LAYOUTS):
+        for manifest in (store / folder).glob("*/*/*/*"):
+            *names, tag = manifest.parts[-4:]
+            if names[0] == registry:
+                names = names[2:] if names[1] == "library" else names[1:]
+            if _REFERENCE.fullmatch(reference := f"{'/'.join(names)}:{tag}"):
+                references.add(reference)
+    return sorted(references)
 
 
 def completed_metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
