@@ -158,3 +158,19 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_ends_the_stream(cause):
             **options, max_new_tokens=4, streamer=streamer, custom_generate=leadout.custom_generate
         )
     assert streamer.log[-1] == "end"
+
+
+def test_stop_strings_work_with_a_tokenizer_or_as_a_criterion(tiny_llama):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+    inputs = padded(PROMPTS[:1]) | {"max_new_tokens": 40, "do_sample": False}
+    letters = tokenizer.convert_tokens_to_ids([*"ABCDEFGH"])
+    inputs["sequence_bias"] = [[[letter], 100.0] for letter in letters]
+    whole = model.generate(**inputs)[0]
+    stop = tokenizer.decode(whole[15:17])
+    stops = {"stop_strings": [stop], "tokenizer": tokenizer}
+    expected = model.generate(**inputs, **stops)
+    assert expected.shape[1] < len(whole)
+    for way in stops, {"stopping_criteria": [transformers.StopStringCriteria(tokenizer, [stop])]}:
+        ours = model.generate(**inputs, **way, custom_generate=leadout.custom_generate)
+        assert ours.equal(expected)

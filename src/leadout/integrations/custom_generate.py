@@ -1,12 +1,40 @@
 """Speculation for transformers' `generate`, as its `custom_generate=`."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec
 
 from leadout.errors import LeadoutError
 
+P = ParamSpec("P")
 
+
+class _KeepsTokenizer(Generic[P]):
+    """Lets `generate(stop_strings=..., tokenizer=...)` work with the function that it wraps.
+
+    `generate` takes `tokenizer` out of its keywords, and then keeps only those of the remaining
+    keywords that a custom function's signature names. So it loses the tokenizer, and fails before
+    it calls the function. Its look at the signature is the one moment to put the keyword back.
+    """
+
+    def __init__(self, function: Callable[P, Any]) -> None:
+        self._function = function
+        update_wrapper(self, function)
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        return self._function(*arguments, **keywords)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        caller = _locals_of("_extract_generation_mode_kwargs")
+        tokenizer = caller.get("generation_mode_kwargs", {}).get("tokenizer")
+        if tokenizer is not None and "kwargs" in caller:
+            caller["kwargs"]["tokenizer"] = tokenizer
+        return inspect.signature(self._function)
+
+
+@_KeepsTokenizer
 def custom_generate(
     model: Any,
     input_ids: Any,
@@ -16,6 +44,7 @@ def custom_generate(
     *,
     draft_length: int | None = None,
     inputs_tensor: Any = None,
+    tokenizer: Any = None,  # `generate` builds the criterion for stop_strings with it
     **model_kwargs: Any,
 ) -> Any:
     """Use as `model.generate(**inputs, custom_generate=leadout.custom_generate)`.
@@ -25,7 +54,9 @@ def custom_generate(
     """
     from leadout.integrations.generate_loop import generate
 
-    withheld = _arguments_of_generate()
+    # `generate` hands a custom function neither its streamer nor its assistant, whatever that
+    # function's signature. They can only be read from the call itself.
+    withheld = _locals_of("generate")
     streamer, assistant, synced = (
         model_kwargs.pop(name, withheld.get(name))
         for name in ("streamer", "assistant_model", "synced_gpus")
@@ -50,12 +81,9 @@ def custom_generate(
             streamer.end()
 
 
-def _arguments_of_generate() -> Mapping[str, Any]:
-    """`generate` hands a custom function neither its streamer nor its assistant, whatever that
-    function's signature. They can only be read from the call itself."""
-    from transformers import GenerationMixin
-
-    code, frame = inspect.unwrap(GenerationMixin.generate).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
+def _locals_of(method: str) -> Mapping[str, Any]:
+    """The variables of the nearest running call of that method of transformers' GenerationMixin."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_qualname != f"GenerationMixin.{method}":
         frame = frame.f_back
     return {} if frame is None else dict(frame.f_locals)
