@@ -1,11 +1,17 @@
 import json
+import re
 import signal
+from html import unescape
 
 import pytest
 
 from tests.tiny_models import write_gpt2
 
 HOSTILE = "<script>\x1b[2J"
+
+
+def visible(html):
+    return unescape(re.sub("<[^>]*>", "", html))
 
 
 @pytest.fixture
@@ -25,7 +31,12 @@ def bench(command, tiny_flags, tiny_draft, tmp_path, monkeypatch):
 def test_the_report_has_every_figure_for_every_category(bench, tmp_path):
     outcome, report = bench("--sweep", "1,3", "--html", page := tmp_path / "report.html")
     assert outcome.status == 0
-    assert "Every speculative output is identical" in outcome.out
+    pooled = report["summaries"][0]["all"]
+    opening = outcome.out.splitlines()[0]
+    assert opening.startswith(f"Speculation decoded {pooled['decoding']['value']:.2f}× as fast")
+    assert (
+        f"{pooled['end_to_end']['value']:.2f}× end to end, and all 18 texts were ident" in opening
+    )
     assert (report["format"], report["version"], report["complete"]) == ("leadout-bench", 1, True)
     assert [summary["draft_length"] for summary in report["summaries"]] == [None, 1, 3]
     categories = report["summaries"][2]["categories"]
@@ -38,7 +49,12 @@ def test_the_report_has_every_figure_for_every_category(bench, tmp_path):
         assert group["plain_bytes_per_second"] > 0
         assert all(value > 0 for value in group["speculative"].values())
         assert outcome.out.count(f"\n{name} ") == 3
-    html = page.read_text()
+    html = page.read_bytes().decode()
+    text = visible(html)
+    assert text.index(opening) < text.index("Speed-up, with") < text.index("Traces")
+    for prompt in report["prompts"]:
+        assert f"Prompt: {prompt['messages'][0]['content']}" in text
+        assert prompt["plain"]["text"] in visible(re.sub('"rejected">[^<]*', ">", html))
     assert html.count('<circle class="measured"') == 2
     assert '<polyline class="replayed" points="50.0,' in html
     assert "http" not in html.replace("http-equiv", "")
@@ -48,9 +64,20 @@ def test_a_mismatch_fails_the_run_and_is_in_the_report(bench, tmp_path):
     (rule := tmp_path / "rule.py").write_text(
         "def trusting(drafts, q, p, noise):\n    return [*drafts, noise.draw(p[-1])]\n"
     )
-    outcome, report = bench("--rule", f"{rule}:trusting", "--draft-length", 3, "--limit", 2)
+    flags = "--draft-length", 3, "--limit", 2, "--html", (page := tmp_path / "report.html")
+    outcome, report = bench("--rule", f"{rule}:trusting", *flags)
     assert outcome.status == 1
-    assert "MISMATCH" in outcome.out
+    assert outcome.out.startswith("MISMATCH: 2 of 2 texts differed")
+    html = page.read_bytes().decode()
+    assert 'class="mismatch">MISMATCH: 2 of 2' in html
+    marked = map(unescape, re.findall("<mark>([^<]*)", html))
+    for prompt in report["prompts"]:
+        plain, (run,) = prompt["plain"]["text"], prompt["speculative"]
+        fork = next(at for at, (a, b) in enumerate(zip(plain, run["text"], strict=False)) if a != b)
+        assert f"part in {prompt['id']} at token {run['first_difference']}" in outcome.out
+        for name, rest in ("then plain", plain[fork:]), ("speculative", run["text"][fork:]):
+            assert f"{name}: {rest!r}" in outcome.out
+            assert next(marked) == rest.replace("\n", "\\n")
     assert "speculation changed the text" in outcome.err
     assert report["summaries"][0]["all"]["identical"] is False
 
@@ -65,7 +92,7 @@ def test_a_rule_that_keeps_only_the_distribution_is_not_compared_and_lenience_is
 
 
 def test_names_from_a_file_stay_text(bench, tmp_path):
-    row = json.dumps({"id": HOSTILE, "category": HOSTILE, "prompt": "Hello"}).encode()
+    row = json.dumps({"id": HOSTILE, "category": HOSTILE, "prompt": HOSTILE}).encode()
     outcome, _ = bench("--prompts", "-", "--html", page := tmp_path / "report.html", stdin=row)
     assert outcome.status == 0
     assert "\x1b" not in outcome.out + outcome.err
@@ -83,6 +110,15 @@ def test_a_model_without_a_template_takes_prompts_raw_and_long_ones_are_left_out
     assert report["settings"]["raw"]
     assert [prompt["id"] for prompt in report["prompts"]] == ["line 1"]
     assert "leaving out line 2" in outcome.err
+
+
+def test_a_trace_shows_emoji_that_are_split_over_tokens(bench, tmp_path):
+    flags = "--regex", "[😀-😏]{4}", "--draft-length", 3
+    _, report = bench(*flags, "--html", page := tmp_path / "report.html")
+    html = page.read_text()
+    assert re.search('class="rejected">[😀-😏]', html)
+    assert "\ufffd" not in html
+    assert report["prompts"][0]["plain"]["text"] in visible(re.sub('"rejected">[^<]*', ">", html))
 
 
 def test_a_constraint_is_timed_but_not_predicted(bench):

@@ -1,7 +1,7 @@
 """A report as one HTML file, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -9,8 +9,10 @@ import jinja2
 
 from leadout.bench.report import Report
 from leadout.bench.tables import findings, heading, tables
-
-Decode = Callable[[Sequence[int]], str]
+from leadout.bench.verdict import mismatches, verdict
+from leadout.engine.marks import Marker, Piece
+from leadout.engine.results import Chunk
+from leadout.text import Tokenizer
 
 TRACES_SHOWN = 24
 
@@ -38,7 +40,7 @@ class Axes:
         return [step * index for index in range(int(self.highest / step) + 1)]
 
 
-def render_page(report: Report, decode: Decode) -> str:
+def render_page(report: Report, tokenizer: Tokenizer) -> str:
     measured = [
         {"length": summary["draft_length"], **summary["all"]["decoding"]}
         for summary in report["summaries"]
@@ -51,34 +53,31 @@ def render_page(report: Report, decode: Decode) -> str:
     source = files("leadout.bench").joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(source).render(
+        verdict=verdict(report),
+        mismatches=mismatches(report),
+        compared=report["comparable"],
         heading=heading(report),
         tables=tables(report),
         findings=findings(report),
         axes=Axes(longest, math.ceil(2.1 * max([1, *heights])) / 2),
         measured=measured,
         predicted=predicted,
-        traces=[
-            (prompt, list(_pieces(prompt["speculative"][0], decode)))
-            for prompt in report["prompts"][:TRACES_SHOWN]
-        ],
+        traces=[(prompt, run, _pieces(run, tokenizer)) for prompt, run in _traced(report)],
     )
 
 
-def _pieces(run: Report, decode: Decode) -> Iterator[tuple[str, str]]:
-    """(kind, text) for each stretch of an answer."""
-    written: list[int] = []
+def _traced(report: Report) -> Iterator[tuple[Report, Report]]:
+    """The first prompts' answers, and every answer that differs from the plain one."""
+    for place, prompt in enumerate(report["prompts"]):
+        for order, run in enumerate(prompt["speculative"]):
+            if (place < TRACES_SHOWN and order == 0) or run["first_difference"] is not None:
+                yield prompt, run
+
+
+def _pieces(run: Report, tokenizer: Tokenizer) -> list[Piece]:
+    marker = Marker(tokenizer)
     for tokens, count, rejected in zip(
         run["chunks"], run["accepted"], run["rejected_ids"], strict=True
     ):
-        own = "corrected" if rejected else "plain"
-        for kind, ids in (
-            ("accepted", tokens[:count]),
-            ("rejected", rejected),
-            (own, tokens[count:]),
-        ):
-            # A token's spaces, and the rest of a split character, depend on those before it.
-            before = decode(written[-4:]).rstrip("\ufffd")
-            if text := decode([*written[-4:], *ids]).rstrip("\ufffd")[len(before) :]:
-                yield kind, text
-            if kind != "rejected":
-                written += ids
+        marker.add(Chunk("", tokens, accepted=count, rejected_ids=tuple(rejected)))
+    return marker.add(Chunk(run["text"], []))

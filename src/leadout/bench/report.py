@@ -12,7 +12,7 @@ from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
 from leadout.bench.replay import predict
-from leadout.bench.runs import Pair, Run, same_text_expected
+from leadout.bench.runs import Pair, Run, messages, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
 from leadout.kernels.cpu import instruction_set
 from leadout.machine import cpu_name
@@ -173,6 +173,7 @@ def _prompt(result: Result, comparable: bool) -> Report:
     return {
         "id": label(result.prompt),
         "category": result.prompt.category,
+        "messages": messages(result.prompt),
         "looped": result.looped,
         "plain": _run(_plain(result)),
         "speculative": [
@@ -200,13 +201,3 @@ def _run(run: Run) -> Report:
         "chunks": [chunk.token_ids for chunk in run.chunks],
         "waits": run.waits,
     }
-
-
-def mismatches(report: Report) -> list[str]:
-    """Where a speculative text departs from the plain one that it should equal."""
-    return [
-        f"{prompt['id']} at token {run['first_difference']}"
-        for prompt in report["prompts"]
-        for run in prompt["speculative"]
-        if run["first_difference"] is not None
-    ]

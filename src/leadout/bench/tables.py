@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from leadout.bench.report import Report, mismatches
+from leadout.bench.report import Report
 from leadout.machine import format_bytes
 
 POSITIONS_SHOWN = 8
@@ -95,12 +95,6 @@ def findings(report: Report) -> Iterator[str]:
         yield f"LOSSY: lenience {report['settings']['lenience']:g} changes the distribution."
     if not report["comparable"]:
         yield "The texts are not comparable under this rule, so speed-ups are by time per token."
-    elif (wrong := mismatches(report)) and report["backend"] == "torch":
-        yield f"The texts differ in {', '.join(wrong)}, as rounding allows on the torch backend."
-    elif wrong:
-        yield f"MISMATCH: the texts differ in {', '.join(wrong)}."
-    else:
-        yield "Every speculative output is identical to the plain one."
 
 
 def _speed(name: str, group: Report) -> list[str]:

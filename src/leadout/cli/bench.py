@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,10 @@ from rich.cells import cell_len
 from leadout.atomic import atomic_write, check_writable
 from leadout.bench.benchmark import Benchmark, Result, fitting, require_measurable, require_rollback
 from leadout.bench.prompts import choose_prompts, label
-from leadout.bench.report import Report, build_report, mismatches
+from leadout.bench.report import Report, build_report
 from leadout.bench.summary import speedup
 from leadout.bench.tables import Table, findings, heading, tables
+from leadout.bench.verdict import Mismatch, mismatches, verdict
 from leadout.cli.framing import Framing
 from leadout.cli.options import (
     DEFAULT_LOADING,
@@ -35,8 +35,10 @@ from leadout.errors import LeadoutError
 from leadout.loading.load import load_target
 from leadout.machine import default_threads
 from leadout.settings import MAX_DRAFT_LENGTH
+from leadout.text import Tokenizer
 
 MAX_TOKENS = 128
+MISMATCHES_SHOWN = 5
 
 
 def bench(
@@ -104,10 +106,11 @@ def bench(
         benchmark.measure_machine(threads)
     finally:
         if benchmark.results:
-            _publish(final := report(), json_file, html_file, target.tokenizer.decode)
+            _publish(final := report(), json_file, html_file, target.tokenizer)
     if final["backend"] == "native" and (wrong := mismatches(final)):
         raise LeadoutError(
-            f"speculation changed the text ({wrong[0]}); check your own rule, or report a bug"
+            f"MISMATCH: speculation changed the text ({wrong[0].place}); "
+            "check your own rule, or report a bug"
         )
 
 
@@ -157,7 +160,7 @@ def _publish(
     report: Report,
     json_file: Path | None,
     html_file: Path | None,
-    decode: Callable[[Iterable[int]], str],
+    tokenizer: Tokenizer,
 ) -> None:
     """Neither a closed pipe nor a full disk loses the other output."""
     try:
@@ -166,10 +169,29 @@ def _publish(
         if html_file:
             from leadout.bench.page import render_page
 
-            _save(html_file, render_page(report, decode))
+            _save(html_file, render_page(report, tokenizer))
     finally:
-        opening, closing = ("\n".join(map(one_line, part(report))) for part in (heading, findings))
-        write("\n\n".join([opening, *map(format_table, tables(report)), closing]) + "\n")
+        _print(report)
+
+
+def _print(report: Report) -> None:
+    wrong = mismatches(report)
+    write(verdict(report), "bold white on red" if wrong else "bold")
+    parts = [*map(_format_mismatch, wrong[:MISMATCHES_SHOWN])]
+    if len(wrong) > MISMATCHES_SHOWN:
+        parts.append(f"{len(wrong) - MISMATCHES_SHOWN} more differ; --html shows them all.")
+    setup, details = ("\n".join(map(one_line, part(report))) for part in (heading, findings))
+    write("\n\n".join(["", *parts, setup, *map(format_table, tables(report)), details]) + "\n")
+
+
+def _format_mismatch(mismatch: Mismatch) -> str:
+    sides = {
+        "both": repr(mismatch.shared) if mismatch.shared else "(nothing)",
+        "then plain": repr(mismatch.plain) if mismatch.plain else "(ends)",
+        "speculative": repr(mismatch.speculative) if mismatch.speculative else "(ends)",
+    }
+    lines = (f"{name:>13}: {text}" for name, text in sides.items())
+    return "\n".join([f"The texts part in {one_line(mismatch.place)}", *lines])
 
 
 def _as_json(report: Report) -> str:

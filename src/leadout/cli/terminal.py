@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rich.console import Console
+from rich.style import Style
 from rich.text import Text
 
 from leadout.errors import LeadoutError
@@ -30,9 +31,14 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def write(text: str) -> None:
+def write(text: str, style: str = "") -> None:
     """Put text on stdout at once: verbatim in a pipe or a file, and harmless on a terminal."""
-    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    if sys.stdout.isatty():
+        text = printable(text)
+        if style and Console().color_system:
+            styled = Style.parse(style)
+            text = (styled.without_color if Console().no_color else styled).render(text)
+    sys.stdout.write(text)
     sys.stdout.flush()
 
 

@@ -1,8 +1,9 @@
 """Cuts an answer's text by what became of the drafts for it."""
 
 import codecs
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Literal
 
@@ -11,6 +12,9 @@ from leadout.text import Tokenizer
 
 Kind = Literal["accepted", "rejected", "corrected", "plain"]
 Piece = tuple[Kind, str]
+
+PART_OF_A_CHARACTER = "…"
+_UNDECODED = re.compile("[\udc80-\udcff]+")
 
 
 class Marker:
@@ -24,14 +28,19 @@ class Marker:
         for index, token in enumerate(chunk.token_ids):
             kind: Kind = "accepted" if index < chunk.accepted else "plain"
             if index == chunk.accepted and chunk.rejected_ids:
-                guess = "".join(map(self._tokenizer.token_text, chunk.rejected_ids))
-                self._waiting.append(("rejected", guess))
+                self._waiting.append(("rejected", self._rejected_text(chunk.rejected_ids)))
                 kind = "corrected"
             spelled = self._utf8.decode(self._tokenizer.vocabulary.output(token))
             self._waiting.append((kind, spelled))
         pieces = (piece for piece in self._release(chunk.text) if piece[1])
         runs = groupby(pieces, key=lambda piece: piece[0])
         return [(kind, "".join(text for _, text in run)) for kind, run in runs]
+
+    def _rejected_text(self, tokens: Iterable[int]) -> str:
+        """Drafts may finish a character that the answer has begun, and may leave one unfinished."""
+        begun, _ = self._utf8.getstate()
+        data = begun + b"".join(map(self._tokenizer.vocabulary.spelling, tokens))
+        return _UNDECODED.sub(PART_OF_A_CHARACTER, data.decode(errors="surrogateescape"))
 
     def _release(self, text: str) -> Iterator[Piece]:
         """Only the answer's own text is shown, so a stop string stays hidden."""

@@ -1,0 +1,27 @@
+import pytest
+
+from leadout import Chunk
+from leadout.engine.marks import Marker
+from leadout.text import Tokenizer
+
+
+@pytest.fixture
+def tokenizer(tiny_llama):
+    return Tokenizer.from_folder(tiny_llama)  # it spells an emoji as four tokens
+
+
+def test_a_rejected_emoji_is_whole(tokenizer):
+    chunk = Chunk("A", tokenizer.encode("A"), rejected_ids=tuple(tokenizer.encode("😀")))
+    assert Marker(tokenizer).add(chunk) == [("rejected", "😀"), ("corrected", "A")]
+
+
+def test_drafts_that_part_from_the_answer_inside_an_emoji_show_both_characters(tokenizer):
+    written, drafted, marker = tokenizer.encode("😀"), tokenizer.encode("😎"), Marker(tokenizer)
+    assert marker.add(Chunk("", written[:2], accepted=1)) == []
+    last = Chunk("😀", written[2:], accepted=1, rejected_ids=tuple(drafted[3:]))
+    assert marker.add(last) == [("rejected", "😎"), ("corrected", "😀")]
+
+
+def test_drafts_that_end_inside_a_character_end_in_an_ellipsis(tokenizer):
+    chunk = Chunk("A", tokenizer.encode("A"), rejected_ids=tuple(tokenizer.encode("B😀")[:-1]))
+    assert Marker(tokenizer).add(chunk)[0] == ("rejected", "B…")
