@@ -171,3 +171,22 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(refused, name):
 def test_a_pipe_is_refused_without_waiting(tmp_path, refused):
     os.mkfifo(tmp_path / "pipe")
     refused(tmp_path / "pipe", "not a regular file")
+
+
+def test_a_stored_head_counts_only_where_it_differs_from_the_embeddings(folder, weights):
+    names = "lm_head.weight", "model.embed_tokens.weight"
+    assert not open_checkpoint(folder).has_own_head(*names)
+    table = np.zeros((3000, 2), np.float32)
+    for last, differs in ((0, False), (1, True)):
+        head = table.copy()
+        head[-1, -1] = last
+        save_file(dict(zip(names, (head, table), strict=True)), folder / "model.safetensors")
+        assert open_checkpoint(folder).has_own_head(*names) == differs
+
+
+def test_files_with_a_byte_order_mark_read_the_same(folder):
+    expected = open_checkpoint(folder).config, open_checkpoint(folder).tokenizer().encode("cab")
+    for file in folder.glob("*.json"):
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig")
+    checkpoint = open_checkpoint(folder)
+    assert (checkpoint.config, checkpoint.tokenizer().encode("cab")) == expected

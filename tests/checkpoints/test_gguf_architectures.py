@@ -1,9 +1,15 @@
 """Each recent architecture's GGUF file presents the config and tensors that were published."""
 
+import math
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints import gguf_checkpoint, open_checkpoint
+from leadout.checkpoints.gguf_header import GgufHeader, read_header
+from leadout.errors import LeadoutError
 from tests.checkpoints.comparing import assert_same_model
 from tests.gguf_recent_files import write_recent_gguf
 from tests.tiny_recent_models import RECENT
@@ -144,3 +150,27 @@ def test_a_bad_file_is_refused_by_its_key_or_tensor(converted, refused, name, ch
                 del table[key]
 
     refused(converted(name, edit)[0], "m.gguf", *words)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_moe", "gemma4", "gpt_oss", "ministral3"])
+def test_any_wrong_key_or_shape_is_read_or_refused_in_one_line(converted, monkeypatch, name):
+    file = converted(name)[0]
+    header, rng, refusals = read_header(file), random.Random(0), 0
+    values = [None, 0, -1, 2**40, 0.5, math.nan, True, "yarn", [], [0] * 9, ["a"] * 9]
+    keys = [key for key in header.metadata if not key.startswith(("general.", "tokenizer."))]
+    for _ in range(150):
+        metadata, entries = dict(header.metadata), list(header.entries)
+        if rng.random() < 0.6:
+            metadata[rng.choice(keys)] = rng.choice(values)
+        else:
+            index = rng.randrange(len(entries))
+            shape = rng.choice([(), (0,), (1,), (0, 4), (3, 0), (2, 2), (1, 1, 3), (1, 1, 1, 2)])
+            entries[index] = replace(entries[index], shape=shape, size=4 * math.prod(shape))
+        changed = GgufHeader(metadata, entries)
+        monkeypatch.setattr(gguf_checkpoint, "read_header", lambda _, header=changed: header)
+        try:
+            open_checkpoint(file)
+        except LeadoutError as error:
+            assert str(error).isprintable()  # noqa: PT017 - opening may also succeed
+            refusals += 1
+    assert refusals > 40

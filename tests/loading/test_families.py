@@ -18,6 +18,7 @@ from leadout.loading.families import sibling_for
         (("qwen3", 151936, 151645), 4022, "Qwen/Qwen3-0.6B"),
         (("qwen3", 151936, 151643), 4022, "Qwen/Qwen3-0.6B-Base"),
         (("qwen3", 151936, 151645), 752, None),
+        (("qwen3_moe", 151936, 151645), 30532, "Qwen/Qwen3-0.6B"),
         (("gemma3", None, [1, 106]), 3880, "google/gemma-3-270m-it"),
         (("gemma3_text", 262144, [1, 106]), 1000, "google/gemma-3-270m-it"),
         (("gemma3_text", 262144, 1), 268, None),

@@ -12,6 +12,7 @@ from leadout.loading import drafts, families, memory
 from leadout.loading.families import Family, sibling_for
 from leadout.text import Tokenizer
 from tests.engine.rig import PROMPT, Rig, assert_mixed, outcome
+from tests.gguf_files import write_gguf
 from tests.tiny_models import write_llama
 
 
@@ -94,6 +95,14 @@ def test_a_model_too_large_is_refused_with_both_numbers_and_what_fits(tiny_llama
     with pytest.raises(LeadoutError, match=r"needs 4\d\d.*but \d+.*weights=int8 would fit"):
         leadout.load(tiny_llama, threads=1)
     assert leadout.load(tiny_llama, weights="int8", threads=1).generate([5], max_tokens=1)
+
+
+def test_a_quantized_file_that_does_not_fit_is_not_told_to_quantize(tmp_path, monkeypatch):
+    write_gguf(write_llama(tmp_path), file := tmp_path / "m.gguf", "Q8_0")
+    monkeypatch.setattr(memory, "WORKING_BYTES", 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
+    with pytest.raises(LeadoutError, match="choose a model of under 100"):
+        leadout.load(file, threads=1)
 
 
 @pytest.fixture

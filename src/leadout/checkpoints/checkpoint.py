@@ -50,6 +50,11 @@ class Checkpoint(ABC):
         return sum(entry.size for entry in self._entries().values())
 
     @property
+    @abstractmethod
+    def is_quantized(self) -> bool:
+        """Whether any weights are stored quantized. Nothing is downloaded to find out."""
+
+    @property
     def parameter_count(self) -> int:
         return sum(math.prod(entry.shape) for entry in self._entries().values())
 
@@ -59,7 +64,7 @@ class Checkpoint(ABC):
 
     @property
     def vector_sizes(self) -> dict[str, int]:
-        """The tensors of one dimension, that can be read as floats."""
+        """The length of each one-dimensional tensor that can be read as floats."""
         entries = (entry for entry in self._entries().values() if len(entry.shape) == 1)
         return {entry.name: entry.shape[0] for entry in entries if entry.type in BLOCKS}
 

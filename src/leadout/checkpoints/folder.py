@@ -65,6 +65,10 @@ class FolderCheckpoint(Checkpoint):
         return self._download_bytes - (unused if unused < self._download_bytes else 0)
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+    @property
     def parameter_count(self) -> int:
         if self.weights_on_disk():
             return super().parameter_count
@@ -77,14 +81,14 @@ class FolderCheckpoint(Checkpoint):
 
     @property
     def other_files(self) -> list[Path]:
-        """What a copy needs beside the config and the weights."""
+        """The tokenizer's and other small files that a copy of the model needs."""
         return [path for name in _OPTIONAL_FILES if (path := self._folder / name).exists()]
 
     def weights_on_disk(self) -> bool:
         return all((self._folder / shard).exists() for shard in self._shards)
 
     def _value_bytes(self) -> int:
-        # Two unless stated: that errs towards more parameters, and so more memory.
+        # Assuming two bytes when the config is silent overestimates the memory, which is safer.
         return 4 if (self.config.get("dtype") or self.config.get("torch_dtype")) == "float32" else 2
 
     def _entries(self) -> Mapping[str, TensorEntry]:
@@ -156,7 +160,7 @@ def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
 
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
-    # A head in speculators' layout names its config's class, which nothing here needs.
+    # A head in speculators' layout uses auto_map only for its config class, which we do not need.
     if config.get("auto_map") and config.get("speculators_model_type") != "eagle3":
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "

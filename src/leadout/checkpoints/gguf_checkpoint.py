@@ -42,6 +42,10 @@ class GgufCheckpoint(Checkpoint):
 
         return Tokenizer.from_gguf(self._metadata, str(self._listing))
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(entry.type not in ("F32", "F16", "BF16") for entry in self._table.values())
+
     def _entries(self) -> Mapping[str, TensorEntry]:
         return self._table
 

@@ -60,7 +60,7 @@ def fetch_quantization(
         shown = Path(repo.repo_id, parts[0])
         with closing(repo.stream(parts[0], MAX_HEADER_BYTES)) as chunks:
             check(shown, read_streamed_header(shown, chunks))
-    # The config is inside the file, so nobody else can weigh the model before it is downloaded.
+    # Other formats have their memory checked on loading. Opening a GGUF file downloads it.
     needed, available = sum(map(repo.size, parts)), available_memory()
     if needed > available:
         raise LeadoutError(

@@ -53,7 +53,8 @@ class HubRepo:
     def fetch_large(self, files: Sequence[str]) -> Path:
         """Download those of `files` that are not cached, and return the folder that holds them."""
         self._check_disk(sum(self.size(file) for file in files if not self._cached(file)))
-        # Twice over, since the first download can move the snapshot to a newer commit.
+        # The first download can move the snapshot to a newer commit, which lacks the files that
+        # were cached before it. The second round fetches those.
         for file in (*files, *files):
             if not self._cached(file) and self.fetch(file) is None:
                 raise self._lacks(file)
@@ -63,11 +64,11 @@ class HubRepo:
     def stream(self, file: str, most: int) -> Generator[bytes, None, None]:
         """Up to `most` of the file's first bytes, which arrive only as they are asked for."""
         with self._asking(file):
-            from huggingface_hub import get_session, hf_hub_url
-            from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+            from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status, utils
 
             url = hf_hub_url(self.repo_id, file, revision=self._commit)
-            headers = build_hf_headers() | {"Range": f"bytes=0-{most - 1}"}
+            headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+            headers["Range"] = f"bytes=0-{most - 1}"
             with get_session().stream(
                 "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
             ) as response:

@@ -53,7 +53,7 @@ def _without_layer_overrides(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (isinstance(overrides, Mapping) and isinstance(kinds, list)):
         return config
     full = {str(layer) for layer, kind in enumerate(kinds) if kind == "full_attention"}
-    first = next(iter(overrides.values()), {})
+    first: object = next(iter(overrides.values()), {})
     if not (
         isinstance(first, Mapping)
         and first.keys() <= dict(_GLOBAL_KEYS).keys()

@@ -1,4 +1,4 @@
-"""Small models that draft well for their larger relatives."""
+"""Small models that draft well for the larger models of their family."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
-    marks: Mapping[str, object]  # config values, so that fine-tunes and local copies are known too
+    marks: Mapping[str, object]  # config values, which fine-tunes and local copies share
     sibling: str
     sibling_parameters: int
 
@@ -18,7 +18,7 @@ FAMILIES = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         135_000_000,
     ),
-    # A base model is known by its end token, and a base sibling guesses it better.
+    # The end token tells a base model from a chat model. A base draft suits a base target better.
     Family(
         {"model_type": "llama", "vocab_size": 128256, "eos_token_id": 128001},
         "meta-llama/Llama-3.2-1B",
@@ -29,13 +29,14 @@ FAMILIES = (
         "meta-llama/Llama-3.2-1B-Instruct",
         1_236_000_000,
     ),
-    # Qwen and Gemma pad one vocabulary to different sizes, so its size is no mark.
+    # Qwen and Gemma pad one vocabulary to different sizes, so the size does not identify them.
     Family({"model_type": "qwen2", "eos_token_id": 151643}, "Qwen/Qwen2.5-0.5B", 494_000_000),
     Family(
         {"model_type": "qwen2", "eos_token_id": 151645}, "Qwen/Qwen2.5-0.5B-Instruct", 494_000_000
     ),
     Family({"model_type": "qwen3", "eos_token_id": 151643}, "Qwen/Qwen3-0.6B-Base", 596_000_000),
-    # Its file holds the tied table twice. Counted once, it would be chosen to draft for itself.
+    # Qwen3-0.6B stores its tied embeddings twice, and this count includes both copies. With the
+    # true count, the model would look small enough to be its own draft.
     Family({"model_type": "qwen3", "eos_token_id": 151645}, "Qwen/Qwen3-0.6B", 752_000_000),
     Family({"model_type": "qwen3_moe", "eos_token_id": 151645}, "Qwen/Qwen3-0.6B", 752_000_000),
     Family({"model_type": "gemma3_text"}, "google/gemma-3-270m-it", 268_000_000),
@@ -51,7 +52,7 @@ FAMILIES = (
 
 
 def sibling_for(config: Mapping[str, Any], parameters: int, weight_bytes: int) -> str | None:
-    """A relative that is smaller than the model, and in int8 much cheaper to run."""
+    """The family's draft model, if it has fewer parameters and in int8 far fewer bytes."""
     for family in FAMILIES:
         if all(config.get(key) == value for key, value in family.marks.items()):
             small = family.sibling_parameters < min(0.8 * parameters, 0.4 * weight_bytes)

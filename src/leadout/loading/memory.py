@@ -18,7 +18,7 @@ def require_memory(checkpoint: Checkpoint, weights: str | None, option: str) -> 
     fits = (
         f"{option}={choice} would fit, in {format_bytes(need(choice))}"
         for choice in WEIGHTS
-        if need(choice) <= available
+        if need(choice) <= available and not checkpoint.is_quantized
     )
     raise _too_large(checkpoint.name, need(weights), available, next(fits, None))
 

@@ -148,7 +148,7 @@ def _read(path: Path) -> str:
             raise LeadoutError(f"{path} is missing; copy it from the model's repository")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _damaged(path, f"larger than {MAX_FILE_BYTES >> 20} MiB")
-        text = path.read_text(encoding="utf-8")
+        text = path.read_text(encoding="utf-8-sig")  # editors on Windows add a byte-order mark
     except OSError as error:
         raise LeadoutError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

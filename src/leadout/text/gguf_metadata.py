@@ -173,7 +173,7 @@ def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
     return PRE_TOKENIZERS[name or "default"]
 
 
-def _merges(keys: _Keys, ids: Mapping[str, int]) -> list[tuple[str, ...]]:
+def _merges(keys: _Keys, ids: Mapping[str, int]) -> list[tuple[str, str]]:
     merges = [tuple(merge.split(" ")) for merge in keys.array("merges", str)]
     if not all(len(m) == 2 and m[0] in ids and m[1] in ids and m[0] + m[1] in ids for m in merges):
         raise keys.damaged("merges")
