@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 
@@ -11,6 +14,7 @@ try:
 except KeyboardInterrupt:
     raise ImportError("initialization failed")
 """)
-    child = spawn("run", "Hello", env={"PYTHONPATH": str(tmp_path)})
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    child = spawn("run", "Hello", env={"PYTHONPATH": path})
     assert child.communicate() == (b"", b"leadout: interrupted\n")
     assert child.returncode == 130

@@ -30,6 +30,14 @@ def prompts(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def few_prompts(tmp_path_factory):
+    """For heads, which train for four times as many epochs."""
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("\n".join(sentences(66)))
+    return path
+
+
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(trainer, "CPU_BATCH", 200)
@@ -74,18 +82,18 @@ def test_a_text_can_stand_in_for_prompts(command, prompts, tiny_target, tmp_path
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_head_learns_and_drafts_as_well_as_it_was_judged(
-    command, prompts, tiny_target, tmp_path, caplog, backend
+    command, few_prompts, tiny_target, tmp_path, caplog, backend
 ):
     out, common = tmp_path / "head", ["--model", tiny_target, "--raw", "--backend", backend]
     before, after = alphas(
-        command("train", "head", *common, "--prompts", prompts, "--out", out, *QUICK)
+        command("train", "head", *common, "--prompts", few_prompts, "--out", out, *QUICK)
     )
     assert after > before + 0.1
     for runs_on in "native", "torch":
         assert_same_text(tiny_target, out, backend=runs_on, cache="f32")
 
     # The saved head, on the kernels, is the one that was trained.
-    flags = ["--draft", out, "--prompts", prompts, "--limit", 40, "--max-tokens", 16]
+    flags = ["--draft", out, "--prompts", few_prompts, "--limit", 40, "--max-tokens", 16]
     planned = command("plan", *common, *flags, "--draft-length", 1, "--threads", 1).out
     assert float(re.search(r"head\) +(\S+)", planned)[1]) > 0.75 * after
     assert "later guesses are worse" in planned
@@ -97,10 +105,11 @@ def test_a_head_learns_and_drafts_as_well_as_it_was_judged(
 
 
 def test_a_killed_run_resumes_and_a_useless_draft_is_called_so(
-    command, spawn, prompts, tiny_target, tmp_path, monkeypatch
+    command, spawn, few_prompts, tiny_target, tmp_path, monkeypatch
 ):
     out = tmp_path / "head"
-    line = ["train", "head", "--model", tiny_target, "--prompts", prompts, "--out", out, *QUICK]
+    flags = ["--model", tiny_target, "--prompts", few_prompts, "--raw", "--out", out]
+    line = ["train", "head", *flags, *QUICK]
     child, evaluations = spawn(*line), 0
     while evaluations < 2:
         evaluations += b"tokens trained on" in next(child.stderr)
