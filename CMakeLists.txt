@@ -16,8 +16,9 @@ add_library(strict INTERFACE)
 target_compile_options(strict INTERFACE -ffp-contract=off -fno-fast-math -fno-math-errno
   -Wall -Wextra $<$<BOOL:${LEADOUT_WERROR}>:-Werror>)
 
-add_library(kernels STATIC csrc/batch.cpp csrc/dispatch.cpp csrc/matrix.cpp csrc/memory.cpp
-  csrc/program.cpp csrc/sampling.cpp csrc/thread_pool.cpp)
+add_library(kernels STATIC csrc/batch.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/matrix.cpp
+  csrc/memory.cpp csrc/products.cpp csrc/program.cpp csrc/recurrence.cpp csrc/sampling.cpp
+  csrc/thread_pool.cpp)
 target_link_libraries(kernels PUBLIC strict Threads::Threads)
 
 function(add_instruction_set name)

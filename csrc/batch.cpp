@@ -35,9 +35,10 @@ void move_slot(const CacheShape& cache, uint8_t* from_head, int from, uint8_t* t
 
 }  // namespace
 
-Batch::Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& caches) {
+Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
+  const std::vector<CacheShape>& caches = shapes.attention;
   for (const Span& span : spans) {
-    int count = int(span.tokens.size()), first_row = int(tokens.size());
+    int count = int(span.tokens.size()), first_row = int(all.rows.size());
     int64_t length = int64_t(span.trunk) + int64_t(span.parents.size());
     if (span.trunk < 0 || count < 1 || count > length || span.scored < 0 || span.scored > count)
       throw std::invalid_argument("a span's counts disagree");
@@ -50,7 +51,7 @@ Batch::Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& cach
       return PageTable{addresses_.emplace_back(addresses_of(pages, cache, start, end)).data(),
                        pages.first};
     };
-    Stretch& stretch = stretches.emplace_back(Stretch{first_row, first_row + count, {}, {}});
+    RowSet::Stretch stretch{};
     for (size_t group = 0; group < caches.size(); ++group)
       stretch.pages.push_back(table(span.pages[group], caches[group], length - count, length));
     if (span.source_length)
@@ -63,11 +64,23 @@ Batch::Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& cach
         branch.push_back(ancestor);
       std::reverse(branch.begin(), branch.end());
       int depth = int(branch.size()), position = ancestor + depth;
-      own.push_back({slot, position, ancestor + 1, depth, branch.data()});
-      source.push_back({slot, position, span.source_length, 0, nullptr});
+      int index = slot - (int(length) - count);
+      for (RowSet* set : {&all, &scored}) {
+        if (set == &scored && index < count - span.scored) continue;
+        set->tokens.push_back(span.tokens[index]), set->rows.push_back(first_row + index);
+        set->own.push_back({slot, position, ancestor + 1, depth, branch.data()});
+        set->source.push_back({slot, position, span.source_length, 0, nullptr});
+      }
     }
-    tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
-    for (int i = count - span.scored; i < count; ++i) scored_rows.push_back(first_row + i);
+    for (auto [set, rows] : {std::pair(&all, count), std::pair(&scored, span.scored)}) {
+      stretch.last = int(set->rows.size()), stretch.first = stretch.last - rows;
+      set->stretches.push_back(stretch);
+    }
+    if (shapes.recurrent) {
+      if (!span.recurrent) throw std::invalid_argument("a span needs a recurrent state");
+      recurrences.emplace_back(*shapes.recurrent, *span.recurrent, span.trunk, span.parents, count,
+                               first_row);
+    }
     has_sources &= span.source_length > 0;
   }
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cpu.h"
+#include "recurrence.h"
 
 namespace leadout {
 
@@ -23,15 +25,20 @@ struct Span {
   std::vector<int> parents;  // the slot that each later slot follows, or -1
   Pages source_pages = {};   // an encoder's output, if any, in the first cache shape
   int source_length = 0;
+  std::optional<RecurrentSpan> recurrent = {};
+};
+
+// All that a program keeps for a sequence between passes.
+struct StateShapes {
+  std::vector<CacheShape> attention;
+  std::optional<RecurrentShape> recurrent = {};
 };
 
 // What a row attends to.
 enum class Sees { Ancestors, Source };
 
-// Checks every index, so that the kernels need not.
-struct Batch {
-  Batch(const std::vector<Span>& spans, const std::vector<CacheShape>& caches);
-
+// Either all the rows of a pass, or the scored ones.
+struct RowSet {
   // One span's rows and pages.
   struct Stretch {
     int first, last;
@@ -39,9 +46,17 @@ struct Batch {
     PageTable source_pages;
   };
 
-  std::vector<int> tokens, scored_rows;
   std::vector<Stretch> stretches;
+  std::vector<int> tokens, rows;   // `rows` are their numbers among all rows
   std::vector<Place> own, source;  // one per row
+};
+
+// Checks every index, so that the kernels need not.
+struct Batch {
+  Batch(const std::vector<Span>& spans, const StateShapes& shapes);
+
+  RowSet all, scored;
+  std::vector<RecurrentPlan> recurrences;  // one per span, if the program has recurrent layers
   bool has_sources = true;
 
  private:

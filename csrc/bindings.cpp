@@ -1,14 +1,15 @@
 // The module leadout.kernels._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
+#include "attention_tasks.h"
 #include "dispatch.h"
 #include "matching.h"
 #include "program.h"
@@ -26,7 +27,6 @@ using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::dev
 using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Buffers = std::vector<std::shared_ptr<Buffer>>;
-using ProductTuple = std::tuple<std::shared_ptr<Matrix>, Program::Vector, int>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 Values values_of(const FloatsIn& array) { return {array.data(), array.size()}; }
@@ -90,12 +90,33 @@ void bind_storage(nb::module_& module) {
              new (self) CacheShape{layers, heads, head_size, element_bytes};
            })
       .def_prop_ro("page_bytes", [](CacheShape& self) { return self.page_bytes(); });
+  nb::class_<RecurrentShape>(module, "RecurrentShape")
+      .def("__init__",
+           [](RecurrentShape* self, int layers, int key_heads, int value_heads, int key_size,
+              int value_size, int taps) {
+             if (std::min({layers, key_heads, value_heads, key_size, value_size, taps}) < 1 ||
+                 std::max(key_size, value_size) > kMaxHeadSize ||
+                 value_heads > kMaxRecurrentHeads || value_heads % key_heads || taps > kMaxTaps)
+               throw std::invalid_argument("no recurrent layer can have this shape");
+             new (self) RecurrentShape{layers, key_heads, value_heads, key_size, value_size, taps};
+           })
+      .def_prop_ro("state_bytes",
+                   [](RecurrentShape& self) { return 4 * self.layers * self.state_floats(); })
+      .def_prop_ro("input_bytes",
+                   [](RecurrentShape& self) { return 4 * self.layers * self.input_floats(); });
+  module.attr("MAX_TAPS") = kMaxTaps;
+  module.attr("MAX_RECURRENT_HEADS") = kMaxRecurrentHeads;
   nb::class_<Pages>(module, "Pages").def(nb::init<int, Buffers>());
   module.attr("PAGE_SLOTS") = kBlock;
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 }
 
 void bind_cpu(nb::module_& module) {
+  module.def("split_attention", [](int key_heads, int sharing, int spans, int rows, int threads) {
+    require(std::min({key_heads, sharing, spans, rows, threads}) > 0, "counts must be positive");
+    AttentionSplit split = split_attention(key_heads, sharing, spans, rows, threads);
+    return std::pair(split.rows, split.heads);
+  });
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const KernelSet* set : runnable_kernel_sets()) names.push_back(set->name);
@@ -121,7 +142,7 @@ void bind_cpu(nb::module_& module) {
 std::vector<FloatsOut> run_program(Program& program, const std::vector<Span>& spans,
                                    const std::vector<std::pair<int, RowsIn>>& given,
                                    const std::vector<int>& wanted) {
-  Batch batch(spans, program.caches());
+  Batch batch(spans, program.shapes());
   std::vector<Program::Outside<const float>> inputs;
   for (const auto& [index, rows] : given) {
     if (rows.shape(0) != program.count(index, batch) || int(rows.shape(1)) != program.width(index))
@@ -145,28 +166,43 @@ void bind_program(nb::module_& module) {
       .value("RELU", Activation::Relu)
       .value("GELU", Activation::Gelu)
       .value("GELU_TANH", Activation::GeluTanh)
-      .value("TANH", Activation::Tanh);
+      .value("TANH", Activation::Tanh)
+      .value("SIGMOID", Activation::Sigmoid);
   nb::enum_<Sees>(module, "Sees").value("ANCESTORS", Sees::Ancestors).value("SOURCE", Sees::Source);
+  nb::class_<RecurrentSpan>(module, "RecurrentSpan")
+      .def(nb::init<std::shared_ptr<Buffer>, int, int, Buffers,
+                    std::vector<std::pair<int, std::shared_ptr<Buffer>>>>());
   nb::class_<Span>(module, "KernelSpan")
-      .def(
-          nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>, Pages, int>());
+      .def(nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>, Pages, int,
+                    std::optional<RecurrentSpan>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("recurrent") = nb::none());
   nb::class_<Program::CacheLayer>(module, "CacheLayer").def(nb::init<int, int>());
+  nb::class_<StateShapes>(module, "StateShapes")
+      .def(nb::init<std::vector<CacheShape>, std::optional<RecurrentShape>>(), nb::arg(),
+           nb::arg().none());
+  nb::class_<Linear>(module, "KernelLinear")
+      .def(nb::init<std::shared_ptr<Matrix>, Program::Vector>());
+  nb::class_<Expert>(module, "KernelExpert").def(nb::init<Linear, Linear, Linear, float>());
+  nb::class_<Experts>(module, "KernelExperts")
+      .def(nb::init<std::vector<Expert>, int, bool, Activation, float, float>());
+  nb::class_<Program::Product>(module, "Product").def(nb::init<Linear, int>());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Cpu>, std::vector<CacheShape>>())
+      .def(nb::init<std::shared_ptr<Cpu>, StateShapes>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed)
       .def("normalize", &Program::normalize)
       .def("normalize_heads", &Program::normalize_heads)
-      .def("multiply",
-           [](Program& self, int in, const std::vector<ProductTuple>& tuples) {
-             std::vector<Program::Product> products;
-             for (const auto& [matrix, bias, out] : tuples) products.push_back({matrix, bias, out});
-             self.multiply(in, std::move(products));
-           })
+      .def("multiply", &Program::multiply)
       .def("activate", &Program::activate)
       .def("add", &Program::add)
       .def("join", &Program::join)
+      .def("columns", &Program::columns)
       .def("scale", &Program::scale)
+      .def("scale_rows", &Program::scale_rows)
+      .def("scale_by_position", &Program::scale_by_position)
+      .def("mix_experts", &Program::mix_experts)
+      .def("recur", &Program::recur)
       .def("rotate", &Program::rotate)
       .def("store", &Program::store)
       .def("attend", &Program::attend)

@@ -3,10 +3,11 @@
 #pragma once
 
 #include "cache_layout.h"
+#include "recurrent_layout.h"
 
 namespace leadout {
 
-enum class Activation { Silu, Relu, Gelu, GeluTanh, Tanh };
+enum class Activation { Silu, Relu, Gelu, GeluTanh, Tanh, Sigmoid };
 
 // Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
 struct Place {
@@ -38,7 +39,9 @@ struct Attention {
   float scale;
   const float* bias;  // [query head][2 * bias_reach + 1] by key minus query position, or null
   int bias_reach;
-  int window;  // how many positions a row sees, its own being the last; 0 for all
+  int window;          // how many positions a row sees, its own being the last; 0 for all
+  const float* sinks;  // for each query head, the score of a key that has no value; or null
+  int heads_together;  // how many of the query heads that share a key one call takes
 };
 
 struct KernelSet {
@@ -58,16 +61,27 @@ struct KernelSet {
   void (*normalize_heads)(Rows in, Rows out, int row, int head_size, const float* weight,
                           float epsilon);
   void (*activate)(Activation, const float* in, const float* times, float* out, size_t count);
+  // gpt-oss's gate * sigmoid(sharpness * gate) * (up + 1), on inputs that are clamped to `limit`.
+  void (*activate_clamped)(const float* gate, const float* up, float limit, float sharpness,
+                           float* out, size_t count);
+  // Adds `factor` times a row to a row of `out`, or with `first` overwrites that.
+  void (*add_scaled_row)(Rows in, int row, float factor, Rows out, int out_row, bool first);
   void (*add)(const float* a, const float* b, float* out, size_t count);
   void (*scale)(const float* in, float factor, float* out, size_t count);
   // Turns the first 2 * `pairs` values of each head. `turns` holds their cosines, then their sines.
   void (*rotate)(Rows in, Rows out, int row, int head_size, int pairs, const float* turns);
 
-  // These two take rows [first, last) of one sequence, and one head of the cache.
+  // These two take rows [first, last) of one sequence, and the queries for one head of the cache.
   void (*store)(const CacheShape&, int layer, int head, Rows keys, Rows values, PageTable,
                 const Place*, int first, int last);
-  void (*attend)(const Attention&, int head, Rows queries, Rows out, PageTable, const Place*,
-                 int first, int last, float* scratch);
+  void (*attend)(const Attention&, int first_query_head, Rows queries, Rows out, PageTable,
+                 const Place*, int first, int last, float* scratch);
+
+  // From the inputs of a token and of those before it, oldest first, to what `recur` reads.
+  void (*prepare_delta)(const DeltaNet&, const float* const* inputs, float* out);
+  // Runs one sequence's steps on one tile of its state. `prepared` has a row for each step.
+  void (*recur)(const DeltaNet&, int layer, int tile, float* state, const DeltaStep* steps,
+                int count, const float* prepared, Rows out, float* scratch);
 
   // NaN if any value is.
   float (*maximum)(const float* values, int count);

@@ -21,6 +21,19 @@ class Buffer {
   size_t mapped_, size_;
 };
 
+// Memory that the steps of a pass use one after another. It grows, and is never cleared.
+class Scratch {
+ public:
+  float* floats(size_t count) {
+    if (!buffer_ || buffer_->size() < count * sizeof(float))
+      buffer_ = std::make_unique<Buffer>((count + count / 4) * sizeof(float));
+    return reinterpret_cast<float*>(buffer_->data());
+  }
+
+ private:
+  std::unique_ptr<Buffer> buffer_;
+};
+
 // Packs allocations side by side, so that small matrices get huge pages too.
 class Arena {
  public:

@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "batch.h"
-#include "matrix.h"
+#include "experts.h"
+#include "products.h"
 
 namespace leadout {
 
@@ -19,8 +20,7 @@ class Program {
   static constexpr Register kNone = -1;
 
   struct Product {
-    std::shared_ptr<Matrix> matrix;
-    Vector bias;  // may be empty
+    Linear layer;
     Register out;
   };
 
@@ -36,7 +36,7 @@ class Program {
     int group, layer;
   };
 
-  Program(std::shared_ptr<Cpu> cpu, std::vector<CacheShape> caches);
+  Program(std::shared_ptr<Cpu> cpu, StateShapes shapes);
 
   // A place for activations: of every row in a pass, or of the scored rows only.
   Register add_register(int width, bool scored);
@@ -49,17 +49,29 @@ class Program {
   void activate(Register out, Register in, Register times, Activation kind);
   void add(Register out, Register a, Register b);
   void join(Register out, Register left, Register right);
+  void columns(Register out, Register in, int first);
   void scale(Register out, Register in, float factor);
+  // Multiplies each row by the one value in its row of `factors`.
+  void scale_rows(Register out, Register in, Register factors);
+  // Multiplies each row by 1 + growth * log(1 + floor(position / period)).
+  void scale_by_position(Register out, Register in, int period, double growth);
   void rotate(Register out, Register in, int head_size, Vector frequencies);
   void store(Register keys, Register values, CacheLayer where);
   void attend(Register out, Register queries, CacheLayer where, Sees sees, float scale, Vector bias,
-              int window);
+              int window, Vector sinks);
+  void mix_experts(Register out, Register in, Register logits, std::shared_ptr<Experts> experts);
+  // `convolution` is [tap][channel]. See DeltaNet for the rest.
+  void recur(Register out, Register channels, Register decays, Register step_sizes, int layer,
+             std::vector<Vector> convolution, Vector log_rates, Vector rate_biases, bool tiled);
   void select(Register out, Register in);
 
-  const std::vector<CacheShape>& caches() const { return caches_; }
+  const StateShapes& shapes() const { return shapes_; }
   int width(Register index) const { return registers_.at(index).width; }
+  const RowSet& rows_of(Register index, const Batch& batch) const {
+    return registers_.at(index).scored ? batch.scored : batch.all;
+  }
   size_t count(Register index, const Batch& batch) const {
-    return (registers_.at(index).scored ? batch.scored_rows : batch.tokens).size();
+    return rows_of(index, batch).rows.size();
   }
   void run(const Batch& batch, const std::vector<Outside<const float>>& inputs,
            const std::vector<Outside<float>>& results);
@@ -82,20 +94,15 @@ class Program {
   CacheShape cache_of(CacheLayer where) const;
   Rows rows(Register index) const { return registers_[index].rows; }
   void prepare(const Batch& batch);
-  template <class Work>
-  void share(int items, size_t floats, Work work);
   void run_products(Rows in, const std::vector<Product>& products);
-  void run_attention(const Batch& batch, const Attention& attention, int group, Sees sees,
-                     Rows queries, Rows out);
 
   std::shared_ptr<Cpu> cpu_;
   const KernelSet& kernels_;
-  std::vector<CacheShape> caches_;
+  StateShapes shapes_;
   std::vector<Slot> registers_;
   std::vector<std::function<void(const Batch&)>> steps_;
   std::vector<Rotary> rotaries_;
-  std::vector<Vector> scratch_;  // by thread
-  std::unique_ptr<Buffer> workspace_;
+  Scratch workspace_, scratch_;  // for the registers, and for what one step needs besides
   QuantizedBlock* quantized_ = nullptr;
   ForkSafeMutex running_;
 };

@@ -66,7 +66,11 @@ float weigh(const Attention& attention, int query_head, const Place& place, Rows
     for (int key = 0; key < seen; ++key)
       by_position[key] += bias[-least(reach, -least(reach, key - own))];
   }
-  float total = exponentiate(by_position, maximum(by_position, seen), 1, by_position, seen);
+  float peak = maximum(by_position, seen);
+  float sink = attention.sinks ? attention.sinks[query_head] : -kInfinity;
+  peak = sink > peak ? sink : peak;
+  float total = exponentiate(by_position, peak, 1, by_position, seen);
+  if (attention.sinks) total += exp(splat(sink - peak))[0];
   for (int block = 0; block < blocks_in(start); ++block) clear(block);
   for (int block = (start + view.run_length) / kBlock; block < blocks_in(scores.width); ++block)
     clear(block);
@@ -76,10 +80,11 @@ float weigh(const Attention& attention, int query_head, const Place& place, Rows
 }
 
 template <Format kFormat>
-void attend_as(const Attention& attention, int head, Rows all_queries, Rows out, PageTable table,
-               const Place* places, int first, int last, float* scratch) {
+void attend_as(const Attention& attention, int first_head, Rows all_queries, Rows out,
+               PageTable table, const Place* places, int first, int last, float* scratch) {
   const CacheShape& cache = attention.cache;
-  int size = cache.head_size, sharing = attention.query_heads / cache.heads;
+  int size = cache.head_size, sharing = attention.heads_together;
+  int head = first_head / (attention.query_heads / cache.heads);
   int count = (last - first) * sharing, skipped = __INT_MAX__, end = 0;
   for (int row = first; row < last; ++row) {
     View view(places[row], attention.window);
@@ -97,7 +102,7 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
 
   float one[kMaxHeadSize];
   auto row_of = [&](int query) { return first + query / sharing; };
-  auto head_of = [&](int query) { return head * sharing + query % sharing; };
+  auto head_of = [&](int query) { return first_head + query % sharing; };
   for (int query = 0; query < count; ++query) {
     gather(all_queries, row_of(query), head_of(query) * size, size, one);
     for (int i = 0; i < size; ++i) one[i] *= attention.scale;
@@ -132,7 +137,7 @@ void attend_as(const Attention& attention, int head, Rows all_queries, Rows out,
     // Adding zero settles the sign of a zero, which the unseen slots could have flipped.
     for (int i = 0; i < size; ++i) one[i] = one[i] / totals[query] + 0.0f;
     scatter(out, row_of(query), head_of(query) * size, size, one);
-    if (head == 0) clear_padding(out, row_of(query));
+    if (first_head == 0) clear_padding(out, row_of(query));
   }
 }
 

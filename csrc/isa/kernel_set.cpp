@@ -3,6 +3,7 @@
 #include "../kernel_set.h"
 
 #include "attention.h"
+#include "delta_net.h"
 #include "matmul.h"
 #include "quantize.h"
 #include "rows.h"
@@ -48,11 +49,15 @@ extern const KernelSet kernels{
     normalize,
     normalize_heads,
     activate,
+    activate_clamped,
+    add_scaled_row,
     add,
     scale,
     rotate,
     store_keys,
     attend,
+    prepare_delta,
+    recur,
     maximum,
     exponentiate,
     read_memory,

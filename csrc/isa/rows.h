@@ -91,6 +91,8 @@ LEADOUT_INLINE Floats activated(Activation kind, Floats x) {
       return x / (1 + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
     case Activation::Tanh:
       return 2 / (1 + exp(-2 * x)) - 1;
+    case Activation::Sigmoid:
+      return 1 / (1 + exp(-x));
   }
   return x;
 }
@@ -99,6 +101,25 @@ void activate(Activation kind, const float* in, const float* times, float* out, 
   for (size_t i = 0; i < count; i += kLanes) {
     Floats x = activated(kind, load<Floats>(in + i));
     store(out + i, times ? x * load<Floats>(times + i) : x);
+  }
+}
+
+void activate_clamped(const float* gate, const float* up, float limit, float sharpness, float* out,
+                      size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    Floats x = load<Floats>(gate + i), y = load<Floats>(up + i);
+    x = x > limit ? splat(limit) : x;
+    y = y > limit ? splat(limit) : y < -limit ? splat(-limit) : y;
+    store(out + i, x / (1 + exp(-sharpness * x)) * (y + 1));
+  }
+}
+
+void add_scaled_row(Rows in, int row, float factor, Rows out, int out_row, bool first) {
+  for (int block = 0; block < blocks_in(in.width); ++block) {
+    float* sums = out.block(block, out_row);
+    for (int j = 0; j < kBlock; j += kLanes)
+      store(sums + j, fma(load<Floats>(in.block(block, row) + j), splat(factor),
+                          first ? Floats{} : load<Floats>(sums + j)));
   }
 }
 

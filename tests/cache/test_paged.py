@@ -9,6 +9,7 @@ from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.errors import LeadoutError
 from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
 from tests.tiny_models import write_gemma3, write_llama
+from tests.tiny_recent_models import write_qwen3_5
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +17,12 @@ def model(tmp_path_factory):
     return load(write_llama(tmp_path_factory.mktemp("llama")))
 
 
-@pytest.fixture(scope="module", params=["full", "windows"])
+@pytest.fixture(scope="module", params=["full", "windows", "recurrent"])
 def any_model(request, model, tmp_path_factory):
     if request.param == "full":
         return model
+    if request.param == "recurrent":
+        return load(write_qwen3_5(tmp_path_factory.mktemp("qwen")))
     return load(write_gemma3(tmp_path_factory.mktemp("gemma"), sliding_window=9))
 
 

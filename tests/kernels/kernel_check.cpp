@@ -32,6 +32,9 @@ class Check {
     }
     for (int element_bytes : {2, 4})
       for (int head_size : {6, 32, 70}) attend({2, 2, head_size, element_bytes});
+    for (bool clamped : {false, true}) mix_experts(clamped);
+    for (RecurrentShape shape : {RecurrentShape{2, 2, 6, 14, 38, 4}, {1, 1, 1, 64, 32, 1}})
+      recur(shape);
     for (int size : {1, 31, 33, 1000}) sample(size);
     return digest_;
   }
@@ -64,8 +67,8 @@ class Check {
   }
 
   void absorb(Program& program, const std::vector<Span>& spans, Program::Register result) {
-    Batch batch(spans, program.caches());
-    Program::Vector out(batch.scored_rows.size() * program.width(result));
+    Batch batch(spans, program.shapes());
+    Program::Vector out(batch.scored.rows.size() * program.width(result));
     program.run(batch, {}, {{result, out.data()}});
     absorb(out);
   }
@@ -79,6 +82,11 @@ class Check {
     if (!packed->pack(*cpu_, stored, bytes.data(), row_bytes))
       throw std::runtime_error("finite weights were refused");
     return packed;
+  }
+
+  Linear linear(Format held, int outputs, int inputs) {
+    auto weights = matrix(Format::F16, held, outputs, inputs);
+    return {weights, floats(outputs)};
   }
 
   static Pages pages(const CacheShape& cache, int slots) {
@@ -95,14 +103,14 @@ class Check {
     int out = program.add_register(kVocabulary, true);
     program.embed(x, table, false);
     program.select(scored, x);
-    program.multiply(scored, {{table, floats(kVocabulary), out}});
+    program.multiply(scored, {{{table, floats(kVocabulary)}, out}});
     for (int rows : {1, 2, 3, 7, 13, 26, 37})
       absorb(program, {{tokens(rows), rows, {}, rows, {}}}, out);
   }
 
   // Two layers that use every step which is not a product. Returns the result's register.
   int record_layers(Program& program) {
-    const CacheShape& cache = program.caches()[0];
+    const CacheShape& cache = program.shapes().attention[0];
     int narrow = cache.heads * cache.head_size, wide = 3 * narrow, heads = 3 * cache.heads;
     auto fresh = [&](int width) { return program.add_register(width, false); };
     int x = fresh(wide), a = fresh(wide), b = fresh(wide), out = program.add_register(wide, true);
@@ -111,33 +119,40 @@ class Check {
     for (int layer = 0; layer < cache.layers; ++layer) {
       Program::Vector weight = floats(wide);  // drawn first: the order of arguments is unspecified
       program.normalize(a, x, weight, floats(layer * wide), 1e-5f, layer == 1);
-      program.multiply(a, {{matrix(Format::F16, Format::F16, narrow, wide), {}, keys},
-                           {matrix(Format::F16, Format::Q4_0, narrow, wide), {}, values}});
+      program.multiply(a, {{linear(Format::F16, narrow, wide), keys},
+                           {linear(Format::Q4_0, narrow, wide), values}});
       program.normalize_heads(turned, keys, floats(cache.head_size), 1e-6f);
       program.scale(keys, turned, 0.7f);
       program.rotate(turned, keys, cache.head_size, floats(cache.head_size / 2 - layer));
       program.store(turned, values, {0, layer});
-      program.attend(b, a, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 11), 0);
+      program.attend(b, a, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 11), 0, {});
       for (int window : {1, 2, 5, 33}) {  // within a branch, within a page, and across pages
-        program.attend(a, b, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 5), window);
+        program.attend(a, b, {0, layer}, Sees::Ancestors, 0.2f, floats(layer * heads * 5), window,
+                       Program::Vector(heads, 0.5f));
         program.add(b, b, a);
       }
-      program.attend(a, b, {0, layer}, Sees::Source, 0.2f, floats(heads * 7), 0);
+      program.attend(a, b, {0, layer}, Sees::Source, 0.2f, floats(heads * 7), 0, {});
       program.add(x, a, b);
-      for (int kind = 0; kind <= int(Activation::Tanh); ++kind) {
-        program.activate(a, b, layer ? b : Program::kNone, Activation(kind));
+      for (int kind = 0; kind <= int(Activation::Sigmoid); ++kind) {
+        program.activate(a, b,
+                         layer || Activation(kind) == Activation::Sigmoid ? b : Program::kNone,
+                         Activation(kind));
         program.add(x, x, a);
       }
     }
     int joined = fresh(narrow + wide);
     program.join(joined, keys, x);
-    program.multiply(joined, {{matrix(Format::F16, Format::Q8_0, wide, narrow + wide), {}, a}});
+    program.multiply(joined, {{linear(Format::Q8_0, wide, narrow + wide), a}});
+    int one = fresh(1);
+    program.columns(one, joined, narrow + 1);
+    program.scale_rows(b, a, one);
+    program.scale_by_position(a, b, 7, 0.1);
     program.select(out, a);
     return out;
   }
 
   void attend(CacheShape cache) {
-    Program program(cpu_, {cache});
+    Program program(cpu_, {{cache}});
     int out = record_layers(program);
     Pages source = pages(cache, 35), own = pages(cache, 100), other = pages(cache, 3);
     absorb(program, {{tokens(35), 1, {source}, 35, {}, source, 35}}, out);
@@ -151,6 +166,54 @@ class Check {
     absorb(program, {{tokens(62), 9, {own}, 97, {}, source, 35}},
            out);  // windows leave pages behind
     absorb(program, {{tokens(3), 3, {own}, 97, {96, 40, 98}, source, 35}}, out);
+  }
+
+  void mix_experts(bool clamped) {
+    constexpr int kWidth = 70, kInner = 45, kExperts = 37;
+    Format format = clamped ? Format::Q4_0 : Format::F16;
+    std::vector<Expert> each;
+    for (int expert = 0; expert < kExperts; ++expert)
+      each.push_back({linear(format, kInner, kWidth), linear(format, kInner, kWidth),
+                      linear(format, kWidth, kInner), 0.5f});
+    Program program(cpu_, {});
+    int x = program.add_register(kWidth, true), out = program.add_register(kWidth, true);
+    int logits = program.add_register(kExperts, true);
+    program.embed(x, matrix(Format::F16, Format::F16, kVocabulary, kWidth), false);
+    program.multiply(x, {{linear(Format::F16, kExperts, kWidth), logits}});
+    program.mix_experts(
+        out, x, logits,
+        std::make_shared<Experts>(each, 3, clamped, Activation::Silu, clamped, 1.7f));
+    for (int scored : {0, 1, 5, 60}) absorb(program, {{tokens(60), scored, {}, 60, {}}}, out);
+  }
+
+  void recur(RecurrentShape shape) {
+    Program program(cpu_, {{}, shape});
+    int heads = shape.value_heads, width = heads * shape.value_size;
+    int channels = program.add_register(shape.channels(), false),
+        rates = program.add_register(heads, false);
+    int mixed = program.add_register(width, false), out = program.add_register(width, true);
+    program.embed(channels, matrix(Format::F16, Format::F16, kVocabulary, shape.channels()), false);
+    program.columns(rates, channels, 3);
+    std::vector<Program::Vector> taps;
+    for (int tap = 0; tap < shape.taps; ++tap) taps.push_back(floats(shape.channels()));
+    Program::Vector log_rates = floats(heads), biases = floats(heads);
+    for (int layer = 0; layer < shape.layers; ++layer)
+      program.recur(mixed, channels, rates, rates, layer, taps, log_rates, biases, layer == 1);
+    program.select(out, mixed);
+
+    auto buffer = [&](size_t floats) {
+      return std::make_shared<Buffer>(4 * shape.layers * floats);
+    };
+    auto state = buffer(shape.state_floats()), snapshot = buffer(shape.state_floats());
+    std::vector<std::shared_ptr<Buffer>> inputs;
+    auto run = [&](int count, int trunk, std::vector<int> parents, RecurrentSpan recurrent) {
+      absorb(program, {{tokens(count), count, {}, trunk, parents, {}, 0, recurrent}}, out);
+    };
+    while (inputs.size() < 7) inputs.push_back(buffer(shape.input_floats()));
+    run(16, 11, {9, 10, 10, 11, 12}, {state, 0, 9, inputs, {{2, snapshot}}});
+    inputs.push_back(buffer(shape.input_floats()));
+    run(1, 11, {9, 10, 10, 11, 12, 15}, {state, 9, 10, inputs});
+    run(3, 5, {}, {snapshot, 2, 5});
   }
 
   void sample(int size) {

@@ -28,7 +28,7 @@ PAGE = Buffer(SHAPE.page_bytes)
     ("change", "message"),
     [
         ({"tokens": [0, 3]}, "outside its table"),
-        ({"tokens": [-1, 0]}, "outside its table"),
+        ({"tokens": [0, -1]}, "outside its table"),
         ({"tokens": []}, "counts"),
         ({"scored": 3}, "counts"),
         ({"scored": -1}, "counts"),

@@ -16,6 +16,7 @@ import numpy as np
 import leadout
 from tests import tiny_models
 from tests.gguf_files import write_gguf
+from tests.tiny_recent_models import RECENT
 
 GOLDEN = Path(__file__).with_name("golden")
 PROMPT = [3 + 37 * n * n % 297 for n in range(45)]  # longer than a cache page and every window
@@ -43,6 +44,7 @@ ARCHITECTURES = {
     "gpt2": tiny_models.write_gpt2,
     "t5": tiny_models.write_t5,
     "t5-relu": partial(tiny_models.write_t5, feed_forward_proj="relu", tie_word_embeddings=True),
+    **{name: write for name, write in RECENT.items() if name != "gpt_oss_mxfp4"},
 }
 # Each is the type of the stored weights, and the options that the model is loaded with.
 FORMATS = {

@@ -7,10 +7,12 @@ from typing import Self, cast
 from leadout.cache.attention import SPARE_PAGES, AttentionState, WindowState
 from leadout.cache.hidden_states import HiddenStates
 from leadout.cache.protocol import BoundedCache
+from leadout.cache.recurrent import SPARE_INPUTS, RecurrentState
 from leadout.kernels import PAGE_SLOTS, CacheLayout, Cpu, Floats, KernelSpan, Pages, Pass
 from leadout.model import Span
 
-# Each costs a window of pages. The earliest is never evicted, as it ends the system prompt.
+# Each costs a window of pages or a recurrent state. The earliest ends the system prompt, and so is
+# never evicted.
 MAX_SNAPSHOTS = 4
 
 
@@ -20,6 +22,7 @@ class PagedCache(BoundedCache):
             WindowState(cpu, shape, kind.window) if kind.window else AttentionState(cpu, shape)
             for kind, shape in layout.groups.items()
         ]
+        self.recurrent = layout.recurrent_shape and RecurrentState(layout.recurrent_shape)
         self.source: PagedCache | None = None  # holds an encoder's output, as keys and values
         self.hidden = HiddenStates()
         self._trunk = 0  # the leading slots, each of which follows the one before
@@ -31,30 +34,34 @@ class PagedCache(BoundedCache):
 
     def add(self, span: Span) -> KernelSpan:
         """Make room for the span's tokens, and describe it to the kernels."""
+        start, end = len(self), len(self) + len(span.parents)
         for state in self.states:
-            state.reserve(len(self), len(self) + len(span.parents))
+            state.reserve(start, end)
         self._link(span.parents)
         pages, source = [state.for_kernels() for state in self.states], self.source
         encoded = (source.states[0].for_kernels(), len(source)) if source else (Pages(0, []), 0)
-        return KernelSpan(span.tokens, span.scored, pages, self._trunk, self._parents, *encoded)
+        recurrent = self.recurrent and self.recurrent.for_kernels(start, end, self._trunk)
+        return KernelSpan(
+            span.tokens, span.scored, pages, self._trunk, self._parents, *encoded, recurrent
+        )
 
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
         if wanted := [at for at in snapshots if at >= len(self)]:
             self._snapshots = sorted({*self._snapshots, *wanted})
             del self._snapshots[1 : 1 - MAX_SNAPSHOTS]
-        for state in self.states:
+        for state in self._parts:
             state.commit(length, len(self), self._snapshots)
 
     def reachable(self, length: int) -> int:
         candidates = length, *(at for at in reversed(self._snapshots) if at < length), 0
-        return next(at for at in candidates if all(state.reaches(at) for state in self.states))
+        return next(at for at in candidates if all(state.reaches(at) for state in self._parts))
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> int:
         if (reached := self.reachable(length)) < length:
             length, slots = reached, ()
         renumbered = {slot: length + index for index, slot in enumerate(slots)}
         parents = [renumbered.get(parent, parent) for parent in map(self._parent, slots)]
-        for state in self.states:
+        for state in self._parts:
             state.keep(length, slots)
         self.hidden.keep(length, slots)
         self._snapshots = [at for at in self._snapshots if at <= length]
@@ -66,8 +73,13 @@ class PagedCache(BoundedCache):
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.states = [state.fork() for state in self.states]
+        twin.recurrent = self.recurrent and self.recurrent.fork()
         twin._parents, twin.hidden = [*self._parents], self.hidden.fork()
         return twin
+
+    @property
+    def _parts(self) -> list[AttentionState | RecurrentState]:
+        return [*self.states, self.recurrent] if self.recurrent else [*self.states]
 
     def _parent(self, slot: int) -> int:
         return slot - 1 if slot < self._trunk else self._parents[slot - self._trunk]
@@ -86,6 +98,8 @@ def cache_bytes(layout: CacheLayout, tokens: int) -> int:
     for kind, shape in layout.groups.items():
         windows = (1 + MAX_SNAPSHOTS) * (kind.window + (2 + SPARE_PAGES) * PAGE_SLOTS)
         total += (min(tokens, windows) if kind.window else tokens) * shape.page_bytes // PAGE_SLOTS
+    if recurrent := layout.recurrent_shape:
+        total += (1 + MAX_SNAPSHOTS) * recurrent.state_bytes + SPARE_INPUTS * recurrent.input_bytes
     return total
 
 

@@ -2,6 +2,8 @@
 
 from leadout.kernels._native import (
     MAX_HEAD_SIZE,
+    MAX_RECURRENT_HEADS,
+    MAX_TAPS,
     PAGE_SLOTS,
     Activation,
     Arena,
@@ -12,6 +14,8 @@ from leadout.kernels._native import (
     KernelSpan,
     Matrix,
     Pages,
+    RecurrentShape,
+    RecurrentSpan,
     Sees,
     gumbel_top,
     longest_match,
@@ -21,12 +25,15 @@ from leadout.kernels._native import (
     uniform,
 )
 from leadout.kernels.cpu import INSTRUCTION_SETS, Floats, distribution, log_softmax, open_cpu
-from leadout.kernels.graph import Graph, Linear, Norm, Pass, Value
-from leadout.kernels.layer_state import Attention, CacheLayout, LayerState, Shared
+from leadout.kernels.graph import Experts, Graph, Linear, Norm
+from leadout.kernels.layer_state import Attention, CacheLayout, LayerState, Recurrent, Shared
+from leadout.kernels.passes import Pass, Value
 
 __all__ = [
     "INSTRUCTION_SETS",
     "MAX_HEAD_SIZE",
+    "MAX_RECURRENT_HEADS",
+    "MAX_TAPS",
     "PAGE_SLOTS",
     "Activation",
     "Arena",
@@ -35,6 +42,7 @@ __all__ = [
     "CacheLayout",
     "CacheShape",
     "Cpu",
+    "Experts",
     "Floats",
     "Format",
     "Graph",
@@ -45,6 +53,9 @@ __all__ = [
     "Norm",
     "Pages",
     "Pass",
+    "Recurrent",
+    "RecurrentShape",
+    "RecurrentSpan",
     "Sees",
     "Shared",
     "Value",

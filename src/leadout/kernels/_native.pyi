@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 PAGE_SLOTS: int
 MAX_HEAD_SIZE: int
+MAX_RECURRENT_HEADS: int
+MAX_TAPS: int
 
 class Format(enum.Enum):
     F32 = ...
@@ -27,6 +29,7 @@ class Activation(enum.Enum):
     GELU = ...
     GELU_TANH = ...
     TANH = ...
+    SIGMOID = ...
 
 class Sees(enum.Enum):
     ANCESTORS = ...
@@ -52,6 +55,38 @@ class CacheShape:
     page_bytes: int
     def __init__(self, layers: int, heads: int, head_size: int, element_bytes: int, /) -> None: ...
 
+class RecurrentShape:
+    state_bytes: int
+    input_bytes: int
+    def __init__(
+        self,
+        layers: int,
+        key_heads: int,
+        value_heads: int,
+        key_size: int,
+        value_size: int,
+        taps: int,
+        /,
+    ) -> None: ...
+
+class StateShapes:
+    def __init__(
+        self, attention: Sequence[CacheShape], recurrent: RecurrentShape | None, /
+    ) -> None: ...
+
+class RecurrentSpan:
+    """See csrc/recurrence.h."""
+
+    def __init__(
+        self,
+        state: Buffer,
+        folded: int,
+        committed: int,
+        inputs: Sequence[Buffer],
+        snapshots: Sequence[tuple[int, Buffer]],
+        /,
+    ) -> None: ...
+
 class Pages:
     def __init__(self, first: int, buffers: Sequence[Buffer], /) -> None: ...
 
@@ -71,6 +106,7 @@ class KernelSpan:
         source_pages: Pages,
         source_length: int,
         /,
+        recurrent: RecurrentSpan | None = None,
     ) -> None: ...
 
 class Cpu:
@@ -84,19 +120,59 @@ class Cpu:
 
 _Vector = Sequence[float]
 
+class KernelLinear:
+    def __init__(self, matrix: Matrix, bias: _Vector, /) -> None: ...
+
+class KernelExpert:
+    def __init__(
+        self, gate: KernelLinear, up: KernelLinear, down: KernelLinear, scale: float, /
+    ) -> None: ...
+
+class KernelExperts:
+    def __init__(
+        self,
+        experts: Sequence[KernelExpert],
+        per_row: int,
+        normalized: bool,
+        activation: Activation,
+        limit: float,
+        sharpness: float,
+        /,
+    ) -> None: ...
+
+class Product:
+    def __init__(self, layer: KernelLinear, out: int, /) -> None: ...
+
 class Program:
-    def __init__(self, cpu: Cpu, caches: Sequence[CacheShape], /) -> None: ...
+    def __init__(self, cpu: Cpu, shapes: StateShapes, /) -> None: ...
     def add_register(self, width: int, scored: bool, /) -> int: ...
     def embed(self, out: int, table: Matrix, by_position: bool, /) -> None: ...
     def normalize(
         self, out: int, x: int, weight: _Vector, bias: _Vector, epsilon: float, centered: bool, /
     ) -> None: ...
     def normalize_heads(self, out: int, x: int, weight: _Vector, epsilon: float, /) -> None: ...
-    def multiply(self, x: int, products: Sequence[tuple[Matrix, _Vector, int]], /) -> None: ...
+    def multiply(self, x: int, products: Sequence[Product], /) -> None: ...
     def activate(self, out: int, x: int, times: int, kind: Activation, /) -> None: ...
     def add(self, out: int, a: int, b: int, /) -> None: ...
     def join(self, out: int, left: int, right: int, /) -> None: ...
     def scale(self, out: int, x: int, factor: float, /) -> None: ...
+    def columns(self, out: int, x: int, first: int, /) -> None: ...
+    def scale_rows(self, out: int, x: int, factors: int, /) -> None: ...
+    def scale_by_position(self, out: int, x: int, period: int, growth: float, /) -> None: ...
+    def mix_experts(self, out: int, x: int, logits: int, experts: KernelExperts, /) -> None: ...
+    def recur(
+        self,
+        out: int,
+        channels: int,
+        decays: int,
+        step_sizes: int,
+        layer: int,
+        convolution: Sequence[_Vector],
+        log_rates: _Vector,
+        rate_biases: _Vector,
+        tiled: bool,
+        /,
+    ) -> None: ...
     def rotate(self, out: int, x: int, head_size: int, frequencies: _Vector, /) -> None: ...
     def store(self, keys: int, values: int, layer: CacheLayer, /) -> None: ...
     def attend(
@@ -108,6 +184,7 @@ class Program:
         scale: float,
         bias: _Vector,
         window: int,
+        sinks: _Vector,
         /,
     ) -> None: ...
     def select(self, out: int, x: int, /) -> None: ...
@@ -119,6 +196,9 @@ class Program:
         /,
     ) -> list[NDArray[np.float32]]: ...
 
+def split_attention(
+    key_heads: int, sharing: int, spans: int, rows: int, threads: int, /
+) -> tuple[int, int]: ...
 def instruction_sets() -> list[str]: ...
 def distribution(
     instruction_set: str,

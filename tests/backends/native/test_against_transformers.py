@@ -1,15 +1,18 @@
 """Logits and greedy tokens equal those of transformers in float32."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from leadout.backends.native.architectures import ARCHITECTURES
 from leadout.backends.native.config import Config
-from leadout.backends.native.model import ARCHITECTURES
 from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.multimodal import unwrapped
+from leadout.checkpoints.spellings import published_config
 from tests.backends.native.passes import TOKENS, chain, load, logits
 from tests.tiny_models import (
     write_gemma3,
@@ -21,6 +24,7 @@ from tests.tiny_models import (
     write_qwen3,
     write_t5,
 )
+from tests.tiny_recent_models import RECENT, wrap_as_multimodal
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -67,6 +71,25 @@ TINY = {
         write_t5,
         {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 20},
     ),
+    **{name: (write, {}) for name, write in RECENT.items()},
+    "granitemoe-one": (RECENT["granitemoe"], {"num_experts_per_tok": 1, "intermediate_size": 44}),
+    "qwen3_moe-mixed": (
+        RECENT["qwen3_moe"],
+        {"mlp_only_layers": [0], "norm_topk_prob": False, "num_experts": 37},
+    ),
+    "smollm3-windows": (RECENT["smollm3"], {"use_sliding_window": True, "sliding_window": 9}),
+    "qwen3_5-odd": (
+        RECENT["qwen3_5"],
+        {"linear_key_head_dim": 14, "linear_value_head_dim": 38, "attention_bias": True}
+        | {"linear_conv_kernel_dim": 3},
+    ),
+    **{
+        f"{name}-multimodal": (
+            lambda folder, w=RECENT[name]: wrap_as_multimodal(w(folder, pad_token_id=0)),
+            {},
+        )
+        for name in ("qwen3_5", "gemma4", "ministral3")
+    },
 }
 
 
@@ -80,9 +103,15 @@ def one_torch_thread():
 
 
 def load_oracle(name):
-    has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+    config = transformers.AutoConfig.from_pretrained(name)
+    has_encoder = config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if config.model_type == "mistral3":
+        kind = transformers.AutoModelForImageTextToText
+    if hasattr(config, "quantization_config"):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    return kind.from_pretrained(name, **options).float()
 
 
 def assert_matches(name, oracle, source, tokens, tolerance):
@@ -114,6 +143,13 @@ def test_tiny_models_as_written_and_as_transformers_saves_them_in_shards(case, t
         assert_matches(name, oracle, TOKENS[50:], TOKENS[:150], tolerance=3e-4)
 
 
+@pytest.mark.parametrize("write", [write_llama, write_gpt2, write_t5])
+def test_a_stored_output_layer_that_differs_overrides_a_config_that_ties_it(write, tmp_path):
+    path = write(tmp_path, tie_word_embeddings=False) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    assert_matches(tmp_path, load_oracle(tmp_path), TOKENS[50:], TOKENS[:20], tolerance=3e-4)
+
+
 SIZES = {"vocab_size": 300, "hidden_size": 1024, "intermediate_size": 64}
 SIZES |= {"num_hidden_layers": 34, "num_attention_heads": 16}
 
@@ -124,6 +160,11 @@ SIZES |= {"num_hidden_layers": 34, "num_attention_heads": 16}
         {"model_type": "mistral", **SIZES},
         {"model_type": "qwen2", "num_key_value_heads": 2, "use_sliding_window": True, **SIZES},
         {"model_type": "qwen3", "num_key_value_heads": 2, **SIZES},
+        *(
+            {"model_type": kind, **SIZES}
+            for kind in ARCHITECTURES
+            if kind.startswith(("gemma4", "gpt_oss", "granite", "ministral", "qwen3_", "smollm"))
+        ),
         # All that Gemma 3 4B's config says of its text model.
         {
             "model_type": "gemma3",
@@ -140,7 +181,8 @@ SIZES |= {"num_hidden_layers": 34, "num_attention_heads": 16}
 )
 def test_what_a_config_leaves_out_is_filled_in_as_transformers_does(values):
     def read(config):
-        plan = ARCHITECTURES[values["model_type"]](Config(config, "model"))
+        config = published_config(unwrapped(config))
+        plan = ARCHITECTURES[config["model_type"]](Config(config, "model"))
         return vars(plan) | {"windows": [plan.windows.of(layer) for layer in range(34)]}
 
     filled = transformers.AutoConfig.for_model(**copy.deepcopy(values))

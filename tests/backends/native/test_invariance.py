@@ -11,6 +11,7 @@ from leadout.kernels import INSTRUCTION_SETS
 from leadout.model import Span
 from tests.backends.native.passes import SOURCE, TOKENS, assert_same_bits, chain, load, logits
 from tests.tiny_models import write_gemma3, write_gpt2, write_llama, write_mistral, write_t5
+from tests.tiny_recent_models import RECENT
 
 # No width is a multiple of 32, and the widest spans more than one run of blocks.
 ODD_MODELS = {
@@ -22,6 +23,11 @@ ODD_MODELS = {
     "mistral": partial(write_mistral, hidden_size=70, head_dim=38, sliding_window=5),
     "gpt2": partial(write_gpt2, n_embd=75, n_head=5),
     "t5": partial(write_t5, d_model=50, d_ff=277, d_kv=13, num_heads=3),
+    "qwen3_5": partial(
+        RECENT["qwen3_5_moe"], linear_key_head_dim=14, linear_value_head_dim=38, hidden_size=70
+    ),
+    "gemma4": partial(RECENT["gemma4"], hidden_size_per_layer_input=21),
+    "gpt_oss": partial(RECENT["gpt_oss"], hidden_size=70, intermediate_size=45),
 }
 FORMATS = {
     "F32": ("F32", {"cache": "f32"}),
@@ -31,7 +37,8 @@ FORMATS = {
     "int4": ("F32", {"weights": "int4"}),
 }
 CASES = [f"{model}-{kind}" for model in ("llama", "gpt2", "t5") for kind in FORMATS]
-CASES += ["gemma3-F32", "gemma3-int8", "mistral-BF16"]
+CASES += ["gemma3-F32", "gemma3-int8", "mistral-BF16", "qwen3_5-int8", "gemma4-BF16"]
+CASES += ["gpt_oss-int4"]
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -8,9 +8,9 @@ from typing import Self
 
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import Activation, Graph, LayerState, Linear, Matrix, Norm, Value
+from leadout.kernels import Activation, Graph, LayerState, Linear, Matrix, Value
 
-MAX_LAYERS = 4096
+MAX_LAYERS = MAX_EXPERTS = 4096
 ACTIVATIONS = MappingProxyType(
     {
         "silu": Activation.SILU,
@@ -30,7 +30,8 @@ class Recorded:
     logits: Value
     embedding: Matrix
     output_layer: Matrix
-    layer_inputs: Sequence[Value] = ()  # for a head to read
+    # For a head to read: the input of each layer, and then that of the output layer.
+    hidden_states: Sequence[Value] = ()
 
 
 class Architecture(ABC):
@@ -62,14 +63,11 @@ class Windows:
         """`slides` is the architecture's own pattern, for a config without layer_types."""
         if config.get("sliding_window") is None:
             return cls()
-        size, kinds = config.size("sliding_window"), config.get("layer_types")
+        size = config.size("sliding_window")
+        kinds = read_layer_types(config, layers, "full_attention", "sliding_attention")
         if kinds is None:
             return cls(size, slides)
-        if not isinstance(kinds, list) or len(kinds) != layers:
-            config.invalid("layer_types", "a list with an entry for each layer")
-        if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-            config.unsupported("layer_types", "it takes full_attention, sliding_attention")
-        return cls(size, lambda layer: bool(kinds[layer] == "sliding_attention"))
+        return cls(size, lambda layer: kinds[layer] == "sliding_attention")
 
     def of(self, layer: int) -> int:
         """Zero for a layer that sees everything."""
@@ -87,20 +85,46 @@ def self_attention(
     layer: int,
     scale: float,
     *,
-    head_norms: Sequence[Norm] = (),
     frequencies: Sequence[float] = (),
     bias: Sequence[float] = (),
 ) -> Value:
-    """`projections` are of the queries, keys, values and output; `head_norms`, of the first two."""
+    """`projections` are of the queries, keys, values and output."""
     queries, keys, values = graph.multiply(x, *projections[:3])
-    if head_norms:
-        queries, keys = map(graph.normalize_heads, (queries, keys), head_norms)
-    if frequencies:
-        size = graph.head_size(layer)
-        queries, keys = (graph.rotate(heads, size, frequencies) for heads in (queries, keys))
-    graph.store(keys, values, layer)
-    attended = graph.attend(queries, layer, scale, bias=bias)
+    graph.store(rotated(graph, keys, layer, frequencies), values, layer)
+    attended = graph.attend(rotated(graph, queries, layer, frequencies), layer, scale, bias=bias)
     return project(graph, attended, projections[3])
+
+
+def rotated(graph: Graph, heads: Value, layer: int, frequencies: Sequence[float]) -> Value:
+    return graph.rotate(heads, graph.head_size(layer), frequencies) if frequencies else heads
+
+
+def output_layer(weights: Weights, table: Matrix, table_name: str, tied: bool) -> Matrix:
+    """As in transformers, a stored output layer that differs from the embeddings overrides a config
+    that ties the two."""
+    if tied and not weights.checkpoint.has_own_head("lm_head.weight", f"{table_name}.weight"):
+        return table
+    return weights.table("lm_head", table.outputs, table.inputs)
+
+
+def capped(graph: Graph, logits: Value, cap: float) -> Value:
+    return graph.scale(graph.activate(graph.scale(logits, 1 / cap), Activation.TANH), cap)
+
+
+def read_routing(config: Config, count_key: str, per_row_key: str) -> tuple[int, int]:
+    """How many experts a layer has, and how many each token uses."""
+    count = config.size(count_key, most=MAX_EXPERTS)
+    return count, config.size(per_row_key, most=count)
+
+
+def read_layer_types(config: Config, layers: int, *known: str) -> list[str] | None:
+    if (kinds := config.get("layer_types")) is None:
+        return None
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        config.invalid("layer_types", "a list with an entry for each layer")
+    if any(kind not in known for kind in kinds):
+        config.unsupported("layer_types", f"it takes {', '.join(known)}")
+    return kinds
 
 
 def feed_forward(graph: Graph, x: Value, kind: Activation, layers: Sequence[Linear]) -> Value:

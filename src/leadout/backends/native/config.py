@@ -36,6 +36,12 @@ class Config:
             self.invalid(key, "a positive number")
         return float(value)
 
+    def numbers(self, key: str, default: list[int]) -> list[int]:
+        value = self.get(key, default)
+        if not (isinstance(value, list) and all(isinstance(item, int) for item in value)):
+            self.invalid(key, "a list of whole numbers")
+        return value
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):

@@ -6,13 +6,7 @@ from types import MappingProxyType
 import numpy as np
 
 from leadout.backends.base import BackendModel
-from leadout.backends.native.architectures.gemma3 import Gemma3, Gemma3Multimodal
-from leadout.backends.native.architectures.gpt2 import Gpt2
-from leadout.backends.native.architectures.llama import Llama
-from leadout.backends.native.architectures.mistral import Mistral
-from leadout.backends.native.architectures.qwen2 import Qwen2
-from leadout.backends.native.architectures.qwen3 import Qwen3
-from leadout.backends.native.architectures.t5 import T5
+from leadout.backends.native.architectures import ARCHITECTURES
 from leadout.backends.native.blocks import Architecture
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
@@ -23,23 +17,12 @@ from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix
 from leadout.model import Span
 
-ARCHITECTURES: MappingProxyType[str, type[Architecture]] = MappingProxyType(
-    {
-        "llama": Llama,
-        "mistral": Mistral,
-        "qwen2": Qwen2,
-        "qwen3": Qwen3,
-        "gemma3": Gemma3Multimodal,
-        "gemma3_text": Gemma3,
-        "gpt2": Gpt2,
-        "t5": T5,
-    }
-)
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
-    config = Config(checkpoint.config, checkpoint.name)
+    config = Config(checkpoint.text_config, checkpoint.name)
+    config.section("text_config")  # a wrapper is left in place only if this is no object
     return config.choice("model_type", "", ARCHITECTURES)(config)
 
 
@@ -75,9 +58,12 @@ class NativeModel(BackendModel):
 
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
         self.pass_bytes = self._decoder.weight_bytes
-        self.cache_bytes_per_token = cache_bytes(self._layout, 1)
+        self.cache_bytes_per_token = cache_bytes(self._layout, 1) - cache_bytes(self._layout, 0)
         self.embedding = self._recorded.embedding
-        self.layers, self.width = len(self._recorded.layer_inputs), self.embedding.inputs
+        self.layers, self.width = (
+            max(len(self._recorded.hidden_states) - 1, 0),
+            self.embedding.inputs,
+        )
         self.tapped: list[int] = []
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
@@ -102,7 +88,7 @@ class NativeModel(BackendModel):
         new = sorted({*layers} - {*self.tapped})
         self.tapped += new
         self.cache_bytes_per_token += 4 * self.width * len(new)
-        inputs = (self._recorded.layer_inputs[layer] for layer in self.tapped)
+        inputs = (self._recorded.hidden_states[layer] for layer in self.tapped)
         self._decoder = self._graph.finish(self._recorded.logits, *inputs)
         return [*map(self.tapped.index, layers)]
 

@@ -41,7 +41,7 @@ class Weights:
         self, checkpoint: Checkpoint, cpu: Cpu, weights: str | None, keep_quantized: bool
     ) -> None:
         """With `keep_quantized`, tensors that are quantized already are exempt from `weights`."""
-        self._checkpoint, self._cpu, self._arena = checkpoint, cpu, Arena()
+        self.checkpoint, self._cpu, self._arena = checkpoint, cpu, Arena()
         self._weights, self._keep_quantized = weights, keep_quantized
         path = store_path(checkpoint, weights)
         self._store = PackedStore(path, checkpoint.fingerprint) if path else None
@@ -59,11 +59,11 @@ class Weights:
         return self._bytes.most_common(1)[0][0]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._checkpoint
+        return name in self.checkpoint
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         """Opens a tensor without reading it."""
-        return self._checkpoint.tensor(name, shape)
+        return self.checkpoint.tensor(name, shape)
 
     def array(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self.tensor(name, *shape).to_float32()
@@ -79,8 +79,17 @@ class Weights:
     def table(self, name: str, rows: int, width: int) -> Matrix:
         return self.pack(self.tensor(f"{name}.weight", rows, width), is_table=True)
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        matrix = self.pack(self.tensor(f"{name}.weight", outputs, inputs))
+    def linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, *, exact: bool = False
+    ) -> Linear:
+        """`exact` is for a small layer that must not be quantized here, such as a router."""
+        tensor = self.tensor(f"{name}.weight", outputs, inputs)
+        if exact and tensor.type in FLOAT_BYTES:
+            matrix = Matrix(self._arena, Format[tensor.type], outputs, inputs)
+            self._fill(matrix, tensor, tensor.data.__getitem__)
+            self._bytes[tensor.type] += matrix.nbytes
+        else:
+            matrix = self.pack(tensor)
         return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else ())
 
     def transposed(self, name: str, outputs: int, inputs: int, parts: int = 1) -> list[Linear]:

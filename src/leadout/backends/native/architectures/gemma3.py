@@ -1,17 +1,13 @@
 """Gemma 3's text model. Most layers see a window, and turn by a rotary table of their own."""
 
 import math
-from dataclasses import replace
 from types import MappingProxyType
 
-import numpy as np
-
 from leadout.backends.native.architectures.llama import Llama
-from leadout.backends.native.blocks import ACTIVATIONS, Recorded, Windows
+from leadout.backends.native.blocks import ACTIVATIONS, Windows, capped
 from leadout.backends.native.config import Config
 from leadout.backends.native.rotary import Rotary, scaled_rotary
-from leadout.backends.native.weights import Weights
-from leadout.kernels import Activation, Graph, Norm, Value
+from leadout.kernels import Matrix, Value
 
 
 class Gemma3(Llama):
@@ -31,11 +27,12 @@ class Gemma3(Llama):
             "rope_theta": 1e6,
         }
     )
-    has_head_norms = True
+    has_head_norms = norms_are_offsets = True
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        config.only(use_bidirectional_attention=False)
+    def read(self, config: Config) -> None:
+        super().read(config)
+        if config.get("use_bidirectional_attention") != "vision":  # which leaves text causal
+            config.only(use_bidirectional_attention=False)
         self.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
         self.scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
         local = config.section("rope_parameters").section("sliding_attention")
@@ -43,23 +40,23 @@ class Gemma3(Llama):
         has_cap = config.get("final_logit_softcapping") is not None
         self.logit_cap = config.number("final_logit_softcapping") if has_cap else None
 
-    def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
-        def normed(x: Value, layer: int, place: str) -> Value:
-            return self._normed(weights, graph, x, f"model.layers.{layer}.{place}_layernorm")
+    def embed(self, table: Matrix) -> Value:
+        return self.graph.scale(self.graph.embed(table), math.sqrt(self.width))
 
-        table = weights.table("model.embed_tokens", self.vocab_size, self.width)
-        x, inputs = graph.scale(graph.embed(table), math.sqrt(self.width)), []
-        for layer in range(self.layers):
-            inputs.append(x)
-            rotary = self.local_rotary if self.windows.of(layer) else self.rotary
-            attended = self._attention(weights, graph, normed(x, layer, "input"), layer, rotary)
-            x = graph.add(x, normed(attended, layer, "post_attention"))
-            fed = self._mlp(weights, graph, normed(x, layer, "pre_feedforward"), layer)
-            x = graph.add(x, normed(fed, layer, "post_feedforward"))
-        logits, output_layer = self._logits(weights, graph, x, table)
-        if cap := self.logit_cap:
-            logits = graph.scale(graph.activate(graph.scale(logits, 1 / cap), Activation.TANH), cap)
-        return Recorded(logits, table, output_layer, inputs)
+    def layer(self, x: Value, layer: int, name: str) -> Value:
+        attended = self.attention(self.normed(x, f"{name}.input_layernorm"), layer, name)
+        x = self.add(x, self.normed(attended, f"{name}.post_attention_layernorm"))
+        fed = self.feed_forward(x, layer, name)
+        return self.add(x, self.normed(fed, f"{name}.post_feedforward_layernorm"))
+
+    def feed_forward(self, x: Value, layer: int, name: str) -> Value:
+        return self.mlp(self.normed(x, f"{name}.pre_feedforward_layernorm"), layer, name)
+
+    def rotary_of(self, layer: int) -> Rotary:
+        return self.local_rotary if self.windows.of(layer) else self.rotary
+
+    def adjust_logits(self, logits: Value) -> Value:
+        return capped(self.graph, logits, self.logit_cap) if self.logit_cap else logits
 
     def _read_windows(self, config: Config) -> Windows:
         period = config.size("sliding_window_pattern", 6)
@@ -71,15 +68,3 @@ class Gemma3(Llama):
         full = by_layer.section("full_attention")
         rope = config.section("rope_scaling") if config.get("rope_scaling") else full
         return scaled_rotary(config, rope, self.head_size, "rope_theta")
-
-    def _norm(self, weights: Weights, name: str, size: int) -> Norm:
-        stored = super()._norm(weights, name, size)  # as its distance from one
-        return replace(stored, weight=(np.array(stored.weight, np.float32) + 1).tolist())
-
-
-class Gemma3Multimodal(Gemma3):
-    """Takes text alone. The checkpoint leaves the vision tensors out."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config.section("text_config"))
-        self.tied = config.flag("tie_word_embeddings", self.tied)

@@ -8,6 +8,7 @@ from leadout.backends.native.blocks import (
     Architecture,
     Recorded,
     feed_forward,
+    output_layer,
     project,
     self_attention,
 )
@@ -57,6 +58,7 @@ class Gpt2(Architecture):
             mlp = weights.transposed(f"{name}.mlp.c_fc", inner, width)
             mlp += weights.transposed(f"{name}.mlp.c_proj", width, inner)
             x = graph.add(x, feed_forward(graph, normed(x, f"{name}.ln_2"), self.activation, mlp))
-        head = table if self.tied else weights.table("lm_head", self.vocab_size, width)
-        logits = project(graph, normed(graph.scored_rows(x), f"{root}ln_f"), Linear(head))
+        head = output_layer(weights, table, f"{root}wte", self.tied)
+        inputs.append(normed(x, f"{root}ln_f"))
+        logits = project(graph, graph.scored_rows(inputs[-1]), Linear(head))
         return Recorded(logits, table, head, inputs)

@@ -1,9 +1,11 @@
-"""Llama, and the layout that SmolLM2 shares and that Mistral, Qwen and Gemma vary."""
+"""Llama, which SmolLM2 shares. The other decoders override the parts in which they differ."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
+
+import numpy as np
 
 from leadout.backends.native.blocks import (
     ACTIVATIONS,
@@ -12,21 +14,28 @@ from leadout.backends.native.blocks import (
     Recorded,
     Windows,
     feed_forward,
+    output_layer,
     project,
-    self_attention,
+    rotated,
 )
 from leadout.backends.native.config import Config
 from leadout.backends.native.rotary import Rotary, read_rotary
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, Linear, Matrix, Norm, Value
+from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, LayerState, Linear, Matrix, Norm, Value
 
 
 class Llama(Architecture):
     defaults: Mapping[str, object] = MappingProxyType({})  # transformers', for keys left out
     has_head_norms = False  # on queries and keys
+    norms_are_offsets = False  # whether a norm's weights are stored as their distance from one
+    prefix = "model.layers"
+    weights: Weights  # these two are set while a pass is recorded
+    graph: Graph
 
     def __init__(self, config: Config) -> None:
-        config = config.with_defaults(self.defaults)
+        self.read(config.with_defaults(self.defaults))
+
+    def read(self, config: Config) -> None:
         config.only(rope_interleaved=False, attn_logit_softcapping=None)
         self.vocab_size = config.size("vocab_size")
         self.width = config.size("hidden_size")
@@ -46,86 +55,110 @@ class Llama(Architecture):
         self.tied = config.flag("tie_word_embeddings", False)
         self.scale = 1 / math.sqrt(self.head_size)
         self.windows = self._read_windows(config)
-        self.layer_states = [
-            Attention(self.kv_heads, self.head_size, self.windows.of(layer))
-            for layer in range(self.layers)
-        ]
+        self.layer_states = self._read_layer_states(config)
         self.rotary = self._read_rotary(config)
         self.context_length = max(config.size("max_position_embeddings", 2048), self.rotary.context)
 
     def record(self, weights: Weights, graph: Graph, encoder: Graph) -> Recorded:
-        rotary = self.rotary
+        self.weights, self.graph = weights, graph
         if "rope_freqs.weight" in weights:  # how GGUF carries llama3's scaling
-            divisors = weights.vector("rope_freqs.weight", len(rotary.frequencies))
-            pairs = zip(rotary.frequencies, divisors, strict=True)
-            rotary = replace(rotary, frequencies=[f / (d or 1) for f, d in pairs])
+            divisors = weights.vector("rope_freqs.weight", len(self.rotary.frequencies))
+            pairs = zip(self.rotary.frequencies, divisors, strict=True)
+            self.rotary = replace(self.rotary, frequencies=[f / (d or 1) for f, d in pairs])
 
         table = weights.table("model.embed_tokens", self.vocab_size, self.width)
-        x, inputs = graph.embed(table), []
+        states = [self.embed(table)]
         for layer in range(self.layers):
-            inputs.append(x)
-            name = f"model.layers.{layer}"
-            normed = self._normed(weights, graph, x, f"{name}.input_layernorm")
-            x = graph.add(x, self._attention(weights, graph, normed, layer, rotary))
-            normed = self._normed(weights, graph, x, f"{name}.post_attention_layernorm")
-            x = graph.add(x, self._mlp(weights, graph, normed, layer))
-        logits, output_layer = self._logits(weights, graph, x, table)
-        return Recorded(logits, table, output_layer, inputs)
+            states.append(self.layer(states[-1], layer, f"{self.prefix}.{layer}"))
+        states[-1] = self.normed(states[-1], "model.norm")
+        head = output_layer(weights, table, "model.embed_tokens", self.tied)
+        logits = project(graph, graph.scored_rows(states[-1]), Linear(head))
+        return Recorded(self.adjust_logits(logits), table, head, states)
+
+    def embed(self, table: Matrix) -> Value:
+        return self.graph.embed(table)
+
+    def layer(self, x: Value, layer: int, name: str) -> Value:
+        x = self.add(x, self.attention(self.normed(x, f"{name}.input_layernorm"), layer, name))
+        return self.add(
+            x, self.mlp(self.normed(x, f"{name}.post_attention_layernorm"), layer, name)
+        )
+
+    def add(self, residual: Value, x: Value) -> Value:
+        return self.graph.add(residual, x)
+
+    def attention(self, x: Value, layer: int, name: str) -> Value:
+        projections = [self.projection(name, part, layer) for part in "qkv"]
+        attended = self.attend(self.graph.multiply(x, *projections), layer, name)
+        return project(self.graph, attended, self.projection(name, "o", layer))
+
+    def projection(self, name: str, part: str, layer: int) -> Linear:
+        kind = self.graph.layout.attention(layer)[0]
+        width = (self.heads if part in "qo" else kind.heads) * kind.head_size
+        shape = (self.width, width) if part == "o" else (width, self.width)
+        return self.weights.linear(f"{name}.self_attn.{part}_proj", *shape, part in self.biased)
+
+    def attend(self, projected: Sequence[Value], layer: int, name: str) -> Value:
+        """`projected` are the queries, then the keys and values if the layer has its own."""
+        if len(projected) > 1:
+            self.graph.store(self.positioned(projected[1], "k", layer, name), projected[2], layer)
+        queries = self.positioned(projected[0], "q", layer, name)
+        scale = self.scale * self.rotary_of(layer).sharpness
+        return self.graph.attend(queries, layer, scale, sinks=self.sinks(name))
+
+    def positioned(self, heads: Value, part: str, layer: int, name: str) -> Value:
+        """Queries or keys, as attention compares them."""
+        if self.has_head_norms:
+            norm = self.norm(f"{name}.self_attn.{part}_norm", self.graph.head_size(layer))
+            heads = self.graph.normalize_heads(heads, norm)
+        return rotated(self.graph, heads, layer, self.rotary_of(layer).frequencies)
+
+    def rotary_of(self, layer: int) -> Rotary:
+        return self.rotary
+
+    def sinks(self, name: str) -> Sequence[float]:
+        return ()
+
+    def mlp(self, x: Value, layer: int, name: str) -> Value:
+        layers = self.gated_layers(f"{name}.mlp", self.inner, self.mlp_bias)
+        return feed_forward(self.graph, x, self.activation, layers)
+
+    def gated_layers(self, name: str, inner: int, bias: bool = False) -> list[Linear]:
+        width = self.width
+        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return [
+            self.weights.linear(f"{name}.{k}_proj", *shape, bias) for k, shape in shapes.items()
+        ]
+
+    def expert_layers(
+        self, name: str, count: int, inner: int, bias: bool = False
+    ) -> list[list[Linear]]:
+        return [self.gated_layers(f"{name}.mlp.experts.{e}", inner, bias) for e in range(count)]
+
+    def route(self, x: Value, name: str, count: int, bias: bool = False) -> Value:
+        return project(
+            self.graph, x, self.weights.linear(name, count, self.width, bias, exact=True)
+        )
+
+    def adjust_logits(self, logits: Value) -> Value:
+        return logits
+
+    def norm(self, name: str, size: int) -> Norm:
+        stored = self.weights.norm(name, size, self.epsilon)
+        if not self.norms_are_offsets:
+            return stored
+        return replace(stored, weight=(np.array(stored.weight, np.float32) + 1).tolist())
+
+    def normed(self, x: Value, name: str) -> Value:
+        return self.graph.normalize(x, self.norm(name, x.width))
 
     def _read_windows(self, config: Config) -> Windows:
         config.only(sliding_window=None)
         return Windows()
 
+    def _read_layer_states(self, config: Config) -> Sequence[LayerState]:
+        windows = map(self.windows.of, range(self.layers))
+        return [Attention(self.kv_heads, self.head_size, window) for window in windows]
+
     def _read_rotary(self, config: Config) -> Rotary:
         return read_rotary(config, self.head_size)
-
-    def _norm(self, weights: Weights, name: str, size: int) -> Norm:
-        return weights.norm(name, size, self.epsilon)
-
-    def _normed(self, weights: Weights, graph: Graph, x: Value, name: str) -> Value:
-        return graph.normalize(x, self._norm(weights, name, self.width))
-
-    def _attention(
-        self, weights: Weights, graph: Graph, x: Value, layer: int, rotary: Rotary
-    ) -> Value:
-        name, width = f"model.layers.{layer}.self_attn", self.width
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes = {
-            "q": (queries, width),
-            "k": (keys, width),
-            "v": (keys, width),
-            "o": (width, queries),
-        }
-        projections = [
-            weights.linear(f"{name}.{part}_proj", *shape, part in self.biased)
-            for part, shape in shapes.items()
-        ]
-        head_norms = [
-            self._norm(weights, f"{name}.{part}_norm", self.head_size)
-            for part in ("qk" if self.has_head_norms else "")
-        ]
-        return self_attention(
-            graph,
-            x,
-            projections,
-            layer,
-            self.scale * rotary.sharpness,
-            head_norms=head_norms,
-            frequencies=rotary.frequencies,
-        )
-
-    def _mlp(self, weights: Weights, graph: Graph, x: Value, layer: int) -> Value:
-        width, inner = self.width, self.inner
-        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
-        layers = [
-            weights.linear(f"model.layers.{layer}.mlp.{part}_proj", *shape, self.mlp_bias)
-            for part, shape in shapes.items()
-        ]
-        return feed_forward(graph, x, self.activation, layers)
-
-    def _logits(
-        self, weights: Weights, graph: Graph, x: Value, table: Matrix
-    ) -> tuple[Value, Matrix]:
-        x = self._normed(weights, graph, graph.scored_rows(x), "model.norm")
-        head = table if self.tied else weights.table("lm_head", self.vocab_size, self.width)
-        return project(graph, x, Linear(head)), head

@@ -10,8 +10,8 @@ from leadout.backends.native.config import Config
 class Qwen2(Llama):
     defaults = MappingProxyType({"sliding_window": 4096, "max_position_embeddings": 32768})
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def read(self, config: Config) -> None:
+        super().read(config)
         self.biased = "qkv"
 
     def _read_windows(self, config: Config) -> Windows:

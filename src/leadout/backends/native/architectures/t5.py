@@ -9,6 +9,7 @@ from leadout.backends.native.blocks import (
     Architecture,
     Recorded,
     feed_forward,
+    output_layer,
     project,
     self_attention,
 )
@@ -62,9 +63,7 @@ class T5(Architecture):
         norm = weights.norm("decoder.final_layer_norm", self.width, self.epsilon)
         if self.scale_output:
             norm = replace(norm, weight=[value / math.sqrt(self.width) for value in norm.weight])
-        head = table
-        if not self.tied or (not self.scale_output and "lm_head.weight" in weights):
-            head = weights.table("lm_head", self.vocab_size, self.width)
+        head = output_layer(weights, table, "shared", self.tied)
         logits = project(graph, graph.normalize(graph.scored_rows(x), norm), Linear(head))
         return Recorded(logits, table, head)
 
