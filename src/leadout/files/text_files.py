@@ -2,11 +2,9 @@
 
 import logging
 import math
-import os
 import re
 import sys
 from pathlib import Path
-from typing import BinaryIO
 
 from leadout.errors import LeadoutError
 
@@ -34,17 +32,16 @@ def read_text(path: Path | None, *, limit: int) -> str:
     try:
         if path is not None and str(path) != "-":
             with path.open("rb") as stream:
-                too_large = os.fstat(stream.fileno()).st_size > limit
-                data = None if too_large else _read_up_to(stream, limit)
+                data = stream.read(limit + 1)
         elif sys.stdin is None:
             raise LeadoutError("standard input is closed: name a file instead")
         else:
-            data = _read_up_to(sys.stdin.buffer, limit)
+            data = sys.stdin.buffer.read(limit + 1)
     except IsADirectoryError:
         raise LeadoutError(f"{name} is a folder: name a file in it") from None
     except OSError as error:
         raise LeadoutError(f"cannot read {name}: {error.strerror}; check the path") from None
-    if data is None:
+    if len(data) > limit:
         raise LeadoutError(f"{name} is over the limit of {limit:,} bytes: shorten or split it")
     text = _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
     # Concatenated files keep each part's byte-order mark, and DOS tools end a file with Ctrl-Z.
@@ -59,18 +56,6 @@ def display_name(path: Path | None) -> str:
     if path is None or str(path) == "-":
         return "standard input"
     return str(path) if str(path).isprintable() else repr(str(path))
-
-
-def _read_up_to(stream: BinaryIO, limit: int) -> bytes | None:
-    """The stream's bytes, or None as soon as there are too many: a pipe has no size to check."""
-    data = bytearray()
-    while len(data) <= limit:
-        wanted = min(2**20, limit + 1 - len(data))
-        chunk = stream.read(wanted)
-        data += chunk
-        if len(chunk) < wanted:
-            return bytes(data)
-    return None
 
 
 def _decode(data: bytes, name: str) -> str:
