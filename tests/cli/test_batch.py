@@ -163,3 +163,32 @@ def test_another_job_leaves_the_results_alone(command, prompts, tmp_path, change
 
 def test_a_fault_of_the_flags_is_not_blamed_on_the_rows(command, flags, prompts):
     assert "logit_bias" in command("batch", prompts, *flags, "--logit-bias", "999=1").refusal()
+
+
+def test_an_export_holds_the_answers_of_this_run_and_of_earlier_ones(command, tiny_flags, tmp_path):
+    (prompts := tmp_path / "in.csv").write_text("n;prompt\n1;one\n2;\n3;three\n")
+    out, export = tmp_path / "out.jsonl", tmp_path / "out.csv"
+    line = "batch", prompts, *tiny_flags, "--max-tokens", 4, "--regex", "[a-z]{9}"
+    printed = command(*line, "--export", export).out
+    first, bad, third = map(json.loads, printed.splitlines())
+    table = export.read_text("utf-8-sig")
+    assert table.splitlines()[1:] == [
+        f"1;one;{first['text']};{first['finish_reason']};",
+        f"2;;;;{bad['error']}",
+        f"3;three;{third['text']};{third['finish_reason']};",
+    ]
+    for done in 1, 3:
+        export.unlink()
+        out.write_text("".join(printed.splitlines(keepends=True)[:done]))
+        assert command(*line, "--out", out, "--export", export).status == 0
+        assert export.read_text("utf-8-sig") == table
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("in.csv", "overwritten"), ("out", "overwritten"), ("a.xlsx", ".csv"), ("a/b.csv", "folder")],
+)
+def test_a_bad_export_is_refused_at_the_start(command, tmp_path, name, cause):
+    (prompts := tmp_path / "in.csv").write_text("prompt\none\n")
+    flags = "--model", "./absent", "--out", tmp_path / "out", "--export", tmp_path / name
+    assert cause in command("batch", prompts, *flags).refusal()

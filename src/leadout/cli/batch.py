@@ -24,7 +24,9 @@ from leadout.cli.options import (
 from leadout.cli.progress import Bar
 from leadout.cli.terminal import note, write
 from leadout.errors import LeadoutError
-from leadout.files import BadRow, BatchResults, Prompt, read_prompts, result_line
+from leadout.files import BadRow, BatchResults, Prompt, result_line
+from leadout.files.prompt_files import read_prompt_file
+from leadout.files.table_export import check_export, export_table
 from leadout.integrations.ray import check_cluster
 from leadout.loading.backends import choose_backend
 from leadout.settings import BatchLimits
@@ -38,6 +40,7 @@ def batch(
     *,
     column: str | None = None,
     out: PathOrDash | None = None,
+    export: PathOrDash | None = None,
     raw: RawFlag = False,
     template: TemplateFlags = DEFAULT_TEMPLATE,
     model: ModelFlag = DEFAULT_MODEL,
@@ -58,6 +61,8 @@ def batch(
         The field that holds the prompt.
     out
         Write here, and resume where an earlier run stopped. By default, standard output.
+    export
+        At the end, also write the prompts' table with the answers to this CSV file.
     workers
         Share the rows among this many Ray workers, each with its own model.
     ray_address
@@ -68,7 +73,10 @@ def batch(
     elif ray_address is not None:
         raise LeadoutError("--ray-address says where workers run; give --workers too")
     framing = Framing.from_flags(template, raw)
-    rows = read_prompts(file, column=column)
+    if export is not None:
+        check_export(export, [file, out])
+    source = read_prompt_file(file, column=column)
+    rows = source.rows
     checkpoint = open_checkpoint(model)
     backend = choose_backend(checkpoint, loading)  # before the job's hash fetches the weights
     tokenizer = checkpoint.tokenizer()
@@ -81,11 +89,12 @@ def batch(
         first = written.done if written else 0
         if first:
             note(f"{out} already holds {first:,} of {len(rows):,} rows")
-        if first >= len(rows):
-            return
-        results = stack.enter_context(closing(_results(job, rows[first:], workers, ray_address)))
+        printed: list[Result] = []  # kept only for an export, when no file holds them
         bar, errors = Bar("prompts"), 0
         stack.callback(bar.hide)
+        if first < len(rows):
+            results = _results(job, rows[first:], workers, ray_address)
+            stack.enter_context(closing(results))
         for index in range(first, len(rows)):
             bar.update(index, len(rows))
             result = next(results)
@@ -97,6 +106,14 @@ def batch(
             else:
                 bar.hide()
                 write(result_line(index, description, result) + "\n")
+                if export:
+                    printed.append(result)
+        bar.hide()
+        if export and errors < len(rows):
+            export_table(export, source, written.rows() if written else printed)
+            note(f"exported {len(rows):,} rows to {export}")
+    if first >= len(rows):
+        return
     if errors == len(rows):
         raise LeadoutError("no row could be answered; see the errors above")
     note(f"{'LOSSY | ' * settings.lossy}{len(rows) - first - errors:,} answered, {errors:,} failed")

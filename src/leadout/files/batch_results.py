@@ -5,8 +5,9 @@ import json
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -77,6 +78,12 @@ class BatchResults:
             ) from None
         self._end += len(line)
         self.done += 1
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The whole rows in the file, those of earlier runs included."""
+        with os.fdopen(self._descriptor, "rb", closefd=False) as stream:
+            stream.seek(0)
+            yield from map(json.loads, islice(stream, self.done))
 
     def _resume(self) -> None:
         from filelock import lock_descriptor  # slow to import

@@ -115,12 +115,25 @@ def _conversation(
             raise LeadoutError("a turn is empty: fill it in or delete it")
         return tuple(items), None
     for number, message in enumerate(items, 1):
+        if _has_media(message):
+            raise LeadoutError(
+                f"message {number} holds an image or other media, and leadout reads only text: "
+                "remove that part"
+            )
         if not _is_message(message):
             raise LeadoutError(f'message {number} needs a "role" and a "content", both text')
     turns = tuple(message["content"] for message in items if message["role"] == "user")
     if not turns:
         raise LeadoutError('no message has the role "user": add one')
     return turns, tuple(dict(message) for message in items)
+
+
+def _has_media(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    parts = item["content"] if isinstance(item.get("content"), list) else []
+    kinds = (part.get("type", "text") for part in parts if isinstance(part, dict))
+    return bool(item.get("images")) or any(kind != "text" for kind in kinds)  # ollama's, OpenAI's
 
 
 def _is_message(item: Any) -> bool:

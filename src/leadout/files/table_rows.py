@@ -21,11 +21,11 @@ from leadout.files.records import (
 
 _DELIMITERS = ",;\t|"
 # With one column, commas are text: a spreadsheet set to semicolons leaves them unquoted.
-_NO_DELIMITER = "\x1f"
+NO_DELIMITER = "\x1f"
 # Likewise, in a typed line such as `"To be" is by whom?` the quotation marks are text.
 _OPENS_WITH_QUOTATION = re.compile(r'"(?:[^"]|"")*+".*[^\s,;|]')
 _HEADER_SEARCH_LINES = 20
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ def find_header(text: str, column: str | None) -> Header | None:
     delimiters = _DELIMITERS
     has_title = False
     for number, line in _first_lines(text):
-        if stated := _SEPARATOR_LINE.fullmatch(line):
+        if stated := SEPARATOR_LINE.fullmatch(line):
             delimiters = stated[1]
             continue
         for delimiter in delimiters:
-            names = _split(line, delimiter)
+            names = split_line(line, delimiter)
             if any(field_key(name) in prompt_keys(column) for name in names):
                 if len(names) == 1:
-                    return Header(number, names, _NO_DELIMITER, False, has_title)
+                    return Header(number, names, NO_DELIMITER, False, has_title)
                 return Header(number, names, delimiter, delimiter + " " in line, has_title)
         has_title = has_title or bool(line.strip(delimiters + '" '))
     return None
@@ -60,14 +60,14 @@ def looks_like_table(text: str) -> bool:
     lines = [line for _, line in _first_lines(text)][:4]
     return len(lines) > 1 and any(
         re.fullmatch(rf'"?\w*"?({re.escape(delimiter)}"?\w[\w ]{{0,30}}"?)+', lines[0])
-        and len({len(_split(line, delimiter)) for line in lines}) == 1
+        and len({len(split_line(line, delimiter)) for line in lines}) == 1
         for delimiter in _DELIMITERS
     )
 
 
 def missing_header(text: str, column: str | None) -> LeadoutError:
     _, line = _first_lines(text.lstrip())[0]
-    names = max((_split(line, delimiter) for delimiter in _DELIMITERS), key=len)
+    names = max((split_line(line, delimiter) for delimiter in _DELIMITERS), key=len)
     return LeadoutError(f"{missing_field(names, column)}, or add a header row")
 
 
@@ -80,7 +80,7 @@ def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt
         logging.getLogger(__name__).warning(
             "skipped the text above the header on line %d", header.line
         )
-    rows = _cells(text, header)
+    rows = [(line, cells) for line, cells in table_cells(text, header) if "".join(cells).strip()]
     named = max(index for index, key in enumerate(keys) if key) + 1
     # Some exports end every row, or only the header, with a delimiter.
     widths = {len(cells) for _, cells in rows}
@@ -98,8 +98,8 @@ def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt
             )
 
 
-def _cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
-    """The rows under the header that are not blank, each with the line that it starts on."""
+def table_cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
+    """The rows under the header, each with the line that it starts on."""
     lines = io.StringIO("".join(text.split("\n", header.line)[header.line :]))
     rows = []
     line = header.line + 1
@@ -107,7 +107,7 @@ def _cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
     old_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
         for first in lines:
-            is_literal = header.delimiter == _NO_DELIMITER and _OPENS_WITH_QUOTATION.match(first)
+            is_literal = header.delimiter == NO_DELIMITER and _OPENS_WITH_QUOTATION.match(first)
             reader = csv.reader(
                 chain([first], lines),
                 delimiter=header.delimiter,
@@ -115,8 +115,7 @@ def _cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
                 quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
                 strict=True,
             )
-            if "".join(cells := next(reader)).strip():
-                rows.append((line, cells))
+            rows.append((line, next(reader)))
             line += reader.line_num
     except csv.Error:
         # After a stray quote nobody can tell where the later rows begin.
@@ -134,7 +133,7 @@ def _first_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except (csv.Error, ValueError):  # a very long cell or an impossible delimiter: not a header

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from leadout.errors import LeadoutError
 
+_IMAGE = "an image, and leadout reads only text: describe it in words"
 _SIGNATURES = (
     (b"PK\x03\x04", "a zip archive or an Office file (xlsx, docx): unpack it or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "an old Office file (xls, doc): save it as CSV or plain text"),
@@ -15,6 +16,7 @@ _SIGNATURES = (
     (b"\x28\xb5\x2f\xfd", "compressed with zstd: unpack it first"),
     (b"\xfd7zXZ", "compressed with xz: unpack it first"),
     (b"PAR1\x15", "a Parquet file: export it as JSON Lines"),
+    ((b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a"), _IMAGE),
     (b"%PDF-", "a PDF: save it as plain text"),
     (b"{\\rtf", "rich text (RTF): save it as plain text"),
     (b"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
