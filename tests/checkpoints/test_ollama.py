@@ -107,3 +107,15 @@ def test_gemma_3_gets_its_chat_template_and_no_stray_spaces():
 def test_a_tokenizer_that_ollama_misnames_is_corrected(architecture, key, written, meant):
     key = f"tokenizer.ggml.{key}"
     assert completed_metadata({"general.architecture": architecture, key: written})[key] == meant
+
+
+def test_ollamas_parameters_outrank_the_files_own_recommendation(store, model):
+    store.tag("manifests/registry.ollama.ai/library/tiny/latest", model)
+    assert open_checkpoint("ollama:tiny").sampling_config == {}
+    digest = store.blob(b'{"temperature": 0.7, "repeat_penalty": 1.1, "stop": ["x"]}')
+    model["layers"].append({"mediaType": "application/vnd.ollama.image.params", "digest": digest})
+    store.tag("manifests/registry.ollama.ai/library/tiny/latest", model)
+    checkpoint = open_checkpoint("ollama:tiny")
+    checkpoint._metadata |= {"general.sampling.temp": 1.0, "general.sampling.top_p": 0.949999988}
+    expected = {"temperature": 0.7, "top_p": 0.95, "repetition_penalty": 1.1}
+    assert checkpoint.sampling_config == expected

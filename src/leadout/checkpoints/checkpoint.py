@@ -46,6 +46,11 @@ class Checkpoint(ABC):
         return published_config(unwrapped(self.config))
 
     @property
+    def sampling_config(self) -> Mapping[str, Any]:
+        """The sampling that the publisher recommends, unchecked, in a generation config's names."""
+        return self.generation_config
+
+    @property
     def stored_bytes(self) -> int:
         return sum(entry.size for entry in self._entries().values())
 

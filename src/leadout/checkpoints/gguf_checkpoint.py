@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import damaged, quoted
@@ -12,12 +12,22 @@ from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.checkpoints.gguf_rope import rope_scaling
 from leadout.checkpoints.gguf_search import part_names
 from leadout.checkpoints.gguf_tensors import renamed, restored
-from leadout.checkpoints.ollama import completed_metadata
+from leadout.checkpoints.ollama import completed_metadata, ollama_parameters
 from leadout.checkpoints.tensors import TensorEntry
 from leadout.errors import LeadoutError
 
 if TYPE_CHECKING:
     from leadout.text import Tokenizer
+
+# Each sampling setting's name in a GGUF file and among ollama's parameters.
+_SAMPLING_KEYS = {
+    "temperature": ("temp", "temperature"),
+    "top_k": ("top_k", "top_k"),
+    "top_p": ("top_p", "top_p"),
+    "min_p": ("min_p", "min_p"),
+    "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
+    "presence_penalty": ("presence_penalty", "presence_penalty"),
+}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -45,6 +55,17 @@ class GgufCheckpoint(Checkpoint):
     @property
     def is_quantized(self) -> bool:
         return any(entry.type not in ("F32", "F16", "BF16") for entry in self._table.values())
+
+    @property
+    def sampling_config(self) -> Mapping[str, Any]:
+        is_ollamas = self.name.startswith("ollama:") and self._listing.parent.name == "blobs"
+        ollamas = ollama_parameters(self.name.removeprefix("ollama:")) if is_ollamas else {}
+        found = {}
+        for name, (key, ollama_key) in _SAMPLING_KEYS.items():
+            value = ollamas.get(ollama_key, self._metadata.get(f"general.sampling.{key}"))
+            # The file's floats have 32 bits, so 0.6 would come back as 0.6000000238.
+            found[name] = float(f"{value:.6g}") if isinstance(value, float) else value
+        return {name: value for name, value in found.items() if value is not None}
 
     def _entries(self) -> Mapping[str, TensorEntry]:
         return self._table

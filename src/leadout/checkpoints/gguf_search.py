@@ -24,7 +24,7 @@ def part_names(name: str) -> list[str]:
 
 
 def only_model_in(folder: Path) -> Path | None:
-    models = _models(path.name for path in folder.glob("*.gguf"))
+    models = first_parts(path.name for path in folder.glob("*.gguf"))
     if len(models) > 1:
         raise LeadoutError(f"{folder} holds several GGUF models, {quoted(models)}; give one file")
     return folder / models[0] if models else None
@@ -38,18 +38,18 @@ def fetch_quantization(
     `check` may refuse the file from its header, which is fetched first.
     """
     if folder := repo.snapshot:
-        cached = _models(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
-        name = _pick(cached, quantization)
+        cached = first_parts(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
+        name = pick_quantization(cached, quantization)
         if name and all((folder / part).exists() for part in part_names(name)):
             return folder / name
 
-    listed = _models(repo.list_files())
+    listed = first_parts(repo.list_files())
     if listed:
-        name = _pick(listed, quantization)
+        name = pick_quantization(listed, quantization)
     else:
         name = next(filter(repo.has, _usual_names(repo.repo_id, quantization)), None)
     if name is None:
-        offered = sorted({re.split(r"[-./]", _stem(model))[-1] for model in listed})
+        offered = sorted({re.split(r"[-./]", stem_of(model))[-1] for model in listed})
         advice = (
             f"it offers {quoted(offered)}" if offered else "download the file and give its path"
         )
@@ -70,19 +70,19 @@ def fetch_quantization(
     return repo.fetch_large(parts) / name
 
 
-def _models(files: Iterable[str]) -> list[str]:
+def first_parts(files: Iterable[str]) -> list[str]:
     """One name per model: first parts only, and no image projectors."""
     firsts = {re.sub(_PART, r"-00001-of-\1", file) for file in files if file.endswith(".gguf")}
     return sorted(file for file in firsts if "mmproj" not in file.lower())
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     return re.sub(_PART, "", name).removesuffix(".gguf")
 
 
-def _pick(models: list[str], quantization: str) -> str | None:
-    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(_stem(quantization))}$")
-    return min((name for name in models if ending.search(_stem(name))), key=len, default=None)
+def pick_quantization(models: list[str], quantization: str) -> str | None:
+    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(stem_of(quantization))}$")
+    return min((name for name in models if ending.search(stem_of(name))), key=len, default=None)
 
 
 def _usual_names(repo_id: str, quantization: str) -> list[str]:

@@ -30,6 +30,24 @@ _GEMMA3_TEMPLATE = (
 
 def find_ollama_model(reference: str) -> Path:
     """`reference` is `[[host/]owner/]name[:tag]`, as `ollama list` prints it, in any case."""
+    store, manifest = _find_manifest(reference)
+    digests = _layers(store, manifest)
+    if _LAYER + "adapter" in digests:
+        raise LeadoutError(f"{manifest} has a LoRA adapter, which is not supported; merge it first")
+    if _LAYER + "model" not in digests:
+        raise LeadoutError(f"{manifest} lists no GGUF weights; choose a model that runs locally")
+    return _blob(store, manifest, digests[_LAYER + "model"])
+
+
+def ollama_parameters(reference: str) -> Mapping[str, Any]:
+    """The PARAMETER lines of the model's Modelfile, such as its temperature."""
+    store, manifest = _find_manifest(reference)
+    digest = _layers(store, manifest).get(_LAYER + "params")
+    return {} if digest is None else read_json(_blob(store, manifest, digest))
+
+
+def _find_manifest(reference: str) -> tuple[Path, Path]:
+    """The store that has the model, and its manifest there."""
     found = _REFERENCE.fullmatch(reference)
     if found is None:
         raise LeadoutError(f"{reference!r} is not an ollama model's name; write ollama:name:tag")
@@ -41,7 +59,7 @@ def find_ollama_model(reference: str) -> Path:
         for folder, registry in _LAYOUTS:
             parts = registry if is_own else host, owner, name, found[2] or "latest"
             if manifest := _in_any_case(store / folder, *parts):
-                return _model_blob(store, manifest)
+                return store, manifest
     raise LeadoutError(
         f"ollama has no model {reference} in {' or '.join(map(str, stores))}; "
         f"run `ollama pull {reference}`, or set OLLAMA_MODELS to its folder of models"
@@ -96,21 +114,17 @@ def _in_any_case(path: Path, *parts: str) -> Path | None:
     return path if path.exists() else None
 
 
-def _model_blob(store: Path, manifest: Path) -> Path:
+def _layers(store: Path, manifest: Path) -> dict[str, object]:
+    """The digest of each layer, by its media type."""
     document = read_json(manifest)
     # A tag may list one manifest for each of ollama's runners, of which only some are installed.
     variants = [item for item in _objects(document, "manifests") if item.get("format") == "gguf"]
     children = (_blob(store, manifest, variant.get("digest")) for variant in variants)
     if child := next(filter(Path.exists, children), None):
         document = read_json(child)
-    digests = {
+    return {
         str(layer.get("mediaType")): layer.get("digest") for layer in _objects(document, "layers")
     }
-    if _LAYER + "adapter" in digests:
-        raise LeadoutError(f"{manifest} has a LoRA adapter, which is not supported; merge it first")
-    if _LAYER + "model" not in digests:
-        raise LeadoutError(f"{manifest} lists no GGUF weights; choose a model that runs locally")
-    return _blob(store, manifest, digests[_LAYER + "model"])
 
 
 def _objects(document: Mapping[str, Any], key: str) -> list[dict[str, Any]]:

@@ -24,17 +24,23 @@ HEADER = struct.Struct("<32s4sQ")  # hash of what the matrix was made from, its 
 log = logging.getLogger("leadout")
 
 
-def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
-    folder = os.environ.get("LEADOUT_CACHE")
-    if folder == "off" or weights is None or checkpoint.stored_bytes < MIN_STORED_BYTES:
+def store_folder() -> Path | None:
+    if (folder := os.environ.get("LEADOUT_CACHE")) == "off":
         return None
     if not folder:
         from platformdirs import user_cache_dir
 
         folder = user_cache_dir("leadout")
+    return Path(folder) / "packed"
+
+
+def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
+    if weights is None or checkpoint.stored_bytes < MIN_STORED_BYTES:
+        return None
     model = str(Path(checkpoint.name).resolve()) if checkpoint.is_local else checkpoint.name
     name = hashlib.sha256(os.fsencode(model)).hexdigest()[:24]
-    return Path(folder) / "packed" / f"{name}.{weights}.packed"
+    folder = store_folder()
+    return folder and folder / f"{name}.{weights}.packed"
 
 
 class PackedStore:
