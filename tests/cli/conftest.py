@@ -1,7 +1,10 @@
 import io
 import os
+import pty
+import select
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import pytest
@@ -70,6 +73,45 @@ def spawn():
     for child in children:
         with child:
             child.kill()
+
+
+class Terminal:
+    """The command on a pseudo-terminal, as all of its streams."""
+
+    def __init__(self, spawn, arguments, env):
+        self._screen, terminal = pty.openpty()
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+        self.child = spawn(*arguments, env=env, **streams)
+        os.close(terminal)
+        self._unread = b""
+
+    def type(self, text):
+        os.write(self._screen, text.encode())
+
+    def until(self, text):
+        """What is shown up to the next `text`."""
+        while text.encode() not in self._unread:
+            assert select.select([self._screen], [], [], 120)[0], self._unread
+            self._unread += os.read(self._screen, 4096)
+        shown, _, self._unread = self._unread.partition(text.encode())
+        return shown.decode()
+
+    def enter(self, text):
+        """Type at the next prompt, which begins by asking the terminal to mark pastes."""
+        self.until("\x1b[?2004h")
+        self.type(text + "\r")
+
+    def close(self):
+        os.close(self._screen)
+
+
+@pytest.fixture
+def terminal(spawn, tmp_path, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    env = {"TERM": "xterm", "COLUMNS": "200", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    env["LEADOUT_HISTORY"] = str(tmp_path / "history")
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(closing(Terminal(spawn, arguments, env)))
 
 
 @pytest.fixture

@@ -2,10 +2,12 @@ import json
 import os
 import pty
 import signal
+import stat
 
 import pytest
 
 import leadout
+from tests.tiny_models import write_llama
 
 
 def answers(text):
@@ -70,3 +72,44 @@ def test_ctrl_c_cancels_the_answer_but_keeps_the_chat_and_its_cache(spawn, flags
     assert b"cancelled" in err
     assert answer["stats"]["cached_tokens"] > 0
     assert child.returncode == 0
+
+
+def test_pasted_and_fenced_lines_are_one_message_and_history_outlasts_the_chat(
+    terminal, flags, tmp_path
+):
+    path = tmp_path / "chat.json"
+    first = terminal(*flags, "--max-tokens", 2)
+    for typed in "\x1b[200~one\r/exit\x1b[201~", "two\rlines", '"""\r/undo\r"""', "a\x1b\rb":
+        first.enter(typed)
+        first.until("2 tokens")
+    first.enter(f"/save {path}")
+    first.enter("/exit")
+    assert first.child.wait() == 0
+    said = [message["content"] for message in json.loads(path.read_text())["messages"][::2]]
+    assert said == ["one\n/exit", "two\nlines", "/undo", "a\nb"]
+    assert stat.S_IMODE((tmp_path / "history").stat().st_mode) == 0o600
+
+    second = terminal(*flags)
+    second.until("\x1b[?2004h")
+    second.until(">")
+    second.type("\x1b[A")  # Up
+    second.until("/exit")
+    second.type("\r")
+    assert second.child.wait() == 0
+
+
+def test_only_a_terminal_samples_as_the_model_recommends(terminal, command, tmp_path):
+    model = write_llama(tmp_path / "model")
+    config = {"do_sample": True, "temperature": 0.9, "top_k": 30, "top_p": 0.95}
+    (model / "generation_config.json").write_text(json.dumps(config))
+    flags = ["chat", "--model", model, "--threads", 1, "--json", "--max-tokens", 12, "--top-p", 1]
+    chat = terminal(*flags)
+    chat.until("sampling: temperature 0.9, top_k 30, max_tokens 12, seed ")
+    seed = int(chat.until(" (as the model recommends, but for your flags)"))
+    chat.enter("hello")
+    chat.until('"token_ids": ')
+    llm, hello = leadout.load(model, threads=1), [{"role": "user", "content": "hello"}]
+    sampled = llm.chat(hello, max_tokens=12, temperature=0.9, top_k=30, seed=seed)
+    assert json.loads(chat.until(', "logprobs"')) == sampled.token_ids
+    (piped,) = answers(command(*flags, stdin=b"hello").out)
+    assert piped["token_ids"] == llm.chat(hello, max_tokens=12).token_ids != sampled.token_ids

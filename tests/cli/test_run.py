@@ -39,6 +39,58 @@ def test_argument_file_and_stdin_give_the_librarys_text(run, llm, tmp_path):
     assert {outcome.out for outcome in outcomes} == {llm.chat(HELLO, max_tokens=24).text}
 
 
+def test_a_files_text_goes_before_the_argument(run, llm, tmp_path):
+    (tmp_path / "notes").write_text("some notes\n")
+    both = llm.chat([{"role": "user", "content": "some notes\n\nSum up"}], max_tokens=24)
+    assert run("Sum up", "--file", tmp_path / "notes").out == both.text
+    assert run("Sum up", "--file", "-", stdin=b"some notes\n").out == both.text
+    raw = run("Sum up", "--raw", "--file", tmp_path / "notes")
+    assert raw.out == llm.generate("some notes\nSum up", max_tokens=24).text
+
+
+@pytest.mark.parametrize("piped", [b"some notes\n", b""])
+def test_unused_input_gets_a_note_and_is_neither_read_nor_waited_for(spawn, tiny_flags, llm, piped):
+    reader, writer = os.pipe()
+    os.write(writer, piped)
+    out, err = spawn("run", "hello", *tiny_flags, "--max-tokens", 8, stdin=reader).communicate()
+    os.close(writer)
+    with os.fdopen(reader, "rb") as left:
+        assert left.read() == piped
+    assert out.decode() == llm.chat(HELLO, max_tokens=8).text
+    assert err.count(b"add --file -") == bool(piped)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        (["run", "llama3.2", "hi there"], 'leadout run --model ollama:llama3.2 "PROMPT"'),
+        (["run", "mistral", "hi there"], 'leadout run --model ollama:mistral "PROMPT"'),
+        (["run", "Qwen/Qwen3-4B", "hi", "there"], "leadout run --model Qwen/Qwen3-4B"),
+        (["run", "why", "is", "it"], "put quotes around"),
+        (["chat", "./model.gguf"], "leadout chat --model ./model.gguf"),
+        (["serve", "qwen3:4b"], "leadout serve --model ollama:qwen3:4b"),
+        (["pull", "qwen3"], "leadout models pull NAME"),
+    ],
+)
+def test_ollamas_spellings_get_ours(command, line, advice):
+    assert advice in command(*line).refusal()
+
+
+def test_an_image_is_refused_by_name(command, tmp_path):
+    (image := tmp_path / "photo").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    parts = [{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "a"}}]
+    row = json.dumps({"messages": [{"role": "user", "content": parts}]}).encode()
+    for outcome in command("run", "What?", "--file", image), command("batch", "-", stdin=row):
+        assert re.search("an image.*reads only text", outcome.refusal())
+
+
+def test_a_long_prefill_shows_the_time_left(terminal, tmp_path):
+    model = write_llama(tmp_path / "model", max_position_embeddings=2048)
+    shown = terminal("run", "7 " * 500, "--model", model, "--threads", 1, "--max-tokens", 1)
+    shown.until("reading the prompt")
+    assert re.search(r"[\d,]+ of 1,0\d\d tokens, \d+$", shown.until(" s left"))
+
+
 def test_json_holds_the_completion_for_the_given_settings(run, llm):
     flags = "--temperature 0.9 --top-p 0.9 --seed -3 --logit-bias 7=2 --logit-bias 9=-inf"
     answer = json.loads(run("hello", "--raw", "--json", "--logprobs", 2, *flags.split()).out)
@@ -98,7 +150,7 @@ def test_a_model_without_a_template_takes_the_prompt_raw(command, llm, tmp_path)
         (["hi", "--logprobs", "1"], "--json"),
         (["hi", "--json", "--show-drafts"], "choose one"),
         (["hi", "--raw", "--system", "be"], "--raw"),
-        (["hi", "--file", "prompt"], "not both"),
+        (["hi", "--file", "-"], "standard input is empty"),
         (["hi", "--prediction", "a", "--prediction-file", "b"], "not both"),
         (["hi", "--template-kwargs", "[1]"], "JSON object"),
         (["hi", "--template-kwargs", "{"], "not valid JSON"),
@@ -132,7 +184,13 @@ def test_control_characters_are_verbatim_in_a_pipe_and_inert_on_a_terminal(
     assert run("hello", *forcing(llm, "\x1b")).out == "\x1b" * 24
     screen, terminal = pty.openpty()
     child = spawn(
-        "run", "hi", *tiny_flags, "--max-tokens=3", *forcing(llm, "\x1b"), stdout=terminal
+        "run",
+        "hi",
+        *tiny_flags,
+        "--max-tokens=3",
+        "--plain",
+        *forcing(llm, "\x1b"),
+        stdout=terminal,
     )
     os.close(terminal)
     shown = b""

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Annotated
@@ -14,10 +14,12 @@ from rich.text import Text
 from leadout.cli.framing import Framing
 from leadout.cli.progress import Bar
 from leadout.cli.startup import Loaded
-from leadout.cli.terminal import console, note, write
+from leadout.cli.terminal import console, write
+from leadout.cli.thinking import Thinking
 from leadout.cli.trace import Trace, legend
+from leadout.cli.views import NoView, PlainView, RenderedView, View
 from leadout.engine.inputs import Messages
-from leadout.engine.results import Chunk, Completion
+from leadout.engine.results import Completion
 from leadout.errors import LeadoutError
 from leadout.settings import Settings
 
@@ -32,10 +34,13 @@ class Output:
         Print one JSON object for an answer, with its tokens and figures.
     show_drafts
         Mark accepted, rejected and corrected tokens.
+    plain
+        On a terminal, print the text as it is, without rendering its Markdown.
     """
 
     json: bool = False
     show_drafts: bool = False
+    plain: bool = False
 
     def check(self, settings: Settings) -> None:
         if self.json and self.show_drafts:
@@ -65,15 +70,21 @@ class Answerer:
     def answer(
         self, messages: Messages, between_steps: Callable[[], None] = lambda: None
     ) -> Completion:
-        bar = Bar("reading the prompt")
+        bar = Bar("reading the prompt", "tokens")
 
         def prefilling(read: int, total: int) -> None:
             between_steps()
             bar.update(read, total)
 
         stream = self.framing.start(self.loaded.llm, messages, self.settings, prefilling)
-        with closing(stream):
-            self._show(stream, bar, between_steps)
+        with closing(stream), closing(self._view(messages)) as view:
+            try:
+                for chunk in stream:
+                    bar.hide()
+                    view.add(chunk)
+                    between_steps()
+            finally:
+                bar.hide()
             completion = stream.result()
         if self.output.json:
             # JSON has no infinity, which a log-probability can be.
@@ -81,28 +92,22 @@ class Answerer:
             write(json.dumps(finite) + "\n")
         return completion
 
-    def _show(self, chunks: Iterable[Chunk], bar: Bar, between_steps: Callable[[], None]) -> None:
-        trace = Trace(self.loaded.tokenizer, _has_colour()) if self.output.show_drafts else None
-        last = ""
-        try:
-            for chunk in chunks:
-                bar.hide()
-                if trace:
-                    print(text := trace.add(chunk), end="", flush=True)
-                else:
-                    write(text := "" if self.output.json else chunk.text)
-                last = text or last
-                between_steps()
-        finally:
-            bar.hide()
-            if last and not last.endswith("\n"):
-                self._end_line()
+    def _view(self, messages: Messages) -> View:
+        tokenizer = self.loaded.tokenizer
+        if self.output.json:
+            return NoView()
+        if self.output.show_drafts:
+            return PlainView(Trace(tokenizer, _has_colour()), self.whole_lines)
+        if self._is_prose and sys.stdout.isatty() and Console().is_interactive:
+            return RenderedView(Thinking(self.framing.render(tokenizer, messages)))
+        return PlainView(None, self.whole_lines)
 
-    def _end_line(self) -> None:
-        if self.whole_lines or sys.stdout.isatty():
-            write("\n")
-        else:
-            note("")  # a pipe gets the text exactly, but the figures may land beside it
+    @property
+    def _is_prose(self) -> bool:
+        """Rendering would garble raw text, JSON and an edited file."""
+        settings = self.settings
+        forms = settings.json_schema, settings.regex, settings.grammar, settings.prediction
+        return not (self.output.plain or self.framing.raw or any(forms))
 
 
 def is_cut_by_context(completion: Completion, settings: Settings) -> bool:

@@ -1,19 +1,15 @@
 """`leadout chat`."""
 
-from leadout.cli.answers import (
-    DEFAULT_OUTPUT,
-    Answerer,
-    OutputFlags,
-    closing_line,
-    is_cut_by_context,
-)
-from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, TemplateFlags, said_by
-from leadout.cli.keyboard import FENCE, Keyboard, deferred_interrupt
+from leadout.checkpoints import open_checkpoint
+from leadout.cli.answers import DEFAULT_OUTPUT, Answerer, OutputFlags
+from leadout.cli.chat_commands import COMMANDS, Commands, parse_command
+from leadout.cli.chat_settings import DEFAULT_CHAT_SETTINGS, ChatFlags, describe, recommended
+from leadout.cli.conversation import Conversation
+from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, TemplateFlags
+from leadout.cli.keyboard import Entry, Keyboard
 from leadout.cli.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
-    DEFAULT_SETTINGS,
-    AnswerFlags,
     DraftFlag,
     LoadFlags,
     ModelFlag,
@@ -21,9 +17,8 @@ from leadout.cli.options import (
 )
 from leadout.cli.startup import start_up
 from leadout.cli.terminal import complain, note, typed_text
-from leadout.errors import LeadoutError, PromptTooLongError
-
-History = list[dict[str, str]]  # a user's message and its answer for each turn
+from leadout.cli.thinking import OPEN
+from leadout.errors import LeadoutError
 
 
 def chat(
@@ -33,11 +28,14 @@ def chat(
     model: ModelFlag = DEFAULT_MODEL,
     draft: DraftFlag = "auto",
     loading: LoadFlags = DEFAULT_LOADING,
-    settings: AnswerFlags = DEFAULT_SETTINGS,
+    settings: ChatFlags = DEFAULT_CHAT_SETTINGS,
 ) -> int:
-    """Hold a conversation. From a pipe, each line is a message."""
+    """Hold a conversation. From a pipe, each line is a message.
+
+    On a terminal, the model's recommended sampling settings replace the defaults below.
+    """
     output.check(settings)
-    framing, keyboard = Framing.from_flags(template), Keyboard()
+    framing, keyboard = Framing.from_flags(template), Keyboard(COMMANDS)
     loaded = start_up(model, resolve_draft(draft), loading, settings)
     if framing.lacks_template(loaded.tokenizer):
         raise LeadoutError(
@@ -45,71 +43,28 @@ def chat(
         )
     answerer = Answerer(loaded, framing, settings, output, whole_lines=True)
     answerer.show_legend()
+    conversation = Conversation(answerer, keyboard)
     if keyboard.interactive:
-        note(f"Ctrl-C cancels an answer, {FENCE} fences many lines, /clear forgets, /exit ends")
+        thinks = OPEN in (framing.chat_template or loaded.tokenizer.chat_template or "")
+        conversation.settings, source = recommended(settings, open_checkpoint(model), thinks)
+        note(f"sampling: {describe(conversation.settings)}" + f" ({source})" * bool(source))
+        note("/help lists the commands, Ctrl-C cancels an answer, and Ctrl-D ends the chat")
+    commands = Commands(conversation, keyboard, model, settings.given)
 
-    history: History = []
     failed = False
-    for message in keyboard.messages():
-        if message.strip() == "/exit":
-            break
-        if message.strip() == "/clear":
-            history = []
-            note("the conversation is forgotten")
-            continue
+    for entry in keyboard.entries():
         try:
-            question = said_by("user", typed_text(message, "the message"))
-            history = _turn(answerer, keyboard, history, question)
+            text = typed_text(entry.text, "the message")
+            match parse_command(Entry(text, entry.fenced), keyboard.interactive):
+                case None:
+                    conversation.say(text)
+                case "/exit", _:
+                    break
+                case name, argument:
+                    commands.run(name, argument)
         except KeyboardInterrupt:
-            note("cancelled; this turn is forgotten")
+            note("cancelled; the conversation is as it was before")
         except LeadoutError as error:
             complain(str(error))
             failed = True
     return int(failed and not keyboard.interactive)
-
-
-def _turn(
-    answerer: Answerer, keyboard: Keyboard, history: History, question: dict[str, str]
-) -> History:
-    """Answer, and return the history from now on. After an exception the old one stands."""
-    while True:
-        try:
-            with deferred_interrupt() as between_steps:
-                completion = answerer.answer([*history, question], between_steps)
-        except PromptTooLongError:
-            shorter = _shortened(answerer, history, question)
-            if not _may_drop(keyboard, history, shorter, "The context is full."):
-                raise LeadoutError(
-                    "the context is full; write a shorter message, or /clear the conversation"
-                ) from None
-            history = shorter
-            continue
-        note(closing_line(completion, answerer.settings))
-        # A pipe has taken the answer already, so there the next turn makes the room.
-        if history and keyboard.interactive and is_cut_by_context(completion, answerer.settings):
-            shorter = _shortened(answerer, history, question)
-            if _may_drop(keyboard, history, shorter, "The context cut the answer off."):
-                history = shorter
-                continue
-        return [*history, question, said_by("assistant", completion.text)]
-
-
-def _shortened(answerer: Answerer, history: History, question: dict[str, str]) -> History:
-    """Halve the turns until they fit: each drop costs a prefill, so it should make real room."""
-    while True:
-        history = history[len(history) - len(history) // 4 * 2 :]
-        try:
-            answerer.framing.start(answerer.loaded.llm, [*history, question], answerer.settings)
-        except PromptTooLongError:
-            if not history:
-                raise
-        else:
-            return history
-
-
-def _may_drop(keyboard: Keyboard, history: History, shorter: History, cause: str) -> bool:
-    turns = f"the oldest {(len(history) - len(shorter)) // 2} of {len(history) // 2} turns"
-    if keyboard.interactive:
-        return keyboard.agrees(f"{cause} Drop {turns} and try again?")
-    note(f"{cause} Dropping {turns}.", "yellow")
-    return True

@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 from leadout import __version__
 from leadout.cli.interrupts import leaving_on_interrupt
+from leadout.cli.misuse import for_extra_words, for_unknown_command
 from leadout.cli.terminal import complain, notes_on_stderr, tolerate_any_text
 from leadout.errors import LeadoutError
 
@@ -32,19 +33,18 @@ def dispatch(arguments: Sequence[str]) -> int:
     try:
         if sys.stdout is None:
             raise LeadoutError("standard output is closed; send it to /dev/null instead")
-        if arguments and arguments[0] in (*COMMANDS, "train"):
+        if arguments and arguments[0] in (*COMMANDS, "train", "models"):
             with leaving_on_interrupt():
                 import_module(f"leadout.cli.{arguments[0]}")
         with notes_on_stderr():
             status = _app()(arguments, print_error=False, exit_on_error=False)
         sys.stdout.flush()
     except UnusedCliTokensError as error:
-        extra = " ".join(error.unused_tokens or ())[:80]
-        complain(f"there is no place for {extra!r}; put quotes around text of several words")
+        complain(for_extra_words(arguments, error.unused_tokens or ()))
         return 2
     except CycloptsError as error:
         error.verbose = False
-        complain(f"{str(error).strip()} See --help.")
+        complain(for_unknown_command(arguments) or f"{str(error).strip()} See --help.")
         return 2
     except LeadoutError as error:
         complain(str(error))
@@ -78,7 +78,25 @@ def _app() -> App:
     train.command("leadout.cli.train_draft:distill", name="distill", help="Tune a small model.")
     train.command("leadout.cli.train_draft:head", name="head", help="Train an EAGLE-3 head.")
     app.command(train)
+    models = App(name="models", help="List the models on disk.", sort_key=len(COMMANDS) + 1)
+    models.default(_list_models)
+    models.command("leadout.cli.models:pull", name="pull", help="Fetch a model and its drafter.")
+    models.command("leadout.cli.models:clear", name="clear", help="Delete the packed weights.")
+    app.command(models)
     return app
+
+
+def _list_models(*, json: bool = False) -> None:
+    """List the models on disk, with what runs each and what drafts for it.
+
+    Parameters
+    ----------
+    json
+        Print one JSON object, with sizes in bytes.
+    """
+    from leadout.cli.models import list_models  # a default command cannot be named lazily
+
+    list_models(as_json=json)
 
 
 def _failed_write(error: OSError) -> int:

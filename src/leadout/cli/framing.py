@@ -121,6 +121,15 @@ class Framing:
             template_kwargs=self.template_kwargs,
         )
 
+    def render(self, tokenizer: Tokenizer, messages: Messages) -> str:
+        """The prompt that the chat template writes."""
+        return tokenizer.render_chat(
+            self._with_system(messages),
+            tools=self.tools,
+            chat_template=self.chat_template,
+            template_kwargs=self.template_kwargs,
+        )
+
     def _with_system(self, messages: Messages) -> Messages:
         if self.system is None:
             return messages

@@ -1,73 +1,102 @@
 """What a chat reads: messages from a terminal or a pipe, a yes or no, and Ctrl-C."""
 
-import importlib
 import io
 import signal
 import sys
-from collections.abc import Callable, Iterator
+import termios
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
+from leadout.cli.line_editor import FENCE, LineEditor
 from leadout.cli.options import MAX_TEXT_BYTES
-from leadout.cli.terminal import console
+from leadout.cli.terminal import console, note, printable
 from leadout.errors import LeadoutError
 
-FENCE = '"""'
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    fenced: bool = False  # which makes it a message, whatever it starts with
 
 
 class Keyboard:
-    def __init__(self) -> None:
+    def __init__(self, commands: Iterable[str]) -> None:
         if sys.stdin is None:
             raise LeadoutError("standard input is closed; chat in a terminal or through a pipe")
         self.interactive = sys.stdin.isatty()
         if isinstance(sys.stdin, io.TextIOWrapper):
             encoding = None if self.interactive else "utf-8-sig"
             sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
-        if self.interactive:
-            with suppress(ImportError):
-                importlib.import_module("readline")  # gives input() editing and history
+        can_draw = self.interactive and sys.stderr is not None and sys.stderr.isatty()
+        self._editor = LineEditor(commands) if can_draw else None
 
-    def messages(self) -> Iterator[str]:
-        """A message for each line that is not blank, or for the lines between two fences."""
+    def entries(self) -> Iterator[Entry]:
+        """One for each line or paste that is not blank, or for the lines between two fences."""
         while True:
             try:
-                if (message := self._line("> ")) == FENCE:
-                    message = "\n".join(self._fenced())
+                entry = _unfenced(self._editor.message()) if self._editor else self._read_entry()
+            except EOFError:
+                return
             except KeyboardInterrupt:
                 if not self.interactive:
                     raise
-                console.print("\nCtrl-D or /exit ends the chat", style="dim")
+                note("Ctrl-D or /exit ends the chat")
                 continue
-            if message is None:
-                return
-            if message.strip():
-                yield message
+            if entry.text.strip():
+                yield entry
 
-    def agrees(self, question: str) -> bool:
-        while (reply := self._line(f"{question} [Y/n] ")) is not None:
-            if (word := reply.strip().lower()) in ("", "y", "yes", "n", "no"):
-                return not word.startswith("n")
-        return False
-
-    def _fenced(self) -> Iterator[str]:
-        while (line := self._line(". ")) is not None and line != FENCE:
-            yield line
-
-    def _line(self, prompt: str) -> str | None:
-        if not self.interactive:
-            line = sys.stdin.readline(MAX_TEXT_BYTES + 1)
-            if len(line) > MAX_TEXT_BYTES:
-                raise LeadoutError(f"a line is over {MAX_TEXT_BYTES:,} characters; shorten it")
-            if "\0" in line:
-                raise LeadoutError("the input holds NUL bytes; send it as UTF-8 text")
-            return line.rstrip("\r\n") if line else None
-        if not sys.stdout.isatty():  # input() would put the prompt among the answers
-            console.print(prompt, end="")
-            prompt = ""
+    def agrees(self, question: str, default: bool = True) -> bool:
+        ask = self._editor.reply if self._editor else self._read_line
+        question = f"{printable(question)} [{'Y/n' if default else 'y/N'}] "
         try:
-            return input(prompt)
+            while (word := ask(question).strip().lower()) not in ("", "y", "yes", "n", "no"):
+                pass
         except EOFError:
-            console.print()
-            return None
+            return False
+        return word.startswith("y") if word else default
+
+    @contextmanager
+    def without_echo(self) -> Iterator[None]:
+        """Keys that are typed during an answer wait for the next prompt, and do not garble it."""
+        if self._editor is None:
+            yield
+            return
+        before = termios.tcgetattr(sys.stdin)
+        quiet = [*before]
+        quiet[3] &= ~termios.ECHO  # the local modes
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+        try:
+            yield
+        finally:
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+    def _read_entry(self) -> Entry:
+        if (line := self._read_line("> ")) != FENCE:
+            return Entry(line)
+        lines = []
+        with suppress(EOFError):
+            while (line := self._read_line(". ")) != FENCE:
+                lines.append(line)
+        return Entry("\n".join(lines), fenced=True)
+
+    def _read_line(self, prompt: str) -> str:
+        if self.interactive:
+            console.print(prompt, end="")
+        if not (line := sys.stdin.readline(MAX_TEXT_BYTES + 1)):
+            raise EOFError
+        if len(line) > MAX_TEXT_BYTES:
+            raise LeadoutError(f"a line is over {MAX_TEXT_BYTES:,} characters; shorten it")
+        if "\0" in line:
+            raise LeadoutError("the input holds NUL bytes; send it as UTF-8 text")
+        return line.rstrip("\r\n")
+
+
+def _unfenced(text: str) -> Entry:
+    lines = text.rstrip("\n").split("\n")
+    if len(lines) > 1 and lines[0] == lines[-1] == FENCE:
+        return Entry("\n".join(lines[1:-1]), fenced=True)
+    return Entry("\n".join(lines))
 
 
 @contextmanager

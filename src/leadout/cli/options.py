@@ -58,7 +58,7 @@ def _logit_bias(pairs: Sequence[str]) -> dict[int, float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FlagSettings(Settings):
+class FlagSettings(Settings):
     """Settings, with the few that a command line spells differently."""
 
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)] = ()
@@ -98,9 +98,9 @@ class _FlagSettings(Settings):
 
 
 LoadFlags = Annotated[LoadSettings, Parameter(name="*", group=MODEL_GROUP)]
-AnswerFlags = Annotated[_FlagSettings, Parameter(name="*", group=ANSWER_GROUP)]
+AnswerFlags = Annotated[FlagSettings, Parameter(name="*", group=ANSWER_GROUP)]
 DEFAULT_LOADING = LoadSettings()
-DEFAULT_SETTINGS = _FlagSettings()
+DEFAULT_SETTINGS = FlagSettings()
 
 
 def keywords(flags: Settings | LoadSettings) -> dict[str, Any]:

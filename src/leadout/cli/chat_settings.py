@@ -1,0 +1,90 @@
+"""The settings that a chat starts with, shows, changes and saves."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
+
+from cyclopts import Parameter
+
+from leadout.checkpoints import Checkpoint
+from leadout.cli.options import ANSWER_GROUP, FlagSettings
+from leadout.cli.terminal import note
+from leadout.errors import LeadoutError
+from leadout.settings import Settings
+
+RECOMMENDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+SETTABLE = (*RECOMMENDABLE, "frequency_penalty", "max_tokens", "seed")
+# For a thinking model whose files recommend nothing. The model cards of DeepSeek-R1, Qwen3 and
+# SmolLM3 all give these.
+FOR_THINKING = {"temperature": 0.6, "top_p": 0.95}
+_DEFAULTS = Settings()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(FlagSettings):
+    """Knows which flags were given, since `--temperature 0` must outrank a recommendation."""
+
+    def __new__(cls, **given: Any) -> Self:
+        settings = super().__new__(cls)
+        object.__setattr__(settings, "_given", frozenset(given))
+        return settings
+
+    @property
+    def given(self) -> frozenset[str]:
+        names: frozenset[str] = vars(self)["_given"]
+        return names
+
+
+ChatFlags = Annotated[ChatSettings, Parameter(name="*", group=ANSWER_GROUP)]
+DEFAULT_CHAT_SETTINGS = ChatSettings()
+
+
+def recommended(flags: ChatSettings, checkpoint: Checkpoint, thinks: bool) -> tuple[Settings, str]:
+    """The flags on top of the model's recommendation, with a seed, and where they come from."""
+    config = checkpoint.sampling_config
+    values = {name: config[name] for name in RECOMMENDABLE if config.get(name) is not None}
+    source = "as the model recommends"
+    if config.get("do_sample") is False:
+        values = {"temperature": 0.0}
+    elif config.get("do_sample"):
+        values.setdefault("temperature", 1.0)
+    if thinks and "temperature" not in values:
+        values, source = FOR_THINKING | values, "as is usual for a thinking model"
+    settings: Settings = flags
+    usable = [name for name in values if name not in flags.given and flags.num_beams == 1]
+    for name in usable:
+        try:
+            settings = replace(settings, **{name: values[name]})
+        except LeadoutError as error:
+            note(f"the model's recommended {name} is not used: {error}", "yellow")
+    if settings.seed is None:
+        settings = replace(settings, seed=secrets.randbits(31))
+    if not usable:
+        return settings, ""
+    return settings, source + ", but for your flags" * (len(usable) < len(values))
+
+
+def changed_values(settings: Settings) -> dict[str, Any]:
+    values = {name: getattr(settings, name) for name in SETTABLE}
+    return {name: value for name, value in values.items() if value != getattr(_DEFAULTS, name)}
+
+
+def describe(settings: Settings) -> str:
+    values = changed_values(settings)
+    if settings.temperature == 0:
+        for name in ("top_k", "top_p", "min_p", "seed"):  # they act only on sampling
+            values.pop(name, None)
+    parts = [
+        f"{name} {v:g}" if isinstance(v, float) else f"{name} {v}" for name, v in values.items()
+    ]
+    return ", ".join(["greedy"] * (settings.temperature == 0) + parts)
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """None restores a setting's default."""
+    for name in values:
+        if name not in SETTABLE:
+            raise LeadoutError(f"{name[:40]!r} is no setting of a chat; use {', '.join(SETTABLE)}")
+    changes = {name: getattr(_DEFAULTS, name) if v is None else v for name, v in values.items()}
+    return replace(settings, **changes)
