@@ -27,7 +27,7 @@ class LlamaCpp:
 
     def quantize(self, file: Path, mix: str) -> Path:
         out = file.with_stem(f"{file.stem}-{mix}")
-        _run(self.checkout / "build/bin/llama-quantize", file, out, mix, "1")
+        _run(self.checkout / "build/bin/llama-quantize", "--allow-requantize", file, out, mix, "1")
         return out
 
     def logits(self, file: Path, tokens):

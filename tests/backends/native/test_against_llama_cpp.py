@@ -58,10 +58,11 @@ def test_logits_of_the_converters_file(llama_cpp_tools, converted, name):
 @pytest.mark.parametrize("name", [name for name in RECENT if "mxfp4" not in name])
 def test_logits_of_the_quantizers_file(llama_cpp_tools, converted, name, mix):
     file = llama_cpp_tools.quantize(converted / f"{name}.gguf", mix)
-    ours, theirs = logits(load(file), TOKENS), llama_cpp_tools.logits(file, TOKENS)
-    unquantized = logits(load(converted / f"{name}.gguf"), TOKENS)
-    # Both round activations to eight bits, in other blocks. That costs less than the weights do.
-    assert np.median(relative_errors(ours, theirs)) < 0.3 * np.median(
-        relative_errors(unquantized, theirs)
+    exact = llama_cpp_tools.logits(llama_cpp_tools.quantize(file, "F32"), TOKENS)
+    # Both round activations to eight bits, in other blocks. So each is compared with llama.cpp's
+    # logits for the same weights expanded to floats, and we must come at least as close.
+    ours, theirs = (
+        np.median(relative_errors(values, exact))
+        for values in (logits(load(file), TOKENS), llama_cpp_tools.logits(file, TOKENS))
     )
-    assert (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean() > 0.75
+    assert ours < min(1.1 * theirs, 0.15)

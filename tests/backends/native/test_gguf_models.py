@@ -13,8 +13,10 @@ from leadout.errors import LeadoutError
 from leadout.kernels import open_cpu
 from tests.backends.native.passes import TOKENS, assert_same_bits, load, logits
 from tests.gguf_files import write_gguf
+from tests.gguf_recent_files import write_recent_gguf
 from tests.kernels.one_step import run
 from tests.tiny_models import write_gemma3, write_llama, write_mistral, write_qwen2, write_qwen3
+from tests.tiny_recent_models import RECENT
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -58,6 +60,34 @@ def test_each_familys_gguf_equals_its_safetensors(family, tmp_path):
     write, config = FAMILIES[family]
     folder = write(tmp_path / "model", dtype="BF16", **config)
     assert_same_bits(logits(load(converted(folder, "BF16")), TOKENS), logits(load(folder), TOKENS))
+
+
+@pytest.mark.parametrize("name", [name for name in RECENT if "mxfp4" not in name])
+def test_each_recent_architectures_gguf_equals_its_safetensors(name, tmp_path):
+    folder = RECENT[name](tmp_path / "model")
+    file = write_recent_gguf(folder, tmp_path / "model.gguf")
+    ours, expected = (logits(load(path, cache="f32"), TOKENS[:80]) for path in (file, folder))
+    # GGUF holds settings as 32-bit floats, and sums Qwen3.5's value heads in another order.
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("key", "gain"), [("attn_factor", 1 + 0.1 * np.log(16)), ("yarn_attn_factor", 1)]
+)
+def test_yarns_attention_factor_carries_over(key, gain, tmp_path):
+    write = RECENT["gpt_oss"]
+    file = write_recent_gguf(
+        write(tmp_path / "plain"),
+        tmp_path / "model.gguf",
+        lambda keys, _: keys.update({f"rope.scaling.{key}": 0.75}),
+    )
+    yarn = open_checkpoint(tmp_path / "plain").config["rope_scaling"]
+    folder = write(tmp_path / "scaled", rope_scaling=yarn | {"attention_factor": 0.75 * gain})
+    ours, expected, plain = (
+        logits(load(path, cache="f32"), TOKENS[:40]) for path in (file, folder, tmp_path / "plain")
+    )
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
+    assert abs(ours - plain).max() > 0.1
 
 
 @pytest.mark.parametrize("rope", [LLAMA3_ROPE, {"type": "linear", "factor": 4}])

@@ -38,7 +38,11 @@ def refusal(folder, config=None, error=LeadoutError, **settings):
         (write_llama, {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         (write_llama, {"hidden_act": "mish"}, "mish"),
         (write_mistral, {"layer_types": ["full_attention", "chunked_attention"]}, "chunked"),
-        (write_qwen2, {"rope_scaling": {"type": "yarn", "factor": 2, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        (
+            write_qwen2,
+            {"rope_scaling": {"type": "yarn", "factor": 2, "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
         (write_gemma3, {"use_bidirectional_attention": True}, "bidirectional"),
         (write_gemma3, {"rope_parameters": {"rope_type": "linear", "factor": 2}}, "rope_type"),
         (write_gpt2, {"add_cross_attention": True}, "add_cross_attention"),
