@@ -60,7 +60,12 @@ void bind_storage(nb::module_& module) {
       .value("Q4_1", Format::Q4_1)
       .value("Q6_K", Format::Q6_K)
       .value("Q5_K", Format::Q5_K)
-      .value("Q4_K", Format::Q4_K);
+      .value("Q4_K", Format::Q4_K)
+      .value("Q3_K", Format::Q3_K)
+      .value("Q2_K", Format::Q2_K)
+      .value("IQ4_NL", Format::IQ4_NL)
+      .value("IQ4_XS", Format::IQ4_XS)
+      .value("MXFP4", Format::MXFP4);
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<size_t>())
       .def(

@@ -91,8 +91,6 @@ struct KernelSet {
 };
 
 constexpr int kMaxHeadSize = 512;
-// Past this many rows, activations outgrow the cache, and `multiply` wants several panels a call.
-constexpr int kManyRows = 32;
 
 LEADOUT_INLINE constexpr size_t attention_scratch(int queries, int head_size, int slots) {
   return (size_t(queries + 1) * (blocks_in(slots) + 2 * blocks_in(head_size)) * kBlock) + queries;

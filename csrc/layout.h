@@ -14,32 +14,54 @@ namespace leadout {
 constexpr int kBlock = 32;
 // Blocks that share a second-level scale in the K formats.
 constexpr int kRun = 8;
+// Past this many rows, activations outgrow the cache, and `multiply` wants several panels a call.
+constexpr int kManyRows = 32;
 
 LEADOUT_INLINE constexpr int blocks_in(int count) { return (count + kBlock - 1) / kBlock; }
 LEADOUT_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }
 
 // Named as in GGUF, but for Q6_0, which is ours: Q4_0's scheme with six bits.
-enum class Format { F32, BF16, F16, Q8_0, Q6_0, Q5_0, Q4_0, Q5_1, Q4_1, Q6_K, Q5_K, Q4_K };
+// clang-format off
+enum class Format {
+  F32, BF16, F16, Q8_0, Q6_0, Q5_0, Q4_0, Q5_1, Q4_1, Q6_K, Q5_K, Q4_K, Q3_K, Q2_K,
+  IQ4_NL, IQ4_XS, MXFP4
+};
+// clang-format on
+constexpr int kFormats = int(Format::MXFP4) + 1;
+
+// What a four-bit index stands for, in the formats whose levels are not evenly spaced.
+enum class Table { None, NonLinear, Fp4 };
 
 // A matrix is a list of panels, a panel a list of runs, a run a header and up to kRun blocks.
 //
 // Float block: [input][output]. bf16 puts outputs j and j + 16 in one 32-bit word.
-// Integer block: `bits` planes of 128 bytes, each [output][4 inputs], then scales by output.
-//   8 bits: plane g holds inputs 4g to 4g + 3 ("group g").
-//   Fewer: plane g / 2 holds the low nibbles of groups g and g + 1; later planes hold the rest.
+// Integer block: `bits` planes of 128 bytes (see planes.h), then scales by output.
 // A weight is scale * (code - zero) + minimum.
 struct Layout {
   int bits;
   int zero = 0;
   bool has_minimum = false;
-  bool two_level = false;  // 8-bit scales in the block, times f16 factors in the run's header
+  bool two_level = false;  // small integers in the block, times f16 factors in the run's header
+  int parts = 1;           // 2 if each half of a block has its own scale and minimum
+  Table table = Table::None;
 
   LEADOUT_INLINE constexpr bool integer() const { return bits <= 8; }
-  LEADOUT_INLINE constexpr bool split_scales() const { return two_level && !has_minimum; }
-  LEADOUT_INLINE constexpr int code_bytes() const { return bits * kBlock * kBlock / 8; }
-  LEADOUT_INLINE constexpr int block_bytes() const {
-    return code_bytes() + (!integer() ? 0 : has_minimum && !two_level ? 128 : 64);
+  // True if floats can be quantized to this format.
+  LEADOUT_INLINE constexpr bool symmetric() const {
+    return zero && !two_level && table == Table::None;
   }
+  // The width of a code once it has been looked up.
+  LEADOUT_INLINE constexpr int code_bits() const {
+    return table == Table::NonLinear ? 8 : table == Table::Fp4 ? 5 : bits;
+  }
+  LEADOUT_INLINE constexpr int code_bytes() const { return bits * kBlock * kBlock / 8; }
+  // For one output of one block. MXFP4's scale is an exponent, and Q2_K's integers are nibbles.
+  LEADOUT_INLINE constexpr int scale_bytes() const {
+    if (!integer()) return 0;
+    if (two_level) return has_minimum ? 2 : parts;
+    return table == Table::Fp4 ? 1 : has_minimum ? 4 : 2;
+  }
+  LEADOUT_INLINE constexpr int block_bytes() const { return code_bytes() + kBlock * scale_bytes(); }
   LEADOUT_INLINE constexpr int header_bytes() const {
     return !two_level ? 0 : has_minimum ? 128 : 64;
   }
@@ -71,11 +93,21 @@ LEADOUT_INLINE constexpr Layout layout_of(Format format) {
     case Format::Q4_1:
       return {4, 0, true};
     case Format::Q6_K:
-      return {6, 32, false, true};
+      return {6, 32, false, true, 2};
     case Format::Q5_K:
       return {5, 0, true, true};
     case Format::Q4_K:
       return {4, 0, true, true};
+    case Format::Q3_K:
+      return {3, 4, false, true, 2};
+    case Format::Q2_K:
+      return {2, 0, true, true, 2};
+    case Format::IQ4_NL:
+      return {4, 128, false, false, 1, Table::NonLinear};
+    case Format::IQ4_XS:
+      return {4, 128, false, true, 1, Table::NonLinear};
+    case Format::MXFP4:
+      return {4, 16, false, false, 1, Table::Fp4};
   }
   return {0};
 }
@@ -101,9 +133,11 @@ struct Rows {
 struct alignas(64) QuantizedBlock {
   int8_t codes[kBlock];
   float scale;
-  float total;                 // scale * sum(codes), which multiplies a minimum
-  int32_t zero_terms[4];       // -zero * sum(codes), for zeros of 8, 16, 32 and 128
-  int32_t half_zero_terms[2];  // the same for each half, with a zero of 32
+  float total;           // scale * sum(codes), which multiplies a minimum
+  float half_totals[2];  // the same for each half
+  // -zero * sum(codes), for zeros of 8 and 128, and for each half with a zero of 32. The terms for
+  // other zeros are shifts of these. See isa/dot_products.h for the halves' form without VNNI.
+  int32_t zero_terms[2], half_zero_terms[2];
 };
 
 }  // namespace leadout

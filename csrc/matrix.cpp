@@ -6,6 +6,7 @@
 
 #include "float_mode.h"
 #include "gguf_blocks.h"
+#include "planes.h"
 
 namespace leadout {
 namespace {
@@ -54,18 +55,12 @@ bool copy_floats(const Source& source, int block, uint8_t* to) {
   return transpose(source, block, source.format == Format::BF16, reinterpret_cast<uint16_t*>(to));
 }
 
-// `codes` is [group][output][4 inputs].
-void write_planes(int bits, const uint8_t (&codes)[8][128], uint8_t* __restrict to) {
-  if (bits == 8) return void(std::memcpy(to, codes, sizeof codes));
-  std::memset(to, 0, bits * 128);
-  int extra = bits - 4;
-  for (int group = 0; group < 8; ++group) {
-    for (int i = 0; i < 128; ++i)
-      to[group / 2 * 128 + i] |= (codes[group][i] & 15) << group % 2 * 4;
-    if (!extra) continue;
-    uint8_t* high = to + (4 + group * extra / 8) * 128;
-    for (int i = 0; i < 128; ++i) high[i] |= codes[group][i] >> 4 << group * extra % 8;
-  }
+using Codes = uint32_t[kGroups][kBlock];
+
+template <int kBits = 8>
+void write_codes(int bits, const Codes& codes, uint8_t* to) {
+  if (bits == kBits) return write_planes<kBits>(codes, to);
+  if constexpr (kBits > 2) write_codes<kBits == 8 ? 6 : kBits - 1>(bits, codes, to);
 }
 
 bool quantize(const KernelSet& kernels, const Source& source, int block, Layout layout,
@@ -83,13 +78,15 @@ bool quantize(const KernelSet& kernels, const Source& source, int block, Layout 
       for (int i = 0; i < kBlock * kBlock; ++i) bits[i] = uint32_t(narrow[i]) << 16;
     std::memcpy(values, bits, sizeof values);
   }
-  uint8_t by_input[kBlock][kBlock], codes[8][128];
+  uint8_t by_input[kBlock][kBlock];
+  Codes codes;
   kernels.quantize_weights(values, layout.zero, by_input[0],
                            reinterpret_cast<uint16_t*>(to + layout.code_bytes()));
-  for (int group = 0; group < 8; ++group)
+  auto* bytes = reinterpret_cast<uint8_t (*)[kPlaneBytes]>(codes);
+  for (int group = 0; group < kGroups; ++group)
     for (int output = 0; output < kBlock; ++output)
-      for (int i = 0; i < 4; ++i) codes[group][4 * output + i] = by_input[4 * group + i][output];
-  write_planes(layout.bits, codes, to);
+      for (int i = 0; i < 4; ++i) bytes[group][4 * output + i] = by_input[4 * group + i][output];
+  write_codes(layout.bits, codes, to);
   return true;
 }
 
@@ -98,20 +95,21 @@ bool copy_integers(const Source& source, int block, uint8_t* panel) {
   uint8_t* to = panel + layout.block_offset(block);
   uint8_t* scales = to + layout.code_bytes();
   uint8_t* factors = layout.two_level ? panel + block / kRun * layout.run_bytes() : scales;
-  uint8_t codes[8][128] = {};
+  int factor_count = layout.table == Table::Fp4 ? 0 : 1 + layout.has_minimum;
+  int multiples = layout.two_level || !factor_count ? layout.scale_bytes() : 0;
+  Codes codes = {};
   for (int output = 0; output < source.outputs; ++output) {
     StoredBlock stored =
         read_stored_block(source.format, source.rows + output * source.row_bytes, block);
-    for (int group = 0; group < 8; ++group)
-      std::memcpy(codes[group] + 4 * output, stored.codes + 4 * group, 4);
-    for (int which = 0; which < 2; ++which) {
-      if ((stored.factors[which] & 0x7c00) == 0x7c00) return false;
-      if (which == 0 || layout.has_minimum)
-        std::memcpy(factors + 64 * which + 2 * output, stored.factors + which, 2);
-      if (layout.two_level) scales[32 * which + output] = stored.multiples[which];
-    }
+    if (!stored.is_finite()) return false;
+    for (int group = 0; group < kGroups; ++group)
+      std::memcpy(&codes[group][output], stored.codes + 4 * group, 4);
+    for (int which = 0; which < factor_count; ++which)
+      std::memcpy(factors + 2 * (kBlock * which + output), stored.factors + which, 2);
+    for (int which = 0; which < multiples; ++which)
+      scales[kBlock * which + output] = stored.multiples[which];
   }
-  write_planes(layout.bits, codes, to);
+  write_codes(layout.bits, codes, to);
   return true;
 }
 
@@ -133,7 +131,7 @@ bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes
       (count % kBlock && first + count != outputs))
     throw std::invalid_argument("the number of rows does not match the matrix");
   Layout layout = layout_of(weights_.format);
-  bool quantizing = !layout_of(stored).integer() && layout.zero && !layout.two_level;
+  bool quantizing = !layout_of(stored).integer() && layout.symmetric();
   if (stored == Format::Q6_0 || (stored != weights_.format && !quantizing))
     throw std::invalid_argument("no conversion between these formats");
   if (!row_bytes || row_bytes != stored_row_bytes(stored, weights_.inputs))

@@ -1,138 +1,172 @@
 // Rows times one panel of integer weights. A block's sum is exact, and blocks are added in order.
+//
+// The rows are cut into strips that fit the registers. The first strip unpacks the weights as it
+// multiplies them. If more strips follow, it leaves the unpacked run on the stack for them.
 #pragma once
 
+#include "dot_products.h"
 #include "prefetch.h"
-#include "simd.h"
 
 namespace leadout {
 namespace {
 
-// A vector of outputs of one block, from output j, unpacked into registers.
-template <Format kFormat>
-struct IntegerBlock {
-  static constexpr Layout kLayout = layout_of(kFormat);
-  Words codes[8];
-  Floats scale, second;  // `second` is the minimum, or the scale of the block's second half
+// A strip's tile is kStripRows by kStripVectors. Up to kLoneRows rows make a single strip, which
+// is faster than two even though some of its sums no longer fit the registers.
+#if defined(LEADOUT_AVX512)
+constexpr int kStripRows = 6, kStripVectors = 2, kLoneRows = 9;
+#elif defined(LEADOUT_AVXVNNI)
+constexpr int kStripRows = 6, kStripVectors = 2, kLoneRows = 6;
+#elif defined(LEADOUT_AVX2)
+constexpr int kStripRows = 4, kStripVectors = 2, kLoneRows = 6;
+#elif defined(LEADOUT_NEON)
+constexpr int kStripRows = 4, kStripVectors = 4, kLoneRows = 5;
+#else
+constexpr int kStripRows = 2, kStripVectors = 1, kLoneRows = 2;
+#endif
 
-  LEADOUT_INLINE static Words read_codes(const uint8_t* block, int j, int group) {
-    auto plane = [&](int index) { return load<Words>(block + 128 * index + 4 * j); };
-    if constexpr (kLayout.bits == 8) return plane(group);
-    Words codes = plane(group / 2) >> (group % 2 * 4) & 0x0f0f0f0fu;
-    if constexpr (kLayout.bits == 5 || kLayout.bits == 6) {
-      constexpr int kExtra = kLayout.bits - 4;
-      int at = group * kExtra % 8;
-      Words high = plane(4 + group * kExtra / 8);
-      high = at < 4 ? high << (4 - at) : high >> (at - 4);
-      codes |= high & (kExtra == 1 ? 0x10101010u : 0x30303030u);
+// Signed codes take two more registers, for their magnitudes.
+constexpr int lone_rows(Format format) {
+  return kLanes == 8 && has_signed_codes(layout_of(format)) ? kStripRows : kLoneRows;
+}
+
+// A tile's running sums. Those that the registers cannot hold beside its dot products stay in
+// memory.
+template <int kRows, int kVectors>
+struct TileSums {
+  static constexpr int kCells = kRows * kVectors;
+  static constexpr int kHeld = kRegisters == 32 ? least(kCells, kSums - kCells) : 0;
+  float* home;  // [row][kBlock]
+  Floats held[kCells];
+
+  LEADOUT_INLINE explicit TileSums(float* sums) : home(sums) {
+    LEADOUT_UNROLL
+    for (int cell = 0; cell < kHeld; ++cell) {
+      held[cell] = load<Floats>(at(cell));
     }
-    return codes;
   }
-
-  LEADOUT_INLINE void unpack(const uint8_t* header, const uint8_t* block, int j) {
-#pragma GCC unroll 8
-    for (int group = 0; group < 8; ++group) codes[group] = read_codes(block, j, group);
-    read_scales(header, block, j);
+  LEADOUT_INLINE void finish() {
+    LEADOUT_UNROLL
+    for (int cell = 0; cell < kHeld; ++cell) {
+      store(at(cell), held[cell]);
+    }
   }
-
-  LEADOUT_INLINE void read_scales(const uint8_t* header, const uint8_t* block, int j) {
-    const uint8_t* scales = block + kLayout.code_bytes();
-    if constexpr (kLayout.two_level) {
-      constexpr bool kSplit = kLayout.split_scales();
-      scale = load_halves(header + 2 * j) * load_bytes<kSplit>(scales + j);
-      second =
-          load_halves(header + (kSplit ? 0 : 64) + 2 * j) * load_bytes<kSplit>(scales + 32 + j);
+  LEADOUT_INLINE float* at(int cell) const {
+    return home + cell / kVectors * kBlock + cell % kVectors * kLanes;
+  }
+  // Adds a * b, and then c * d if kTwice.
+  template <bool kTwice>
+  LEADOUT_INLINE void add(int cell, Floats a, Floats b, Floats c, Floats d) {
+    if (cell < kHeld) {
+      held[cell] = accumulate(held[cell], a, b);
+      if (kTwice) held[cell] = accumulate(held[cell], c, d);
     } else {
-      scale = load_halves(scales + 2 * j);
-      second = kLayout.has_minimum ? load_halves(scales + 64 + 2 * j) : Floats{};
+      Floats sum = fma(a, b, load<Floats>(at(cell)));
+      store(at(cell), kTwice ? fma(c, d, sum) : sum);
     }
-  }
-
-  // Adds the dot product of this block, or of one half of it, to a row's sums.
-  LEADOUT_INLINE Floats add(Floats sums, Ints dot, const QuantizedBlock& row, int half) const {
-    sums = fma(to_floats(dot), (half ? second : scale) * row.scale, sums);
-    return kLayout.has_minimum ? fma(second, splat(row.total), sums) : sums;
-  }
-
-  LEADOUT_INLINE float weight(int input, int lane) const {
-    int code = int(codes[input / 4][lane] >> (input % 4 * 8) & 0xff) - kLayout.zero;
-    if (kLayout.split_scales()) return (input < 16 ? scale : second)[lane] * float(code);
-    return scale[lane] * float(code) + second[lane];
   }
 };
 
-// Two vectors of outputs share their broadcasts, and several rows hide the latency of a dot
-// product, where the registers allow.
-constexpr int kIntegerVectors = kSums >= 24 ? 2 : 1;
-#if defined(LEADOUT_AVXVNNI)
-constexpr int kIntegerRows = 4;
-#else
-constexpr int kIntegerRows = kSums >= 24 ? 4 : 1;
-#endif
-
-template <Format kFormat, int kRows>
-LEADOUT_INLINE void integer_tile(const IntegerBlock<kFormat>* weights, const QuantizedBlock* in,
-                                 float* sums) {
+// Adds one block to a tile's sums, and prefetches kFetch bytes on the way.
+template <Format kFormat, int kFetch, int kRows, int kVectors, class Block>
+LEADOUT_INLINE void add_block(const Block& block, const QuantizedBlock* in,
+                              TileSums<kRows, kVectors>& sums, const Stream& stream) {
   constexpr Layout kLayout = layout_of(kFormat);
-  constexpr int kParts = kLayout.split_scales() ? 2 : 1, kCells = kRows * kIntegerVectors;
-#pragma GCC unroll 2
-  for (int part = 0; part < kParts; ++part) {
-    Dot<kLayout.bits> dots[kCells];
-#pragma GCC unroll 8
-    for (int cell = 0; cell < kCells; ++cell) {
-      const QuantizedBlock& row = in[cell / kIntegerVectors];
-      dots[cell].start(kParts == 2    ? row.half_zero_terms[part]
-                       : kLayout.zero ? row.zero_terms[least(kLayout.bits - 4, 3)]
-                                      : 0);
+  auto fetch = [&](int group) LEADOUT_BODY { stream.fetch_share<kFetch, kGroups>(group); };
+  LEADOUT_UNROLL
+  for (int part = 0; part < kLayout.parts; ++part) {
+    Dot<kFormat> dots[kRows][kVectors];
+    dot_products(block, in, part, dots, fetch);
+    Scale scales[kVectors];
+    LEADOUT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      scales[v] = block.scale(v, part);
     }
-#pragma GCC unroll 8
-    for (int step = 0; step < 8 / kParts; ++step) {
-      int group = 4 * part + step;
-#pragma GCC unroll 8
-      for (int cell = 0; cell < kCells; ++cell)
-        dots[cell].add(group, weights[cell % kIntegerVectors].codes[group],
-                       Ints{} + load<int32_t>(in[cell / kIntegerVectors].codes + 4 * group));
+    LEADOUT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float scale = in[r].scale, total = kLayout.parts == 2 ? in[r].half_totals[part] : in[r].total;
+      LEADOUT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums.template add<kLayout.has_minimum>(r * kVectors + v, to_floats(dots[r][v].sum),
+                                               scales[v].step * scale, scales[v].minimum,
+                                               splat(total));
+      }
     }
-    Floats updated[kCells];
-    auto at = [&](int cell) {
-      return sums + cell / kIntegerVectors * kBlock + cell % kIntegerVectors * kLanes;
-    };
-#pragma GCC unroll 8
-    for (int cell = 0; cell < kCells; ++cell) {
-      updated[cell] = weights[cell % kIntegerVectors].add(load<Floats>(at(cell)), dots[cell].sum,
-                                                          in[cell / kIntegerVectors], part);
-    }
-#pragma GCC unroll 8
-    for (int cell = 0; cell < kCells; ++cell) store(at(cell), updated[cell]);
   }
 }
 
-// One run of blocks. `in` is [block][row], and `sums` is [row][kBlock], added to.
-template <Format kFormat, class Prefetcher>
-[[gnu::noinline]] void multiply_integer_panel(const uint8_t* run, int blocks,
-                                              const QuantizedBlock* in, int rows, float* sums,
-                                              Prefetcher& shared) {
-  constexpr Layout kLayout = layout_of(kFormat);
-  const uint8_t* block = run + kLayout.header_bytes();
-  Prefetcher prefetcher = shared;
-  fetch_next(prefetcher, kLayout.header_bytes());
-  for (; blocks > 0; --blocks, block += kLayout.block_bytes(), in += rows) {
-    fetch_next(prefetcher, kLayout.block_bytes());
-    for (int j = 0; j < kBlock; j += kIntegerVectors * kLanes) {
-      IntegerBlock<kFormat> weights[kIntegerVectors];
-#pragma GCC unroll 2
-      for (int v = 0; v < kIntegerVectors; ++v) weights[v].unpack(run, block, j + v * kLanes);
-      int row = 0;
-      if constexpr (kIntegerRows == 4) {
-        for (; row + 4 <= rows; row += 4)
-          integer_tile<kFormat, 4>(weights, in + row, sums + row * kBlock + j);
-        if (rows & 2)
-          integer_tile<kFormat, 2>(weights, in + row, sums + row * kBlock + j), row += 2;
-      }
-      for (; row < rows; ++row)
-        integer_tile<kFormat, 1>(weights, in + row, sums + row * kBlock + j);
+struct IntegerRun {
+  const uint8_t* weights;
+  int blocks;
+  const QuantizedBlock* in;  // [block][stride]
+  int stride;
+  float* sums;  // [row][kBlock], added to
+};
+
+// Rows from `row` over a whole run. `block_at(index, vector)` supplies the weights. The strip
+// prefetches one part in kShares of a run's size, or nothing if that is 0.
+template <Format kFormat, int kRows, int kVectors, int kShares, class BlockAt>
+LEADOUT_INLINE void strip(const IntegerRun& run, int row, Stream& stream, const BlockAt& block_at) {
+  constexpr int kFetch =
+      kShares ? layout_of(kFormat).block_bytes() * kVectors / kPanelVectors / kShares : 0;
+#pragma GCC unroll 1
+  for (int v = 0; v < kPanelVectors; v += kVectors) {
+    TileSums<kRows, kVectors> sums(run.sums + row * kBlock + v * kLanes);
+    const QuantizedBlock* in = run.in + row;
+#pragma GCC unroll 1
+    for (int index = 0; index < run.blocks; ++index, in += run.stride) {
+      add_block<kFormat, kFetch>(block_at(index, v), in, sums, stream);
+      stream.advance<kFetch>();
     }
+    sums.finish();
   }
-  shared = prefetcher;
+}
+
+// A whole panel, for rows that make a single strip.
+template <Format kFormat, int kRows>
+[[gnu::noinline]] void multiply_lone_strip(const uint8_t* weights, int blocks,
+                                           const QuantizedBlock* in, float* sums) {
+  constexpr Layout kLayout = layout_of(kFormat);
+  constexpr int kVectors = kRows <= 2 && kLanes == 8 ? 4 : kStripVectors;
+  Stream stream = Stream::ahead_of(weights);
+  for (; blocks > 0; blocks -= kRun, weights += kLayout.run_bytes(), in += kRun * kRows) {
+    RunFactors<kFormat> factors(weights);
+    stream.fetch<kLayout.header_bytes()>();
+    strip<kFormat, kRows, kVectors, 1>(
+        {weights, least(blocks, kRun), in, kRows, sums}, 0, stream,
+        [&](int index, int v) LEADOUT_BODY { return PackedBlock(factors, weights, index, v); });
+  }
+}
+
+// One run, for rows that make several strips. The first and the last share the prefetching.
+template <Format kFormat>
+[[gnu::noinline]] void multiply_strips(IntegerRun run, int rows, Stream& shared) {
+  UnpackedBlock<kFormat, kStripVectors> kept[kPanelVectors / kStripVectors][kRun];
+  RunFactors<kFormat> factors(run.weights);
+  auto unpacking = [&](int index, int v) LEADOUT_BODY {
+    return UnpackingBlock<kFormat, kStripVectors>{{factors, run.weights, index, v},
+                                                  kept[v / kStripVectors][index]};
+  };
+  auto unpacked = [&](int index, int v) LEADOUT_BODY {
+    return UnpackedView<kFormat, kStripVectors>{kept[v / kStripVectors][index]};
+  };
+  Stream stream = shared;
+  stream.fetch<layout_of(kFormat).header_bytes()>();
+  strip<kFormat, kStripRows, kStripVectors, 2>(run, 0, stream, unpacking);
+  int strips = (rows + kStripRows - 1) / kStripRows, row = kStripRows;
+  for (; --strips > 2; row += kStripRows)
+    strip<kFormat, kStripRows, kStripVectors, 0>(run, row, stream, unpacked);
+  // The last two strips share their rows evenly, so that neither is nearly empty. They fetch the
+  // same lines, which costs less than another copy of the code.
+  constexpr int kLeast = least(kStripRows / 2, lone_rows(kFormat) + 1 - kStripRows);
+  for (Stream start = stream; strips > 0; --strips) {
+    int count = (rows - row + strips - 1) / strips;
+    stream = start;
+    with_count<kStripRows, kLeast>(count, [&]<int kRows>() LEADOUT_BODY {
+      strip<kFormat, kRows, kStripVectors, 2>(run, row, stream, unpacked);
+    });
+    row += count;
+  }
+  shared = stream;
 }
 
 }  // namespace

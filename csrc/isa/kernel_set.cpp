@@ -4,7 +4,6 @@
 
 #include "attention.h"
 #include "delta_net.h"
-#include "matmul.h"
 #include "quantize.h"
 #include "rows.h"
 
@@ -15,9 +14,10 @@ namespace {
 uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, int ahead) {
   Words seen{};
   if (streams == 0) {
-    Across prefetcher(data);
+    constexpr int kSweep = Stream::kSweep;
+    Stream stream = Stream::ahead_of(data);
     for (size_t offset = 0; offset + kSweep <= bytes; offset += kSweep) {
-      fetch_next(prefetcher, kSweep);
+      stream.fetch<kSweep>();
       for (int line = 0; line < kSweep; line += 64) seen ^= load<Words>(data + offset + line);
     }
     return seen[0];
@@ -39,6 +39,10 @@ uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, int ahead) 
 #define LEADOUT_NAME(name) LEADOUT_QUOTE(name)
 
 namespace LEADOUT_ISA {
+// In matmul.cpp, which takes the longest to compile.
+void multiply(const Weights&, const float*, Rows, const QuantizedBlock*, Rows, int, int);
+void read_row(const Weights&, int, Rows, int);
+
 extern const KernelSet kernels{
     LEADOUT_NAME(LEADOUT_ISA),
     multiply,
@@ -62,6 +66,6 @@ extern const KernelSet kernels{
     exponentiate,
     read_memory,
 };
-}
+}  // namespace LEADOUT_ISA
 
 }  // namespace leadout

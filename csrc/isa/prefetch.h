@@ -55,19 +55,51 @@ struct Along {
   LEADOUT_INLINE Cursor lines(uintptr_t, int pace) const { return {position, uintptr_t(pace)}; }
 };
 
-constexpr int kSweep = 8 * 64;
+// For integer weights, whose blocks are no power of two in size. It always fetches in order, a line
+// or two between the instructions of each group: on Zen 5, whole blocks at once read a tenth
+// slower. Where pages are better fetched across, it does that too, a window further on.
+struct Stream {
+  static constexpr uintptr_t kAhead = 10 * 1024, kWindow = 8 * Across::kPage, kSweep = 8 * 64;
+  uintptr_t position;
+  bool across = false;
 
-// Advances the prefetcher by `bytes`, fetching eight cache lines at a time.
-template <class Prefetcher>
-LEADOUT_INLINE void fetch_next(Prefetcher& prefetcher, int bytes) {
-  for (int left = int(prefetcher.position % kSweep) + bytes; left >= kSweep; left -= kSweep) {
-    auto cursor = prefetcher.lines(kSweep, 64);
-#pragma GCC unroll 8
-    for (int line = 0; line < 8; ++line) cursor.fetch();
-    prefetcher.position += kSweep, bytes -= kSweep;
+  LEADOUT_INLINE explicit Stream(const void* start) : position(uintptr_t(start)) {}
+  LEADOUT_INLINE static Stream ahead_of(const void* reader) {
+    Stream stream(reader);
+    stream.across = Across(reader).spread;
+    stream.position += stream.across ? kSweep : kAhead;
+    return stream;
   }
-  prefetcher.position += bytes;
-}
+
+  // One of kShares shares of the next kBytes.
+  template <int kBytes, int kShares>
+  LEADOUT_INLINE void fetch_share(int share) const {
+    constexpr int kLines = (kBytes + 63) / 64;
+#pragma GCC unroll 8
+    for (int line = share * kLines / kShares; line < (share + 1) * kLines / kShares; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(position + 64 * line));
+  }
+
+  template <int kBytes>
+  LEADOUT_INLINE void advance() {
+    if (kBytes && across) {
+      // Eight lines of progress fetch one line in each page of the next window.
+#pragma GCC unroll 1
+      for (uintptr_t at = position & -kSweep; at + kSweep <= position + kBytes; at += kSweep) {
+        uintptr_t line = (at & -kWindow) + kWindow + at % kWindow / 8;
+#pragma GCC unroll 8
+        for (int page = 0; page < 8; ++page)
+          __builtin_prefetch(reinterpret_cast<const void*>(line + page * Across::kPage));
+      }
+    }
+    position += kBytes;
+  }
+
+  template <int kBytes>
+  LEADOUT_INLINE void fetch() {
+    fetch_share<kBytes, 1>(0), advance<kBytes>();
+  }
+};
 
 }  // namespace
 }  // namespace leadout

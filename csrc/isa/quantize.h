@@ -6,33 +6,85 @@
 namespace leadout {
 namespace {
 
+using FourInts = int32_t __attribute__((vector_size(16)));
+using FourFloats = float __attribute__((vector_size(16)));
+
+// Combines a vector's lanes into four: lane i goes into lane i % 4.
+template <class Combine>
+LEADOUT_INLINE FourInts fold(Ints values, Combine combine) {
+  FourInts parts[kLanes / 4];
+  __builtin_memcpy(parts, &values, sizeof parts);
+  LEADOUT_UNROLL
+  for (int half = kLanes / 8; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
+  return parts[0];
+}
+
+// Magnitudes are compared as integers. That ranks NaN highest, so it reaches the output.
+LEADOUT_INLINE float peak_of(const float* values) {
+  auto higher = [](auto a, auto b) LEADOUT_BODY { return a > b ? a : b; };
+  Ints all = load<Ints>(values) & 0x7fffffff;
+  for (int k = kLanes; k < kBlock; k += kLanes)
+    all = higher(all, load<Ints>(values + k) & 0x7fffffff);
+  FourInts four = fold(all, higher);
+  four = higher(four, FourInts{four[2], four[3], four[0], four[1]});
+  return FourFloats(higher(four, FourInts{four[1], four[0], four[3], four[2]}))[0];
+}
+
+LEADOUT_INLINE void store_codes(int8_t* to, const Ints (&codes)[kPanelVectors]) {
+#if defined(LEADOUT_AVX2)
+  __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(codes[0]), __m256i(codes[1])),
+                                     _mm256_packs_epi32(__m256i(codes[2]), __m256i(codes[3])));
+  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#elif defined(LEADOUT_NEON)
+  auto narrow = [&](int v) {
+    return int8x16_t(vuzp1q_s16(int16x8_t(codes[v]), int16x8_t(codes[v + 1])));
+  };
+  store(to, vuzp1q_s8(narrow(0), narrow(2))), store(to + 16, vuzp1q_s8(narrow(4), narrow(6)));
+#else
+  for (int v = 0; v < kPanelVectors; ++v)
+    store(to + v * kLanes, __builtin_convertvector(codes[v], SignedBytes));
+#endif
+}
+
+LEADOUT_INLINE void quantize_block(const float* values, float inverse, float scale,
+                                   QuantizedBlock& block) {
+  Ints codes[kPanelVectors], halves[2] = {};
+  LEADOUT_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    Floats scaled = larger(load<Floats>(values + v * kLanes) * inverse, splat(-127));
+    codes[v] = to_ints(nearest(smaller(scaled, splat(127))));
+    halves[v * kLanes / 16] += codes[v];
+  }
+  store_codes(block.codes, codes);
+  auto add = [](FourInts a, FourInts b) LEADOUT_BODY { return a + b; };
+  FourInts a = fold(halves[0], add), b = fold(halves[1], add);
+  // For each half, the sums of the first two and of the last two codes of its groups.
+  FourInts pairs = FourInts{a[0], a[2], b[0], b[2]} + FourInts{a[1], a[3], b[1], b[3]};
+  int32_t first = pairs[0] + pairs[1], second = pairs[2] + pairs[3], sum = first + second;
+  store(&block.scale,
+        scale * __builtin_convertvector((FourInts{1, sum, first, second}), FourFloats));
+  block.zero_terms[0] = -8 * sum, block.zero_terms[1] = -128 * sum;
+#if defined(LEADOUT_MADDUBS)
+  using FourShorts = uint16_t __attribute__((vector_size(8)));
+  store(block.half_zero_terms, __builtin_convertvector(-32 * pairs, FourShorts));
+#else
+  block.half_zero_terms[0] = -32 * first, block.half_zero_terms[1] = -32 * second;
+#endif
+}
+
 void quantize_rows(Rows in, QuantizedBlock* out, int first_block, int last_block) {
-  for (size_t i = size_t(first_block) * in.count; i < size_t(last_block) * in.count; ++i) {
-    const float* values = in.data + i * kBlock;
-    QuantizedBlock& block = out[i];
-    // Magnitudes are compared as integers. That ranks NaN highest, so it reaches the output.
-    int32_t peak_bits = 0;
-    for (int k = 0; k < kBlock; ++k) {
-      int32_t bits = load<int32_t>(values + k) & 0x7fffffff;
-      peak_bits = bits > peak_bits ? bits : peak_bits;
-    }
-    float peak = load<float>(&peak_bits);
-    float inverse = peak > 1e-30f ? 127 / peak : 0;
-    int32_t codes[kBlock], halves[2] = {};
-    for (int k = 0; k < kBlock; k += kLanes) {
-      Floats scaled = larger(load<Floats>(values + k) * inverse, splat(-127));
-      store(codes + k, to_ints(nearest(smaller(scaled, splat(127)))));
-    }
-    for (int k = 0; k < kBlock; ++k) block.codes[k] = int8_t(codes[k]);
-    for (int half = 0; half < 2; ++half) {
-#pragma GCC unroll 1
-      for (int k = 0; k < 16; ++k) halves[half] += codes[16 * half + k];
-      block.half_zero_terms[half] = -32 * halves[half];
-    }
-    int32_t sum = halves[0] + halves[1];
-    block.scale = peak / 127;
-    block.total = block.scale * float(sum);
-    for (int z = 0; z < 4; ++z) block.zero_terms[z] = -(z < 3 ? 8 << z : 128) * sum;
+  size_t end = size_t(last_block) * in.count;
+  // A vector of blocks shares its two divisions.
+  for (size_t first = size_t(first_block) * in.count; first < end; first += kLanes) {
+    int count = end - first < kLanes ? int(end - first) : kLanes;
+    const float* values = in.data + first * kBlock;
+    float found[kLanes] = {};
+    for (int i = 0; i < count; ++i) found[i] = peak_of(values + i * kBlock);
+    Floats peaks = load<Floats>(found);
+    Floats inverses = peaks > 1e-30f ? 127 / peaks : Floats{}, scales = peaks / 127;
+    for (int i = 0; i < count; ++i)
+      quantize_block(values + i * kBlock, inverses[i], scales[i], out[first + i]);
   }
 }
 

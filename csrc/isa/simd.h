@@ -11,6 +11,10 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(LEADOUT_AVX512BW) || (defined(LEADOUT_AVX2) && !defined(LEADOUT_AVXVNNI))
+#define LEADOUT_MADDUBS  // x86 without VNNI
+#endif
+
 namespace leadout {
 namespace {
 
@@ -45,12 +49,16 @@ LEADOUT_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// Calls visit<count>(), which turns a count from 1 to kMost into a template argument.
-template <int kMost, class Visitor>
+// Calls visit<count>(), which turns a count from kLeast to kMost into a template argument.
+template <int kMost, int kLeast = 1, class Visitor>
 LEADOUT_INLINE void with_count(int count, Visitor visit) {
   if (count == kMost) return visit.template operator()<kMost>();
-  if constexpr (kMost > 1) with_count<kMost - 1>(count, visit);
+  if constexpr (kMost > kLeast) with_count<kMost - 1, kLeast>(count, visit);
 }
+
+// For a lambda that must be inlined, and for a loop whose arrays must become registers.
+#define LEADOUT_BODY __attribute__((always_inline))
+#define LEADOUT_UNROLL _Pragma("GCC unroll 32")
 
 // Subtracting zero keeps the sign of -0.0, and compiles to nothing.
 LEADOUT_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -73,6 +81,16 @@ LEADOUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// fma(a, b, sum) for a sum that lives in a register. GCC would copy it from one to another.
+LEADOUT_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
+#if defined(LEADOUT_AVX512)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 // Finite values only: weights are checked when packed, and the cache clamps.
 LEADOUT_INLINE Floats load_halves(const void* from) {
 #if defined(LEADOUT_AVX512)
@@ -88,59 +106,41 @@ LEADOUT_INLINE Floats load_halves(const void* from) {
 }
 
 template <bool kSigned>
-LEADOUT_INLINE Floats load_bytes(const void* from) {
+LEADOUT_INLINE Ints load_bytes(const void* from) {
 #if defined(LEADOUT_AVX512)
   __m128i bytes = load<__m128i>(from);
-  return to_floats(Ints(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
-                                : _mm512_maskz_cvtepu8_epi32(0xffff, bytes)));
+  return Ints(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                      : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
 #elif defined(LEADOUT_AVX2)
   __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(from));
-  return to_floats(Ints(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes)));
+  return Ints(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(LEADOUT_NEON)
+  uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(from)));
+  return kSigned ? vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(bytes))))
+                 : Ints(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 #else
-  return to_floats(kSigned ? __builtin_convertvector(load<SignedBytes>(from), Ints)
-                           : __builtin_convertvector(load<Bytes>(from), Ints));
+  return kSigned ? __builtin_convertvector(load<SignedBytes>(from), Ints)
+                 : __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
 }
 
-// Exactly sum((code - zero) * activation) over four or eight groups, each four bytes to a lane.
-template <int kBits>
-struct Dot {
-  Ints sum;
-#if defined(LEADOUT_AVX2)
-  __m256i pairs;
-#endif
-
-  // `zero_term` is -zero * sum(activations).
-  LEADOUT_INLINE void start(int32_t zero_term) {
-#if (defined(LEADOUT_AVX2) && !defined(LEADOUT_AVXVNNI)) || defined(LEADOUT_NEON)
-    if (kBits == 8) zero_term = 0;  // there the zero comes off the codes instead
-#endif
-    sum = Ints{} + zero_term;
-  }
-
-  LEADOUT_INLINE void add([[maybe_unused]] int group, Words codes, Ints four) {
+// Replaces each byte, which must be under 16, with that entry of the table.
+LEADOUT_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
 #if defined(LEADOUT_AVX512)
-    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(four)));
-#elif defined(LEADOUT_AVXVNNI)
-    sum = Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(four)));
+  __m512i entries = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table));
+  return Words(_mm512_shuffle_epi8(entries, __m512i(indices)));
 #elif defined(LEADOUT_AVX2)
-    // maddubs sums pairs into 16 bits and saturates. Eight-bit codes go in as magnitudes, and
-    // narrower ones are widened before 16 bits could overflow.
-    constexpr int kSafe = kBits == 8 ? 1 : 128 >> kBits;
-    __m256i centred = __m256i(codes ^ 0x80808080u);
-    __m256i products = kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(centred),
-                                                         _mm256_sign_epi8(__m256i(four), centred))
-                                  : _mm256_maddubs_epi16(__m256i(codes), __m256i(four));
-    pairs = group % kSafe == 0 ? products : _mm256_add_epi16(pairs, products);
-    if (group % kSafe == kSafe - 1) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
 #elif defined(LEADOUT_NEON)
-    sum = vdotq_s32(sum, int8x16_t(kBits == 8 ? codes ^ 0x80808080u : codes), int8x16_t(four));
+  return Words(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(indices)));
 #else
-    for (int shift = 0; shift < 32; shift += 8)
-      sum += Ints(codes >> shift & 0xff) * (four << (24 - shift) >> 24);
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
 #endif
-  }
-};
+}
 
 }  // namespace
 }  // namespace leadout

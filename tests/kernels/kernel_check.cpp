@@ -22,14 +22,15 @@ class Check {
   Check(const KernelSet& set, int threads) : cpu_(std::make_shared<Cpu>(set, threads)) {}
 
   uint64_t run() {
-    for (int index = 0; index <= int(Format::Q4_K); ++index) {
+    for (int index = 0; index < kFormats; ++index) {
       auto format = Format(index);
       Layout layout = layout_of(format);
       int inputs = layout.two_level ? 512 : layout.integer() ? 288 : 277;
       if (format != Format::Q6_0) multiply(format, format, inputs);
-      if (layout.zero && !layout.two_level)
+      if (layout.symmetric())
         for (Format stored : {Format::F32, Format::BF16, Format::F16}) multiply(stored, format, 77);
     }
+    for (Format format : {Format::BF16, Format::Q4_K}) multiply(format, format, 256, {170});
     for (int element_bytes : {2, 4})
       for (int head_size : {6, 32, 70}) attend({2, 2, head_size, element_bytes});
     for (bool clamped : {false, true}) mix_experts(clamped);
@@ -78,6 +79,8 @@ class Check {
     std::vector<uint8_t> bytes(outputs * row_bytes);
     // Clearing the top bit of every exponent leaves any float finite and below 2.
     for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = uint8_t(draw() & (i % 2 ? 0xbf : 0xff));
+    if (stored == Format::MXFP4)
+      for (size_t i = 0; i < bytes.size(); i += 17) bytes[i] = 120 + bytes[i] % 8;
     auto packed = std::make_shared<Matrix>(arena_, held, outputs, inputs);
     if (!packed->pack(*cpu_, stored, bytes.data(), row_bytes))
       throw std::runtime_error("finite weights were refused");
@@ -96,7 +99,9 @@ class Check {
     return result;
   }
 
-  void multiply(Format stored, Format held, int inputs) {
+  // The default row counts reach every tile, and the loop for prefill.
+  void multiply(Format stored, Format held, int inputs,
+                std::vector<int> counts = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 26, 37}) {
     Program program(cpu_, {});
     auto table = matrix(stored, held, kVocabulary, inputs);
     int x = program.add_register(inputs, false), scored = program.add_register(inputs, true);
@@ -104,8 +109,7 @@ class Check {
     program.embed(x, table, false);
     program.select(scored, x);
     program.multiply(scored, {{{table, floats(kVocabulary)}, out}});
-    for (int rows : {1, 2, 3, 7, 13, 26, 37})
-      absorb(program, {{tokens(rows), rows, {}, rows, {}}}, out);
+    for (int rows : counts) absorb(program, {{tokens(rows), rows, {}, rows, {}}}, out);
   }
 
   // Two layers that use every step which is not a product. Returns the result's register.

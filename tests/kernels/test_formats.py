@@ -19,6 +19,11 @@ FACTORS = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "Q3_K": [108],
+    "Q2_K": [80, 82],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "MXFP4": [],
 }
 
 
@@ -37,6 +42,8 @@ def stored_rows(kind, outputs, inputs, fill=None, factor=None):
     for at in FACTORS[kind]:
         factors = random.normal(0, 0.01, (len(blocks), 1)) * (factor or 1)
         blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = 255 if factor else random.integers(115, 125, len(blocks))
     rows = blocks.reshape(outputs, -1)
     return rows, None if factor else gguf.quants.dequantize(rows, gguf_type)
 
@@ -63,7 +70,7 @@ def assert_product(cpu, matrix, values, x, seen):
 
 @pytest.mark.parametrize("kind", [*FLOATS, *FACTORS])
 def test_packing_keeps_values_and_products_match_numpy(cpu, kind):
-    inputs = 277 if kind in FLOATS else 512 if kind.endswith("K") else 288
+    inputs = 277 if kind in FLOATS else 512 if kind.endswith(("K", "XS")) else 288
     rows, values = stored_rows(kind, 45, inputs)
     matrix = load(cpu, kind, rows, inputs)
     np.testing.assert_array_equal(run(cpu, matrix), values)
@@ -73,15 +80,28 @@ def test_packing_keeps_values_and_products_match_numpy(cpu, kind):
 
 
 @pytest.mark.parametrize("kind", [*FLOATS, *FACTORS])
+def test_a_row_has_the_same_bits_among_any_number_of_rows(cpu, kind):
+    matrix = load(cpu, kind, stored_rows(kind, 70, 512)[0], 512)
+    x = np.random.default_rng(0).standard_normal((300, 512), np.float32)
+
+    def product(count):
+        return run(cpu, x[:count], lambda graph, x: graph.multiply(x, Linear(matrix))[0])
+
+    whole = product(300)
+    for count in (*range(1, 21), 32, 33, 163, 164):
+        np.testing.assert_array_equal(product(count), whole[:count])
+
+
+@pytest.mark.parametrize("kind", [*FLOATS, *FACTORS])
 def test_a_matrix_takes_about_its_size_on_disk(kind):
     rows, _ = stored_rows(kind, 64, 512)
-    assert rows.nbytes <= Matrix(Arena(), Format[kind], 64, 512).nbytes <= 1.03 * rows.nbytes
+    assert rows.nbytes <= Matrix(Arena(), Format[kind], 64, 512).nbytes <= 1.04 * rows.nbytes
 
 
 @pytest.mark.parametrize("kind", FACTORS)
 def test_extreme_codes_do_not_saturate(cpu, kind):
     x = np.repeat(np.float32([[1], [-1]]), 256, axis=1)
-    for fill in (0x00, 0x7F, 0x80, 0xFF):
+    for fill in (0x00, 0x77, 0x7F, 0x80, 0xFF):
         rows, values = stored_rows(kind, 3, 256, fill)
         for some in (x, x[:1], x[1:]):  # one row can take another kernel than several
             assert_product(cpu, load(cpu, kind, rows, 256), values, some, some)

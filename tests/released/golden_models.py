@@ -64,6 +64,13 @@ GGUF_FACTORS = {
     "Q4_K": {0: 1 / 260, 2: 7.5 / 260},
     "Q5_K": {0: 1 / 530, 2: 15.5 / 530},
     "Q6_K": {208: 1 / 1370},
+    "Q3_K": {108: 1 / 43},
+    "Q2_K": {80: 1 / 14, 82: 1.5 / 14},
+    "IQ4_NL": {0: 1 / 68},
+    "IQ4_XS": {0: 1 / 1260},
+    "MXFP4": {},
+    "IQ2_XS": {0: 1 / 56},  # these two are converted, to four bits and to five
+    "IQ3_S": {0: 1 / 140},
 }
 
 
@@ -87,6 +94,8 @@ def _gguf(tensor_type, folder):
         for offset, factor in GGUF_FACTORS[tensor_type].items():
             factors = random.uniform(0.5, 1.5, (len(blocks), 1)) * factor / 16
             blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+        if tensor_type == "MXFP4":
+            blocks[:, 0] = 121 + blocks[:, 0] % 2  # its scale is an exponent
         return blocks.reshape(len(values), -1)
 
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}

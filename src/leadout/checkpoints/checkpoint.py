@@ -3,6 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,13 @@ class Checkpoint(ABC):
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(entry.shape) for entry in self._entries().values())
+
+    @property
+    def parameters_by_type(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for entry in self._entries().values():
+            counts[entry.type] += math.prod(entry.shape)
+        return counts
 
     @property
     def tensor_names(self) -> tuple[str, ...]:

@@ -27,6 +27,21 @@ BLOCKS = MappingProxyType(
         "Q4_K": (256, 144),
         "Q5_K": (256, 176),
         "Q6_K": (256, 210),
+        "Q3_K": (256, 110),
+        "Q2_K": (256, 84),
+        "IQ4_NL": (32, 18),
+        "IQ4_XS": (256, 136),
+        "MXFP4": (32, 17),
+        "NVFP4": (64, 36),
+        "IQ3_S": (256, 110),
+        "IQ3_XXS": (256, 98),
+        "IQ2_S": (256, 82),
+        "IQ2_XS": (256, 74),
+        "IQ2_XXS": (256, 66),
+        "IQ1_M": (256, 56),
+        "IQ1_S": (256, 50),
+        "TQ2_0": (256, 66),
+        "TQ1_0": (256, 54),
     }
 )
 
@@ -140,5 +155,5 @@ def stored_size(tensor_type: str, shape: tuple[int, ...]) -> int | None:
 def unsupported_type(file: Path, name: str, tensor_type: str) -> LeadoutError:
     return LeadoutError(
         f"{file}: tensor {quoted(name)} has the unsupported type {quoted(tensor_type)}; "
-        f"use a file with only {', '.join(BLOCKS)}"
+        "use another quantization of the model, such as Q4_K_M"
     )

@@ -137,7 +137,21 @@ def unquantized(tmp_path_factory):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    "kind", ["Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
+    "kind",
+    [
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "Q8_0",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q3_K_M",
+        "Q2_K",
+        "IQ4_NL",
+        "IQ4_XS",
+    ],
 )
 def test_files_from_llama_cpps_quantizer(llama_cpp, unquantized, kind, tmp_path):
     file = tmp_path / f"{kind}.gguf"

@@ -8,6 +8,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
+from leadout.backends.native import conversion
 from leadout.backends.native.load_progress import LoadProgress
 from leadout.backends.native.packed_store import PackedStore, store_path
 from leadout.checkpoints import Checkpoint, StoredTensor
@@ -30,10 +31,11 @@ ReadRows = Callable[[slice], NDArray[np.uint8]]
 
 def estimate_bytes(checkpoint: Checkpoint, weights: str | None) -> int:
     """What the weights will take in memory. Nothing is downloaded to find out."""
+    as_stored = checkpoint.stored_bytes + conversion.added_bytes(checkpoint)
     if weights is None:
-        return checkpoint.stored_bytes
+        return as_stored
     bits = {"int8": 8.5, "int4": 4.8}[weights]
-    return min(checkpoint.stored_bytes, int(checkpoint.parameter_count * bits / 8))
+    return min(as_stored, int(checkpoint.parameter_count * bits / 8))
 
 
 class Weights:
@@ -43,7 +45,9 @@ class Weights:
         """With `keep_quantized`, tensors that are quantized already are exempt from `weights`."""
         self.checkpoint, self._cpu, self._arena = checkpoint, cpu, Arena()
         self._weights, self._keep_quantized = weights, keep_quantized
-        path = store_path(checkpoint, weights)
+        conversion.announce(checkpoint)
+        converts = "converted" if conversion.added_bytes(checkpoint) else None
+        path = store_path(checkpoint, weights or converts)
         self._store = PackedStore(path, checkpoint.fingerprint) if path else None
         self._bytes: Counter[str] = Counter()  # by format
         stored_bytes = checkpoint.stored_bytes
@@ -169,14 +173,18 @@ class Weights:
                 f"{tensor.file} is quantized already ({tensor.type}), and quantizing twice loses "
                 f"accuracy; leave out weights={self._weights}"
             )
-        return Format[tensor.type]
+        return conversion.CONVERTED.get(tensor.type) or Format[tensor.type]
 
     def _fill(self, matrix: Matrix, tensor: StoredTensor, read: ReadRows) -> None:
-        row_bytes = stored_size(tensor.type, (matrix.inputs,)) or 1
+        converts = tensor.type in conversion.CONVERTED
+        stored = Format.F32 if converts else Format[tensor.type]
+        # Dequantizing in NumPy makes several arrays of floats on the way.
+        row_bytes = (stored_size(stored.name, (matrix.inputs,)) or 1) * (4 if converts else 1)
         step = PANEL_ROWS * max(self._slice_bytes // (PANEL_ROWS * row_bytes), 1)
         for first in range(0, matrix.outputs, step):
             rows = np.ascontiguousarray(read(slice(first, first + step)))
-            if not matrix.pack(self._cpu, Format[tensor.type], rows, first):
+            packable = conversion.dequantized(rows, tensor.type) if converts else rows
+            if not matrix.pack(self._cpu, stored, packable, first):
                 raise LeadoutError(
                     f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
                     "download or convert the model again"
