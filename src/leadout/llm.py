@@ -82,15 +82,20 @@ class LLM:
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         **settings: Any,
     ) -> Completion | Stream:
-        """Write the assistant's next turn, through the model's chat template."""
+        """Write the assistant's next turn, through the model's chat template.
+
+        With `continue_final_message`, write the rest of the last message, which is the assistant's.
+        """
         sequence = self._engine.inputs.for_chat(
             messages,
             from_keywords(Settings, settings),
             tools=tools,
             chat_template=chat_template,
             template_kwargs=template_kwargs,
+            continue_final_message=continue_final_message,
         )
         return self._deliver(sequence, stream, progress)
 
@@ -101,9 +106,8 @@ class LLM:
 
     def chat_many(self, conversations: Iterable[Messages], **settings: Any) -> list[Completion]:
         """What `chat` gives for each conversation, generated as one batch."""
-        template = {
-            name: settings.pop(name, None) for name in ("tools", "chat_template", "template_kwargs")
-        }
+        names = "tools", "chat_template", "template_kwargs", "continue_final_message"
+        template = {name: settings.pop(name, None) for name in names}
         checked, inputs = from_keywords(Settings, settings), self._engine.inputs
         return self._many(conversations, lambda item: inputs.for_chat(item, checked, **template))
 

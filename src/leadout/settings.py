@@ -143,6 +143,10 @@ class Settings:
         LOSSY below 1, with the rejection rule: accepts more drafts and changes the distribution.
     prediction
         Your guess at the answer, such as the file being edited. It changes only the speed.
+    ignore_eos
+        Write on past the model's end tokens, until max_tokens or a stop string.
+    prompt_logprobs
+        Report each prompt token's log-probability, and this many of the likeliest tokens'.
     """
 
     max_tokens: int | None = None
@@ -169,10 +173,14 @@ class Settings:
     rule: str | Callable[..., Iterable[int]] = "coupled"
     lenience: float = 1.0
     prediction: str | None = None
+    ignore_eos: bool = False
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        _whole(self, "max_tokens", 1, 2**31 - 1, optional=True)
-        _whole(self, "min_tokens", 0, self.max_tokens or 2**31 - 1)
+        _whole(self, "prompt_logprobs", 0, 2**31 - 1, optional=True)
+        # A prompt can be scored without an answer.
+        _whole(self, "max_tokens", int(self.prompt_logprobs is None), 2**31 - 1, optional=True)
+        _whole(self, "min_tokens", 0, 2**31 - 1 if self.max_tokens is None else self.max_tokens)
         _whole(self, "top_k", 0, 2**31 - 1)
         _whole(self, "seed", -(2**63), 2**64 - 1, optional=True)
         _whole(self, "logprobs", 0, 2**31 - 1, optional=True)
@@ -187,6 +195,7 @@ class Settings:
         _number(self, "length_penalty", -10, 10)
         _number(self, "lenience", 0, 1, above=True)
         _one_of(self, "speculate", (True, False))
+        _one_of(self, "ignore_eos", (True, False))
         if not callable(self.rule):
             _one_of(self, "rule", RULES)
         for name in ("prediction", "regex", "grammar"):
@@ -227,8 +236,11 @@ class Settings:
         object.__setattr__(self, "logit_bias", {int(k): float(v) for k, v in bias.items()})
 
     def _check_combinations(self) -> None:
-        if sum(item is not None for item in (self.json_schema, self.regex, self.grammar)) > 1:
+        constraints = sum(item is not None for item in (self.json_schema, self.regex, self.grammar))
+        if constraints > 1:
             raise LeadoutError("json_schema, regex and grammar exclude each other; set only one")
+        if constraints and self.ignore_eos:
+            raise LeadoutError("a constrained answer must end; leave out ignore_eos")
         if self.lossy and (not self.acceptance_rule.takes_lenience or self.temperature == 0):
             raise LeadoutError("lenience needs rule=rejection and a temperature above 0; set both")
         if self.lossy and not self.speculate:
@@ -242,6 +254,7 @@ class Settings:
             "min_p": self.min_p > 0,
             "stop": bool(self.stop),
             "prediction": bool(self.prediction),
+            "max_tokens=0": self.max_tokens == 0,
             "rule": not self.acceptance_rule.keeps_text,
         }
         for name, is_set in conflicts.items():

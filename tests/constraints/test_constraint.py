@@ -9,7 +9,7 @@ import pytest
 
 from leadout import LeadoutError, sandbox
 from leadout.constraints.compiler import ConstraintCompiler
-from leadout.constraints.syntax import marker
+from leadout.constraints.syntax import literal
 from leadout.settings import Settings
 from leadout.text import Tokenizer
 from tests.text.samples import SMOLLM, hub_folder, trained_sentencepiece
@@ -113,8 +113,8 @@ def test_a_marker_that_prints_is_matched_only_by_name(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer.from_folder(tmp_path)
     compiler = ConstraintCompiler(tokenizer, 320, frozenset({END}))
-    assert marker(tokenizer, "<tool_call>") == "<[300]>"
-    assert marker(tokenizer, "</tool_call>") == '"</tool_call>"'
+    assert literal(tokenizer, "<tool_call>") == "<[300]>"
+    assert literal(tokenizer, "a<tool_call></tool_call>") == '"a" <[300]> "</tool_call>"'
     assert allowed(compiled(compiler, grammar="start: <tool_call>"), [], 320) == [300]
     assert max(allowed(compiled(compiler, regex=".*"), [], 320)) < 300
     spelled = compiled(compiler, regex="<tool_call>").forced([])
@@ -169,7 +169,7 @@ CHAIN = "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"\n' for n in range(15000)) +
         ("json_schema", doubling(50), "over the limit"),
         ("json_schema", '{"items": ' * 200 + "{}" + "}" * 200, "levels deep"),
         ("json_schema", {"type": "text"}, "Invalid type: text"),
-        ("json_schema", {"uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"uniqueItems": True, "x-guidance": {"lenient": False}}, "uniqueItems"),
         ("json_schema", {"$ref": "other.json"}, "another document"),
         ("json_schema", {"$ref": "#"}, "nothing can satisfy"),
         ("regex", "(a", "unclosed group"),

@@ -223,3 +223,22 @@ def test_threads_share_passes(rig):
     assert rig.target.widest > 1
     for n in range(4):
         assert outs[n] == rig.generate([9 + n], min_tokens=40, max_tokens=40).token_ids
+
+
+def test_reuse_can_be_held_to_whole_pages_and_to_one_salt(rig):
+    engine, secret = rig.engine(), [*range(5, 105)]
+    engine.scheduler.prefixes.page = 32
+
+    def ask(prompt, salt=None):
+        sequence = engine.submit(prompt, max_tokens=4)
+        sequence.caches.salt = salt
+        assert engine.drain() == {}
+        stats = sequence.output.stats
+        return stats.cached_tokens, round(stats.prefill_seconds, 6), sequence.output.token_ids
+
+    cold = ask(secret)
+    right, wrong = ask([*secret[:70], 200]), ask([*secret[:69], 201, 200])
+    assert right[:2] == wrong[:2]  # neither the count nor the time tells a right guess
+    assert right[0] == 64
+    assert ask(secret, "mine") == cold
+    assert ask(secret, "mine")[::2] == ask(secret)[::2] == (96, cold[2])

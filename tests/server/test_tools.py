@@ -43,17 +43,20 @@ class Dictated:
         target, loader = load_target(folder, LoadSettings(threads=1))
         engine = LLMEngine(target, loader.load(None))
         self.form, self.tokenizer, self.answer = form, target.tokenizer, None
-        self._for_chat, engine.inputs.for_chat = engine.inputs.for_chat, self._dictated
+        self._for_chat, engine.inputs.for_chat_prompt = (
+            engine.inputs.for_chat_prompt,
+            self._dictated,
+        )
         app = app_for(engine, ServerSettings(model="tiny", chat_template=TEMPLATES[form]))
         self.http = TestClient(app, base_url="http://localhost")
 
-    def _dictated(self, messages, settings, **options):
-        prompt = self._for_chat(messages, settings, **options).tokens
+    def _dictated(self, chat, settings, choice):
+        prompt = self._for_chat(chat, settings, choice).tokens
         self.prompt = "".join(map(self.tokenizer.token_text, prompt))
         if self.answer is not None:
             tokens = [*self.tokenizer.encode(self.answer), END]
             settings = replace(settings, logits_processors=[forcing(tokens, len(prompt))])
-        return self._for_chat(messages, settings, **options)
+        return self._for_chat(chat, settings, choice)
 
     def written(self, *calls):
         """These calls, in the model's form."""

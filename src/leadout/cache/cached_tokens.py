@@ -42,10 +42,20 @@ class CachedTokens:
             shared = self._cache.reachable(shared)
         return len(base) - shared
 
-    def reusable(self, text: Sequence[int]) -> int:
-        """How many tokens of a new text this cache would save."""
+    def reusable(self, text: Sequence[int], page: int = 1) -> int:
+        """How many tokens of a new text this cache would save, if it may go back only to a
+        multiple of `page`. One that cannot go back there can still be used whole."""
         shared = len(text) - 1 - self.missing(text)
-        return shared if self._abilities.rolls_back or shared == self._length else 0
+        if not self._abilities.rolls_back:
+            return shared if shared == self._length else 0
+        if (aligned := shared - shared % page) == shared:
+            return shared
+        saved = self.reusable(Tokens.of(text).prefix(aligned + 1))
+        return shared if saved < aligned and shared >= len(self._trunk) else saved
+
+    def rewind(self, text: Tokens) -> None:
+        """Drop all that is not in `text`."""
+        self._keep(text, ())
 
     def shared_length(self, text: Tokens) -> int:
         """How far `text` agrees with the cached text, even if the cache cannot go back there."""

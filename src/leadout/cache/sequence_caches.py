@@ -12,12 +12,13 @@ class SequenceCaches:
     snapshots: list[int] = field(default_factory=list)  # see `CachedTokens.snapshots`
     target: CachedTokens | None = None  # None until the sequence is first scheduled
     drafter_states: dict[int, dict[str, Any]] = field(default_factory=dict)
+    salt: str | None = None  # only sequences with the same one share their prefixes
 
     def drafter_state(self, drafter: int) -> dict[str, Any]:
         return self.drafter_states.setdefault(drafter, {})
 
     def emptied(self) -> "SequenceCaches":
-        return SequenceCaches(self.source, self.snapshots)
+        return SequenceCaches(self.source, self.snapshots, salt=self.salt)
 
     def handed_on(self) -> "SequenceCaches":
         """The same caches, for another sequence. Whatever else a drafter has noted about a text
@@ -27,7 +28,7 @@ class SequenceCaches:
             for drafter, state in self.drafter_states.items()
             if all(isinstance(value, CachedTokens) for value in state.values())
         }
-        return SequenceCaches(self.source, [], self.target, states)
+        return SequenceCaches(self.source, [], self.target, states, self.salt)
 
     def fork(self) -> "SequenceCaches | None":
         """An independent copy, if the target's cache can make one."""
@@ -38,4 +39,4 @@ class SequenceCaches:
             for drafter, state in self.handed_on().drafter_states.items()
         }
         states = {drafter: state for drafter, state in forks.items() if None not in state.values()}
-        return SequenceCaches(self.source, [], target, states)
+        return SequenceCaches(self.source, [], target, states, self.salt)

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from leadout.constraints.constraint import Constraint
-from leadout.constraints.syntax import as_lark, constraint_name, markers, one_line
+from leadout.constraints.schemas import warn_relaxed
+from leadout.constraints.syntax import as_lark, constraint_name, one_line
 from leadout.errors import LeadoutError
 from leadout.sandbox import Sandbox, SandboxError
 from leadout.settings import Settings
 from leadout.text import Tokenizer
+from leadout.text.markers import marker_tokens
 from leadout.text.spelling import Speller
 
 if TYPE_CHECKING:
@@ -84,6 +86,8 @@ class ConstraintCompiler:
         except OSError as error:
             raise LeadoutError(f"cannot start Python to check {name}: {error}") from None
         matcher = self._matcher(name, [answer])
+        for warning in matcher.get_grammar_warnings():
+            warn_relaxed(one_line(warning))
         if drops_space:
             # SentencePiece starts a text with a space. One of the grammar's own must come second.
             space = self._tokens().tokenize_bytes(b" ")
@@ -107,7 +111,9 @@ class ConstraintCompiler:
 
         with self._lock:
             if self._table is None:
-                named = {n for n in markers(self._tokenizer).values() if n < self._size} | self._end
+                # A grammar must name these, as no text in it stands for them.
+                markers = marker_tokens(self._tokenizer.vocabulary).values()
+                named = {token for token in markers if token < self._size} | self._end
                 speller = Speller(self._tokenizer, self._size, named)
                 tokens = [b"" if piece.startswith(SPECIAL) else piece for piece in speller.pieces]
                 for token in named:

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from leadout.constraints.schemas import expressible
 from leadout.errors import LeadoutError
 from leadout.settings import Settings
 from leadout.text import Tokenizer
+from leadout.text.markers import marker_tokens
 
 MAX_CHARS = 2**20
 MAX_DEPTH = 120  # llguidance's JSON parser gives up at 128
@@ -17,7 +19,6 @@ LAYOUT = MappingProxyType(
     {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 )
 
-_MARKER = re.compile(r"<\S+>|\[\S+\]")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # Comments, strings and regexes are matched only so that nothing is found inside them.
 _LARK_PARTS = re.compile(
@@ -45,20 +46,15 @@ def as_lark(name: str, value: Any) -> str:
     return _checked_lark(_from_gbnf(value) if _GBNF_RULE.search(value) else value)
 
 
-def markers(tokenizer: Tokenizer) -> dict[str, int]:
-    """The tokens that a grammar must name, as no text in it stands for them."""
-    vocabulary = tokenizer.vocabulary
-    return {
-        text: token
-        for token in sorted(vocabulary.added)
-        if _MARKER.fullmatch(text := vocabulary.tokens[token]) or token in vocabulary.special
-    }
-
-
-def marker(tokenizer: Tokenizer, text: str) -> str:
-    """Lark for a marker such as <tool_call>: its token if it has one, or else its text."""
-    token = markers(tokenizer).get(text)
-    return json.dumps(text, ensure_ascii=False) if token is None else f"<[{token}]>"
+def literal(tokenizer: Tokenizer, text: str) -> str:
+    """Lark for a text with markers such as <tool_call>, each as its token if it has one."""
+    tokens = {m: n for m, n in marker_tokens(tokenizer.vocabulary).items() if m and m in text}
+    names = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+    pieces = filter(None, re.split(f"({names})", text) if tokens else [text])
+    lark = (
+        f"<[{tokens[p]}]>" if p in tokens else json.dumps(p, ensure_ascii=False) for p in pieces
+    )
+    return " ".join(lark) or '""'
 
 
 def _check_text(name: str, text: str) -> None:
@@ -85,10 +81,11 @@ def _schema_text(schema: Any) -> str:
     for wrapper in ("schema", "json_schema", "parameters"):
         if wrapper in schema and "type" not in schema and "properties" not in schema:
             raise LeadoutError(f'json_schema wraps a schema; pass the part under "{wrapper}"')
-    options = schema.get("x-guidance", {})
-    if isinstance(options, Mapping) and not {*LAYOUT, "whitespace_pattern"} & options.keys():
-        schema = {**schema, "x-guidance": {**LAYOUT, **options}}
     _check_size(schema)
+    if isinstance(options := schema.get("x-guidance", {}), Mapping):
+        layout = {} if {*LAYOUT, "whitespace_pattern"} & options.keys() else LAYOUT
+        options = {"lenient": True, **layout, **options}
+        schema = {**expressible(schema, relax=bool(options["lenient"])), "x-guidance": options}
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
     except (TypeError, ValueError) as error:

@@ -12,6 +12,7 @@ from leadout.cache.sequence_caches import SequenceCaches
 from leadout.cache.tokens import Tokens
 from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.constraint import Constraint
+from leadout.constraints.syntax import constraint_name
 from leadout.engine.output import Output
 from leadout.engine.runner import Runner
 from leadout.engine.sequence import Sequence
@@ -29,6 +30,8 @@ from leadout.speculation.proposer import Proposer
 from leadout.speculation.strategies import FixedChain, PlannedChain, PlannedTree, Strategy
 from leadout.speculation.verifiers import ChainVerifier, TreeVerifier, Verifier
 from leadout.text import TextStream, Tokenizer
+from leadout.text.chat import ChatEncoder, ChatPrompt
+from leadout.text.infill import InfillPrompt
 
 Prompt = str | abc.Sequence[int]
 Messages = abc.Sequence[Mapping[str, Any]]
@@ -62,6 +65,8 @@ class InputProcessor:
         models = target.model, *(drafter.model for drafter in drafters if drafter.model)
         self._takes_trees = all(abilities(model).trees for model in models)
         self.context = target.model.context_length
+        has_encoder = target.rules.decoder_start is not None
+        self.chat = ChatEncoder(target.tokenizer, self.context, special_tokens=has_encoder)
         self._constraints = ConstraintCompiler(
             target.tokenizer, target.model.vocab_size, target.rules.end
         )
@@ -69,31 +74,42 @@ class InputProcessor:
     def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Sequence:
         if isinstance(prompt, str):
             prompt = self._target.tokenizer.encode(prompt, limit=self.context)
-        return self._start(prompt, settings, choice, continues=True)
+        return self._start(prompt, settings, choice)
 
-    def for_chat(
-        self,
-        messages: Messages,
-        settings: Settings,
-        *,
-        tools: abc.Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        choice: int = 0,
-    ) -> Sequence:
-        tokenizer = self._target.tokenizer
-        text = tokenizer.render_chat(
-            messages, tools=tools, chat_template=chat_template, template_kwargs=template_kwargs
-        )
-        has_encoder = self._target.rules.decoder_start is not None
-        prompt = tokenizer.encode(text, special_tokens=has_encoder, limit=self.context)
-        return self._start(prompt, settings, choice, continues=False)
+    def for_infill(self, prompt: InfillPrompt, settings: Settings, choice: int = 0) -> Sequence:
+        return self._start(prompt.tokens, settings, choice, more_ends=prompt.end)
+
+    def for_chat(self, messages: Messages, settings: Settings, **template: Any) -> Sequence:
+        """`template` holds the keywords of `ChatEncoder.encode`."""
+        prompt = self.chat.encode(messages, **template)
+        if constraint_name(settings):  # it holds from the first token, so nothing is a thought
+            prompt = replace(prompt, thinking=None, thought="unexpected")
+        return self.for_chat_prompt(prompt, settings)
+
+    def for_chat_prompt(self, prompt: ChatPrompt, settings: Settings, choice: int = 0) -> Sequence:
+        form, stop = prompt.thinking, settings.stop
+        # A stop string that names the end of the thought is meant for the thought.
+        thoughts = None if form and any(form.closing in s for s in stop) else prompt.splitter()
+        shown = self.chat.shown_tokens(prompt)
+        text = TextStream(self._target.tokenizer, (), stop, shown, thoughts)
+        return self._start(prompt.tokens, settings, choice, text)
 
     def _start(
-        self, prompt: abc.Sequence[int], settings: Settings, choice: int, continues: bool
+        self,
+        prompt: abc.Sequence[int],
+        settings: Settings,
+        choice: int,
+        text: TextStream | None = None,
+        more_ends: frozenset[int] = frozenset(),
     ) -> Sequence:
+        """Without `text`, the answer continues the prompt's text."""
         target, rules = self._target, self._target.rules
+        rules = replace(rules, end=frozenset() if settings.ignore_eos else rules.end | more_ends)
         tokens, source = self.prompt_tokens(prompt), tuple[int, ...]()
+        if rules.decoder_start is not None and settings.prompt_logprobs is not None:
+            raise LeadoutError(
+                "an encoder gives its prompt no probability; leave out prompt_logprobs"
+            )
         if rules.decoder_start is not None:
             tokens, source = [rules.decoder_start], tuple(tokens)
         self.token_ids(list(settings.logit_bias), "logit_bias")
@@ -104,8 +120,9 @@ class InputProcessor:
             raise LeadoutError(
                 f"min_tokens is {settings.min_tokens}, but the context leaves {room}; lower it"
             )
-        max_tokens = min(room, settings.max_tokens or room)
-        text = TextStream(target.tokenizer, tokens if continues else (), settings.stop)
+        # With max_tokens=0, the output drops the one token that ends the prefill.
+        max_tokens = room if settings.max_tokens is None else min(room, settings.max_tokens or 1)
+        text = text or TextStream(target.tokenizer, tokens, settings.stop)
         # The grammar starts after any opening tokens that the generation config forces.
         start = max(len(tokens), max(rules.forced, default=0) + 1)
         if constraint := self._constraints.compile(settings, start, text.drops_space):
@@ -159,7 +176,7 @@ class InputProcessor:
             sampler,
             seed,
             choice,
-            SequenceCaches(source, _message_boundaries(prompt, sampler.rules.end)),
+            SequenceCaches(source, _message_boundaries(prompt, self._target.rules.end)),
             Proposer(sampler, drafters, planner, strategy),
             verifier,
             output,

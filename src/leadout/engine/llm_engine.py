@@ -142,7 +142,7 @@ class LLMEngine:
         listener = self._listeners.get(sequence)
         if last := bool(error or sequence.output.finish_reason):
             self.scheduler.remove(sequence, keep_prefix=not error)
-            if self._history and not error:
+            if self._history and not error and sequence.caches.salt is None:
                 self._history.remember(sequence.output.token_ids)
             self._listeners.pop(sequence, None)
         if listener and (outcome := error or chunk):

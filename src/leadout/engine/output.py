@@ -1,10 +1,12 @@
 """A sequence's answer: its stop conditions, text, log-probabilities and statistics."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from leadout.engine.results import Chunk, Completion, FinishReason, Stats
-from leadout.sampling.logprobs import TokenLogprob
-from leadout.sampling.sampler import Sampler
+from leadout.kernels import Floats
+from leadout.sampling.logprobs import TokenLogprob, token_logprob
+from leadout.sampling.sampler import Sampler, log_probabilities
 from leadout.speculation.tree import Tree
 from leadout.speculation.verifiers import Verdict
 from leadout.text import TextStream
@@ -12,18 +14,35 @@ from leadout.text import TextStream
 
 class Output:
     def __init__(self, sampler: Sampler, seed: int, text: TextStream, prompt_tokens: int) -> None:
-        self._sampler, self._seed, self._text = sampler, seed, text
+        self._sampler, self._seed, self.text = sampler, seed, text
         self.stats = Stats(prompt_tokens)
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.started = False  # whether the prefill is over, which gives the first token
         self.prediction_drafter: int | None = None  # its drafts are also counted apart
         self.unsent: Chunk | None = None  # what the current step added
+        self.prompt_logprobs: list[TokenLogprob] = []
         self._logprobs: list[TokenLogprob] = []
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the prompt's log-probabilities are wanted, and some are still missing."""
+        wanted = self._sampler.settings.prompt_logprobs is not None
+        return wanted and len(self.prompt_logprobs) < self._sampler.prompt_length - 1
+
+    def add_prompt_logits(self, prompt: Sequence[int], end: int, rows: Sequence[Floats]) -> None:
+        """`rows` are the logits after each token of a prefill chunk, which ends at `end`."""
+        alternatives = self._sampler.settings.prompt_logprobs or 0
+        del self.prompt_logprobs[end - len(rows) :]  # a preempted prefill starts again
+        for token, logits in zip(prompt[end - len(rows) + 1 : end + 1], rows, strict=True):
+            entry = token_logprob(token, log_probabilities(logits), alternatives)
+            self.prompt_logprobs.append(entry)
 
     def add(self, tree: Tree, verdict: Verdict) -> Verdict:
         """Returns the part of the verdict that comes before any stop condition."""
         pieces: list[str] = []
+        if self._sampler.settings.max_tokens == 0:
+            self.finish_reason = "length"
         while len(pieces) < len(verdict.tokens) and not self.finish_reason:
             pieces.append(self._add_token(verdict.tokens[len(pieces)]))
         if len(pieces) < len(verdict.tokens):
@@ -58,13 +77,14 @@ class Output:
         assert self.finish_reason is not None
         settings = self._sampler.settings
         return Completion(
-            text=self._text.text,
+            text=self.text.text,
             token_ids=self.token_ids,
             logprobs=None if settings.logprobs is None else self._logprobs,
             finish_reason=self.finish_reason,
             seed=self._seed,
             lossy=settings.lossy,
             stats=self.stats,
+            prompt_logprobs=None if settings.prompt_logprobs is None else self.prompt_logprobs,
         )
 
     def _add_token(self, token: int) -> str:
@@ -74,12 +94,12 @@ class Output:
         if token in sampler.rules.end:
             self.finish_reason = "stop"
         else:
-            piece = self._text.push(token, may_stop=length >= sampler.settings.min_tokens)
-            if self._text.stopped or length == sampler.max_tokens:
+            piece = self.text.push(token, may_stop=length >= sampler.settings.min_tokens)
+            if self.text.stopped or length == sampler.max_tokens:
                 self.finish_reason = "length"
         if self.finish_reason:
-            piece += self._text.flush()
-        if self._text.stopped:
+            piece += self.text.flush()
+        if self.text.stopped:
             self.finish_reason = "stop"
         return piece
 

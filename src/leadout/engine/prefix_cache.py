@@ -20,6 +20,9 @@ class PrefixCache:
     def __init__(self, budget: int | None) -> None:
         """`budget` is in bytes. None keeps only the last cache, whatever its size."""
         self._budget = budget
+        # Prefixes are reused in multiples of this many tokens. If it were 1 on a server, a client
+        # could guess another's prompt a token at a time, from how much of each guess is reused.
+        self.page = 1
         self._entries: list[_Entry] = []  # least recently used first
 
     @property
@@ -42,9 +45,9 @@ class PrefixCache:
         own, found = sequence.caches, None
 
         def saved(caches: SequenceCaches) -> int:
-            if caches.target is None or caches.source != own.source:
+            if caches.target is None or (caches.source, caches.salt) != (own.source, own.salt):
                 return 0
-            return len(own.source) + caches.target.reusable(sequence.tokens)
+            return len(own.source) + caches.target.reusable(sequence.tokens, self.page)
 
         if own.target is None:
             self._snapshot_where_texts_part(sequence, running)
@@ -62,16 +65,20 @@ class PrefixCache:
         donor = max(running, key=saved, default=own)
         if self._budget != 0 and saved(donor) > best:
             found = donor.fork() or found
-        if found:
+        if found and found.target:
             own.target, own.drafter_states = found.target, found.drafter_states
+            reused = saved(own)
+            if self.page > 1:
+                own.target.rewind(sequence.tokens.prefix(reused - len(own.source)))
             if not sequence.output.started:
                 stats = sequence.output.stats
-                stats.cached_tokens = min(saved(own), stats.prompt_tokens)
+                stats.cached_tokens = min(reused, stats.prompt_tokens) // self.page * self.page
 
     def _snapshot_where_texts_part(self, sequence: Sequence, running: list[SequenceCaches]) -> None:
         """Where two prompts part, a third is likely to. A cache that could not go back there for
         this one will be able to for the next."""
-        known = (*running, *(entry.caches for entry in self._entries))
-        shared = (caches.target.shared_length(sequence.tokens) for caches in known if caches.target)
-        if (length := max(shared, default=0)) >= SWITCH_GAIN:
-            sequence.caches.snapshots = sorted({*sequence.caches.snapshots, length})
+        own, known = sequence.caches, (*running, *(entry.caches for entry in self._entries))
+        targets = (caches.target for caches in known if caches.target and caches.salt == own.salt)
+        shared = max((target.shared_length(sequence.tokens) for target in targets), default=0)
+        lengths = (*own.snapshots, shared) if shared >= SWITCH_GAIN else own.snapshots
+        own.snapshots = sorted({length - length % self.page for length in lengths} - {0})

@@ -42,3 +42,4 @@ class Completion:
     seed: int
     lossy: bool  # whether `lenience` changed the distribution
     stats: Stats
+    prompt_logprobs: list[TokenLogprob] | None = None  # from the prompt's second token on

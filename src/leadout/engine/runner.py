@@ -2,11 +2,13 @@
 
 from collections import abc
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 from leadout.cache.cached_tokens import Job, score_together
 from leadout.engine.scheduler import Batch
-from leadout.engine.sequence import Sequence
+from leadout.engine.sequence import Sequence, isolated
+from leadout.kernels import Floats
 from leadout.model import Model
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.drafters.protocol import DeclaredDrafter
@@ -43,7 +45,10 @@ class ForwardRunner:
         if not (jobs := target_jobs(batch, trees)):
             return
         for sequence, rows in zip(jobs, score_together(self._model, [*jobs.values()]), strict=True):
-            for node, logits in zip(trees[sequence].nodes if rows else (), rows, strict=True):
+            if sequence not in trees:
+                score_prompt(sequence, rows)
+                continue
+            for node, logits in zip(trees[sequence].nodes, rows, strict=True):
                 node.logits = logits
         if batch.only_decodes:
             count = sum(len(span.tokens) for span, _ in jobs.values())
@@ -65,5 +70,15 @@ def target_jobs(batch: Batch, trees: Mapping[Sequence, Tree]) -> dict[Sequence, 
             paths = [node.path for node in trees[sequence].nodes]
             jobs[sequence] = cache.score(sequence.tokens, paths)
         elif rows:
-            jobs[sequence] = cache.prefill(sequence.tokens, rows), ()
+            span = cache.prefill(sequence.tokens, rows)
+            scored = len(span.tokens) if sequence.output.scores_prompt else 0
+            jobs[sequence] = replace(span, scored=scored), range(scored)
     return jobs
+
+
+def score_prompt(sequence: Sequence, rows: abc.Sequence[Floats]) -> None:
+    """Hand over the logits of a prefill chunk, of which there are some only if they are wanted."""
+    if len(rows):
+        with isolated(sequence):
+            end = len(sequence.tokens) - 1 - sequence.unprefilled
+            sequence.output.add_prompt_logits(sequence.tokens, end, rows)

@@ -101,7 +101,8 @@ class Scheduler:
         sound = [sequence for sequence in batch.sequences if not sequence.error]
         batch.prefilling = self._share_prefill(sound)
         for sequence in sound:
-            if sequence.unprefilled > batch.prefilling.get(sequence, 0):
+            prefills_on = sequence.unprefilled > batch.prefilling.get(sequence, 0)
+            if prefills_on or sequence.output.scores_prompt:
                 continue
             proposer, caches = sequence.proposer, sequence.caches
             drafter = proposer.drafter_to_prefill(sequence.tokens, caches, sequence.generated)
@@ -138,7 +139,7 @@ class Scheduler:
         return [sequence for sequence in chosen if sequence in self.suspects][:1] or chosen
 
     def _attach_cache(self, sequence: Sequence, excluded: Collection[Sequence]) -> None:
-        if sequence.unprefilled:
+        if sequence.unprefilled and not sequence.output.scores_prompt:  # caches hold no logits
             others = (other for other in self._admitted if other is not sequence)
             self.prefixes.supply(sequence, [s.caches for s in others if s not in excluded])
         caches = sequence.caches

@@ -46,14 +46,13 @@ class Chat:
         messages, tools = template_input(body.messages, self._form, offer)
         choices = []
         for choice in range(body.n):
-            sequence = self._engine.inputs.for_chat(
+            prompt = self._engine.inputs.chat.encode(
                 messages,
-                settings,
                 tools=tools,
                 chat_template=self._chosen,
                 template_kwargs=_thinking_switch(body, self._template),
-                choice=choice,
             )
+            sequence = self._engine.inputs.for_chat_prompt(prompt, settings, choice)
             splitter = self._splitter(sequence, offer, may_think)
             choices.append(ChatChoice(sequence, self._engine.target, body, splitter))
         return Reply(KIND, self._identity, body, choices)

@@ -79,6 +79,8 @@ class Reply:
             )
         self._kind, self._choices, self._n = kind, choices, body.n
         self.sequences = [choice.sequence for choice in choices]
+        for sequence in self.sequences:
+            sequence.caches.salt = body.cache_salt
         self.streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",

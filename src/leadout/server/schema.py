@@ -172,6 +172,7 @@ class Body(Closed):
     draft_length: int | None = None
     stats: bool = False
     trace: bool = False
+    cache_salt: str | None = None
 
     @property
     def answers(self) -> int:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from leadout.constraints.syntax import LAYOUT, marker
+from leadout.constraints.syntax import LAYOUT, literal
 from leadout.server.refusals import Refusal
 from leadout.server.schema import Function
 from leadout.server.tools import CALL_CLOSE, CALL_OPEN, Form, Offer
@@ -15,7 +15,7 @@ from leadout.text import Tokenizer
 def tool_grammar(offer: Offer, settings: Settings, tokenizer: Tokenizer) -> str | None:
     """None where the model is free to write what it likes."""
     schema = settings.json_schema
-    opening, closing = marker(tokenizer, CALL_OPEN), marker(tokenizer, CALL_CLOSE)
+    opening, closing = literal(tokenizer, CALL_OPEN), literal(tokenizer, CALL_CLOSE)
     for name in ("regex", "grammar"):
         if getattr(settings, name) is not None:
             raise Refusal(f"{name} cannot be combined with tools; leave out one of them", name)

@@ -33,5 +33,8 @@ def _checked(message: object, where: str) -> dict[str, Any]:
 def _text(part: object, where: str) -> str:
     text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
     if not isinstance(text, str):
-        raise LeadoutError(f'{where} is not text; a part must be {{"type": "text", "text": "..."}}')
+        raise LeadoutError(
+            f"{where} is not text, and leadout reads text only; remove any image or audio part, "
+            'and give text as {"type": "text", "text": "..."}'
+        )
     return text

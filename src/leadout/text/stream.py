@@ -1,10 +1,14 @@
 """Turns tokens into text as they arrive, and watches for stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from leadout.errors import LeadoutError
+from leadout.text.markers import partial_start
+from leadout.text.thinking import ThoughtSplitter
 from leadout.text.tokenizer import Tokenizer
+
+SURROGATES = range(0xD800, 0xE000)  # decoding never gives one, so each can stand for a token
 
 
 class TextStream:
@@ -12,69 +16,101 @@ class TextStream:
 
     `context_ids` are the tokens that the output continues. After any text among them, the
     output keeps the leading space that SentencePiece drops at the start of a text.
+    Special tokens add no text unless they are in `shown`, but a stop string can name any.
+    With `thoughts`, a stop string that occurs in the model's thought is ordinary text.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        context_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        shown: Set[int] = frozenset(),
+        thoughts: ThoughtSplitter | None = None,
     ) -> None:
-        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        if not all(isinstance(text, str) and text for text in self._stops):
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(text, str) and text for text in stops):
             raise LeadoutError("each stop string must be a non-empty string")
-        self._output = tokenizer.vocabulary.output
-        self.drops_space = tokenizer.vocabulary.space_prefix and not any(
-            map(self._output, context_ids)
+        self._vocabulary, self._shown, self._thoughts = tokenizer.vocabulary, shown, thoughts
+        self._stand_ins: dict[int, str] = {}  # for the hidden tokens that stop strings name
+        self._stops = {form: text for text in stops for form in (text, self._with_stand_ins(text))}
+        self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self.drops_space = self._vocabulary.space_prefix and not any(
+            map(self._vocabulary.output, context_ids)
         )
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # the start of what may become a stop string
         self._given: list[str] = []
         self._may_stop = True
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
+        self.thought_tokens = 0
 
     @property
     def text(self) -> str:
         """Everything given out so far."""
         return "".join(self._given)
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
     def push(self, token: int, may_stop: bool = True) -> str:
         """Take a token, and give the text that is now safe to show.
 
         A stop string that this token completes is ordinary text unless `may_stop`.
         """
-        data = self._output(token)
+        vocabulary = self._vocabulary
+        data = vocabulary.spelling(token) if token in self._shown else vocabulary.output(token)
         if self.drops_space and data:
             data, self.drops_space = data.removeprefix(b" "), False
         self._may_stop = may_stop
-        return self._advance(data, final=False)
+        piece = self._advance(self._utf8.decode(data), self._stand_ins.get(token, ""), final=False)
+        self.thought_tokens += bool(self._thoughts and self._thoughts.has_thought)
+        return piece
 
     def flush(self) -> str:
         """Give what was held back, once the output has ended."""
-        return self._advance(b"", final=True)
+        return self._advance(self._utf8.decode(b"", final=True), "", final=True)
 
-    def _advance(self, data: bytes, final: bool) -> str:
+    def _advance(self, text: str, stand_in: str, final: bool) -> str:
         if self.stopped:
             return ""
-        pending = self._held + self._utf8.decode(data, final)
-        cut = self._stop_start(pending) if self._may_stop else None
-        if cut is not None:
-            self.stopped = True
-        elif final:
-            cut = len(pending)
-        else:
-            cut = min((_partial_start(pending, s) for s in self._stops), default=len(pending))
-        piece, self._held = pending[:cut], pending[cut:]
-        self._given.append(piece)
-        return piece
-
-    def _stop_start(self, pending: str) -> int | None:
+        pending, checked, piece = self._held + text, len(self._held), ""
+        if (undecided := self._past_thought(text, final)) is not None:
+            piece, pending, checked = pending[: len(pending) - len(undecided)], undecided, 0
+            if self._thoughts:  # the answer has not begun
+                return self._give(piece, pending)
+        pending += stand_in
         # A match that ends inside the held text was passed over when it completed.
-        held = len(self._held)
-        starts = (pending.find(stop, max(0, held - len(stop) + 1)) for stop in self._stops)
-        return min((start for start in starts if start >= 0), default=None)
+        starts = ((pending.find(s, max(0, checked - len(s) + 1)), s) for s in self._stops)
+        matches = [match for match in starts if match[0] >= 0] if self._may_stop else []
+        if matches:
+            cut, form = min(matches)
+            self.stop_string = self._stops[form]
+        else:
+            stops = () if final else self._stops
+            cut = min((partial_start(pending, stop) for stop in stops), default=len(pending))
+        return self._give(piece + pending[:cut], pending[cut:])
 
+    def _past_thought(self, text: str, final: bool) -> str | None:
+        """The end of the text that may be answer. None unless a thought precedes it."""
+        if (thoughts := self._thoughts) is None:
+            return None
+        _, answer = thoughts.add(text, final)
+        if answer or final:
+            self._thoughts = None
+        return answer + thoughts.held if thoughts.has_thought else None
 
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest unfinished `stop` at the end of `text` starts; else the text's length."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _give(self, piece: str, held: str) -> str:
+        self._held = held
+        self._given.append(piece.translate(self._hide) if self._hide else piece)
+        return self._given[-1]
+
+    def _with_stand_ins(self, stop: str) -> str:
+        vocabulary = self._vocabulary
+        named = [n for n in vocabulary.special - self._shown if vocabulary.tokens[n] in stop]
+        for token in sorted(named, key=lambda n: -len(vocabulary.tokens[n])):
+            if vocabulary.tokens[token] and len(self._stand_ins) < len(SURROGATES):
+                stand_in = self._stand_ins.setdefault(token, chr(SURROGATES[len(self._stand_ins)]))
+                stop = stop.replace(vocabulary.tokens[token], stand_in)
+        return stop

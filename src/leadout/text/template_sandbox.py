@@ -22,8 +22,14 @@ class TemplateSandbox:
     def render(self, template: str, variables: Mapping[str, Any], must_read: Sequence[str]) -> str:
         """Refuses a template that ignores one of the variables in `must_read`."""
         request = _request_line(template=template, variables=variables, must_read=must_read)
+        return str(self._ask(request)["text"])
+
+    def variables(self, template: str) -> frozenset[str]:
+        return frozenset(self._ask(_request_line(template=template))["reads"])
+
+    def _ask(self, request: bytes) -> dict[str, Any]:
         try:
-            reply: dict[str, str] = self._sandbox.ask(request)
+            reply: dict[str, Any] = self._sandbox.ask(request)
         except SandboxError as error:
             raise LeadoutError(f"the chat template {error}; pass another chat_template") from None
         except OSError as error:
@@ -31,7 +37,7 @@ class TemplateSandbox:
         if "error" in reply:
             problem = "".join(char if char.isprintable() else " " for char in reply["error"])
             raise LeadoutError(f"the chat template {problem}")
-        return reply["text"]
+        return reply
 
 
 def _request_line(**request: object) -> bytes:

@@ -59,6 +59,8 @@ def answer(line: bytes) -> dict[str, Any]:
     try:
         request = json.loads(line)
         template, variables = compile_template(request["template"])
+        if "variables" not in request:
+            return {"reads": sorted(variables)}
         if unread := [name for name in request["must_read"] if name not in variables]:
             raise Refusal(f"never reads {unread[0]!r}; leave it out, or pass another chat_template")
         # Room for a long system prompt, and for messages that are escaped or indented.

@@ -156,9 +156,14 @@ class Tokenizer:
             **extra,
         }
         must_read = [*extra, "tools"] if tools else [*extra]
-        return self._sandbox.render(self._template(chat_template, tools), variables, must_read)
+        return self._sandbox.render(self.template(chat_template, tools), variables, must_read)
 
-    def _template(self, chosen: str | None, tools: object) -> str:
+    def template_variables(self, template: str) -> frozenset[str]:
+        """The names that a template reads."""
+        return self._sandbox.variables(template)
+
+    def template(self, chosen: str | None, tools: object) -> str:
+        """The source of the template that `render_chat` takes for these arguments."""
         stored = self._parts.chat_templates
         if chosen is not None:
             if not isinstance(chosen, str) or not (chosen in stored or "{" in chosen):

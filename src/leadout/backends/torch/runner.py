@@ -11,7 +11,7 @@ import numpy as np
 from leadout.backends.torch.orders import Chain, Choice, Chosen, Order, Outcome
 from leadout.backends.torch.queued_chain import QueuedChain
 from leadout.cache.cached_tokens import CachedTokens
-from leadout.engine.runner import target_jobs
+from leadout.engine.runner import score_prompt, target_jobs
 from leadout.engine.scheduler import Batch
 from leadout.engine.sequence import Sequence
 from leadout.sampling.noise import position_key
@@ -85,10 +85,13 @@ class DeviceRunner:
                 costs = next(iter(caches)).proposer.planner.drafters[self._index].costs
                 costs.observe(round(sum(links) / max(links)), step.draft_seconds / max(links))
         for (sequence, (_, rows)), outcome in zip(jobs.items(), step.outcomes, strict=True):
+            if sequence not in trees:
+                score_prompt(sequence, [row for row in outcome.rows if not isinstance(row, Chosen)])
+                continue
             if outcome.drafts:
                 self._attach(sequence, trees[sequence], outcome, caches[sequence])
                 rows = range(len(trees[sequence].nodes))
-            for node, row in zip(trees[sequence].nodes if rows else (), rows, strict=True):
+            for node, row in zip(trees[sequence].nodes, rows, strict=True):
                 if not isinstance(result := outcome.rows[row], Chosen):
                     node.logits = result
                 elif math.isnan(
