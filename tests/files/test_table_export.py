@@ -55,6 +55,11 @@ def test_the_table_keeps_its_columns_separator_and_every_row(exported):
             "in.txt",
             "n\tprompt\tanswer\tfinish_reason\terror\n1\ta\tA\tstop\t\n",
         ),
+        (
+            "\nn,prompt,\n1,a,\n,,\n\n",
+            "in.csv",
+            "n,prompt,answer,finish_reason,error\n1,a,A,stop,\n",
+        ),
         ("a\n", "in.txt", "id,category,prompt,answer,finish_reason,error\n,,a,A,stop,\n"),
         (
             '{"id": 0, "turns": ["a", "b"]}\n{"prompt": "c"}',

@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import dropwhile
+from operator import not_
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +84,11 @@ def _own_table(text: str, header: Header, default: str) -> _Table:
             above.append([f"sep={delimiter}"])
         else:
             above.append(split_line(line, header.delimiter))
-    return _Table(above, header.names, table_cells(text, header), delimiter)
+    # Blank rows between others stay, so that the answers line up with the user's own sheet.
+    rows = [(line, _trimmed(cells)) for line, cells in table_cells(text, header)]
+    while not rows[-1][1]:
+        rows.pop()
+    return _Table([*dropwhile(not_, above)], _trimmed(header.names), rows, delimiter)
 
 
 def _listed(rows: Iterable[Prompt | BadRow], delimiter: str) -> _Table:
@@ -108,6 +114,11 @@ def _answer(result: Mapping[str, Any]) -> tuple[Row, Row]:
 
 def _as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _trimmed(row: Row) -> Row:
+    """Without the empty cells at its end, which some exports add to every row."""
+    return row[: max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)]
 
 
 def _padded(row: Row, width: int) -> Row:
