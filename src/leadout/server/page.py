@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 from importlib.resources import files
 
 from fastapi.responses import HTMLResponse
@@ -10,11 +9,14 @@ from fastapi.responses import HTMLResponse
 
 def page() -> HTMLResponse:
     """Its policy lets only its own script and style run, and reach only this server."""
-    html = files("leadout.server").joinpath("page.html").read_text(encoding="utf-8")
+    style, script = _read("page.css"), _read("page.js")
+    # They are inlined, since `/` is the only file that is served without the API key.
+    html = _read("page.html").replace("</style>", f"{style}</style>")
+    html = html.replace("</script>", f"{script}</script>")
     policy = (
         "default-src 'none'",
-        f"script-src {_hash_of('script', html)}",
-        f"style-src {_hash_of('style', html)}",
+        f"script-src {_hash_of(script)}",
+        f"style-src {_hash_of(style)}",
         "connect-src 'self'",
         "img-src data:",  # the empty icon
         "base-uri 'none'",
@@ -31,6 +33,9 @@ def page() -> HTMLResponse:
     return HTMLResponse(html, headers=headers)
 
 
-def _hash_of(tag: str, html: str) -> str:
-    (source,) = re.findall(f"<{tag}[^>]*>(.*?)</{tag}>", html, re.DOTALL)
+def _read(name: str) -> str:
+    return files("leadout.server").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash_of(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
