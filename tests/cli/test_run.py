@@ -148,6 +148,7 @@ def test_a_model_without_a_template_takes_the_prompt_raw(command, llm, tmp_path)
         (["hi", "--weights", "int3"], "int8"),
         (["hi", "--logit-bias", "7"], "ID=VALUE"),
         (["hi", "--logprobs", "1"], "--json"),
+        (["hi", "--prompt-logprobs", "0"], "--json"),
         (["hi", "--json", "--show-drafts"], "choose one"),
         (["hi", "--raw", "--system", "be"], "--raw"),
         (["hi", "--file", "-"], "standard input is empty"),

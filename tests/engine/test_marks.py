@@ -25,3 +25,9 @@ def test_drafts_that_part_from_the_answer_inside_an_emoji_show_both_characters(t
 def test_drafts_that_end_inside_a_character_end_in_an_ellipsis(tokenizer):
     chunk = Chunk("A", tokenizer.encode("A"), rejected_ids=tuple(tokenizer.encode("B😀")[:-1]))
     assert Marker(tokenizer).add(chunk)[0] == ("rejected", "B…")
+
+
+@pytest.mark.parametrize("shown", ["<|im_start|>", ""])
+def test_marks_stay_in_place_whether_or_not_the_text_shows_a_special_token(tokenizer, shown):
+    chunk = Chunk(f"{shown}AB", tokenizer.encode("<|im_start|>AB"), accepted=2)
+    assert Marker(tokenizer).add(chunk) == [("accepted", f"{shown}A"), ("plain", "B")]

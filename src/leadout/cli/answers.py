@@ -15,13 +15,13 @@ from leadout.cli.framing import Framing
 from leadout.cli.progress import Bar
 from leadout.cli.startup import Loaded
 from leadout.cli.terminal import console, write
-from leadout.cli.thinking import Thinking
 from leadout.cli.trace import Trace, legend
 from leadout.cli.views import NoView, PlainView, RenderedView, View
 from leadout.engine.inputs import Messages
 from leadout.engine.results import Completion
 from leadout.errors import LeadoutError
 from leadout.settings import Settings
+from leadout.text.chat import ChatEncoder, ChatPrompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Output:
             raise LeadoutError("--json and --show-drafts both need stdout; choose one")
         if self.show_drafts and settings.num_beams > 1:
             raise LeadoutError("--show-drafts cannot trace beams; leave it out, or --num-beams")
-        if settings.logprobs is not None and not self.json:
+        if (settings.logprobs, settings.prompt_logprobs) != (None, None) and not self.json:
             raise LeadoutError("log-probabilities show only in JSON; add --json")
 
 
@@ -92,6 +92,10 @@ class Answerer:
             write(json.dumps(finite) + "\n")
         return completion
 
+    def prompt(self, messages: Messages) -> ChatPrompt:
+        encoder = ChatEncoder(self.loaded.tokenizer, self.loaded.llm.context)
+        return self.framing.encode(encoder, messages)
+
     def _view(self, messages: Messages) -> View:
         tokenizer = self.loaded.tokenizer
         if self.output.json:
@@ -99,7 +103,7 @@ class Answerer:
         if self.output.show_drafts:
             return PlainView(Trace(tokenizer, _has_colour()), self.whole_lines)
         if self._is_prose and sys.stdout.isatty() and Console().is_interactive:
-            return RenderedView(Thinking(self.framing.render(tokenizer, messages)))
+            return RenderedView(self.prompt(messages).splitter())
         return PlainView(None, self.whole_lines)
 
     @property

@@ -17,8 +17,8 @@ from leadout.cli.options import (
 )
 from leadout.cli.startup import start_up
 from leadout.cli.terminal import complain, note, typed_text
-from leadout.cli.thinking import OPEN
 from leadout.errors import LeadoutError
+from leadout.text.thinking import thinking_form
 
 
 def chat(
@@ -45,7 +45,7 @@ def chat(
     answerer.show_legend()
     conversation = Conversation(answerer, keyboard)
     if keyboard.interactive:
-        thinks = OPEN in (framing.chat_template or loaded.tokenizer.chat_template or "")
+        thinks = bool(thinking_form(framing.chat_template or loaded.tokenizer.chat_template or ""))
         conversation.settings, source = recommended(settings, open_checkpoint(model), thinks)
         note(f"sampling: {describe(conversation.settings)}" + f" ({source})" * bool(source))
         note("/help lists the commands, Ctrl-C cancels an answer, and Ctrl-D ends the chat")

@@ -34,10 +34,10 @@ class Conversation:
 
     @system.setter
     def system(self, text: str | None) -> None:
-        framing = replace(self._answerer.framing, system=text)
+        answerer = replace(self._answerer, framing=replace(self._answerer.framing, system=text))
         # Some templates refuse a system message, which should show now and not at each turn.
-        framing.render(self._answerer.loaded.tokenizer, [said_by("user", "Hello")])
-        self._answerer = replace(self._answerer, framing=framing)
+        answerer.prompt([said_by("user", "Hello")])
+        self._answerer = answerer
 
     def say(self, text: str) -> None:
         self.unanswered = text

@@ -19,6 +19,7 @@ from leadout.files import read_text
 from leadout.llm import LLM
 from leadout.settings import Settings
 from leadout.text import Tokenizer
+from leadout.text.chat import ChatEncoder, ChatPrompt
 
 PROMPT_GROUP = Group("Prompt", sort_key=1)
 
@@ -121,9 +122,8 @@ class Framing:
             template_kwargs=self.template_kwargs,
         )
 
-    def render(self, tokenizer: Tokenizer, messages: Messages) -> str:
-        """The prompt that the chat template writes."""
-        return tokenizer.render_chat(
+    def encode(self, encoder: ChatEncoder, messages: Messages) -> ChatPrompt:
+        return encoder.encode(
             self._with_system(messages),
             tools=self.tools,
             chat_template=self.chat_template,

@@ -6,9 +6,9 @@ from typing import Protocol
 from rich.console import Console
 
 from leadout.cli.terminal import note, write
-from leadout.cli.thinking import Thinking
 from leadout.cli.trace import Trace
 from leadout.engine.results import Chunk
+from leadout.text.thinking import ThoughtSplitter
 
 
 class View(Protocol):
@@ -51,17 +51,17 @@ class PlainView:
 class RenderedView:
     """For a terminal: the thinking dimmed, and then the answer as Markdown."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, splitter: ThoughtSplitter) -> None:
         from leadout.cli.markdown import MarkdownView  # slow to import
 
-        self._thinking, self._answer = thinking, MarkdownView(Console(highlight=False))
+        self._splitter, self._answer = splitter, MarkdownView(Console(highlight=False))
         self._in_thought = False
 
     def add(self, chunk: Chunk) -> None:
-        self._show(*self._thinking.split(chunk.text))
+        self._show(*self._splitter.add(chunk.text))
 
     def close(self) -> None:
-        self._show(*self._thinking.split("", last=True))
+        self._show(*self._splitter.add("", last=True))
         if self._in_thought:
             write("\n")
         self._answer.close()
