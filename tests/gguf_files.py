@@ -159,23 +159,32 @@ def write_random_gguf(folder: Path, out: Path, mix: str = "Q8_0", **changes: obj
     """
     config = _read_json(folder / "config.json") | changes
     writer = gguf.GGUFWriter(out, "llama")
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_config(writer, config)
     _add_tokenizer(writer, folder, config)
-    tensors = []
-    for name, shape in _llama_shapes(config).items():
-        kind = gguf.GGMLQuantizationType[_mixed_type(mix, name, config["num_hidden_layers"])]
+    shapes = {f"{name}.weight": shape for name, shape in _llama_shapes(config).items()}
+    write_random_tensors(writer, shapes, mix, config["num_hidden_layers"])
+
+
+def write_random_tensors(writer, shapes, mix, layers):
+    """Finishes the file. Small tensors, which quantizers leave in F32, hold ones."""
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    tensors, output = [], "output" if "output.weight" in shapes else "token_embd"
+    for name, shape in shapes.items():
+        role = "output" if name == f"{output}.weight" else name.removesuffix(".weight")
+        is_small = len(shape) == 1 or shape[1] < 32
+        kind = gguf.GGMLQuantizationType["F32" if is_small else _mixed_type(mix, role, layers)]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
-        writer.add_tensor_info(f"{name}.weight", shape, np.float32, size, raw_dtype=kind)
-        tensors.append((shape, kind, size))
+        writer.add_tensor_info(name, shape, np.float32, size, raw_dtype=kind)
+        tensors.append((name, shape, kind, size))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     random = np.random.default_rng(0)
-    for shape, kind, size in tensors:
-        if len(shape) == 1:
-            writer.write_tensor_data(np.ones(shape, np.float32))
+    for name, shape, kind, size in tensors:
+        if kind.name == "F32":
+            sign = -1 if name.endswith("ssm_a") else 1  # it holds -exp(A_log)
+            writer.write_tensor_data(np.full(shape, sign, np.float32))
         else:
             writer.write_tensor_data(np.resize(_random_blocks(random, kind, shape[1]), size))
     writer.close()
@@ -206,15 +215,15 @@ def _llama_shapes(config):
 
 def _mixed_type(mix, name, layers):
     """llama.cpp's Q4_K_M gives six bits to the output, and to two matrices in half the layers."""
-    if name.endswith("norm"):
-        return "F32"
     if mix != "Q4_K_M":
         return mix
     if name.endswith(("attn_v", "ffn_down")):
         layer, edge = int(name.split(".")[1]), layers // 8
         finer = layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
         return "Q6_K" if finer else "Q4_K"
-    return "Q6_K" if name == "output" else "Q4_K"
+    if name.endswith("attn_qkv"):
+        return "Q5_K"
+    return "Q6_K" if name in ("output", "per_layer_token_embd") else "Q4_K"
 
 
 def _random_blocks(random, kind, inputs):
@@ -222,6 +231,7 @@ def _random_blocks(random, kind, inputs):
     offset, scales = {
         "Q8_0": (0, [1 / 74]),
         "Q4_K": (0, [1 / 260, 7.5 / 260]),  # the minimum's scale centres the values on zero
+        "Q5_K": (0, [1 / 530, 15.5 / 530]),
         "Q6_K": (208, [1 / 1370]),
     }[kind.name]
     blocks = random.integers(256, size=(_RANDOM_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype="u1")

@@ -94,12 +94,7 @@ def write_recent_gguf(folder, out, edit=lambda keys, tensors: None, architecture
         converted["rope_freqs.weight"] = np.where(np.arange(pairs) < rotated, 1, 1e30)
     edit(keys, converted)
 
-    writer = gguf.GGUFWriter(out, architecture or usual)
-    _add_tokenizer(writer, folder, config)
-    for key, value in keys.items():
-        full = key if key.startswith("tokenizer.") else f"{architecture or usual}.{key}"
-        kind = gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(full, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
+    writer = start_gguf(folder, out, config, architecture or usual, keys)
     for name, values in converted.items():
         writer.add_tensor(name, np.ascontiguousarray(values, np.float32))
     writer.write_header_to_file()
@@ -107,6 +102,17 @@ def write_recent_gguf(folder, out, edit=lambda keys, tensors: None, architecture
     writer.write_tensors_to_file()
     writer.close()
     return out
+
+
+def start_gguf(folder, out, config, architecture, keys=None):
+    """A writer that has `folder`'s tokenizer, and `keys` or else those of the config."""
+    writer = gguf.GGUFWriter(out, architecture)
+    _add_tokenizer(writer, folder, config)
+    for key, value in (keys or _keys(config)).items():
+        full = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(full, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
+    return writer
 
 
 def _keys(config):

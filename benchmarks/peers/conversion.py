@@ -47,7 +47,7 @@ def gguf_file(model: str, tensor_type: str, work: Path) -> Path:
         if llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not quantize {source}")
 
-    return _kept(work / f"{Path(model).name}-{tensor_type}.gguf", write)
+    return kept(work / f"{Path(model).name}-{tensor_type}.gguf", write)
 
 
 def ctranslate2_folder(model: str, work: Path) -> Path:
@@ -56,10 +56,10 @@ def ctranslate2_folder(model: str, work: Path) -> Path:
 
         TransformersConverter(str(model_folder(model))).convert(str(out))
 
-    return _kept(work / f"{Path(model).name}-ctranslate2", write)
+    return kept(work / f"{Path(model).name}-ctranslate2", write)
 
 
-def _kept(path: Path, write: Callable[[Path], None]) -> Path:
+def kept(path: Path, write: Callable[[Path], None]) -> Path:
     if not path.exists():
         partial = path.with_name(path.name + ".partial")
         path.parent.mkdir(parents=True, exist_ok=True)

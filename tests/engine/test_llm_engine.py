@@ -140,7 +140,7 @@ def test_a_drafter_gets_what_it_declares_and_a_block_is_drafted_in_one_call(tiny
             queries.extend(asked)
             return [Draft([*answer[len(query.tokens) - 1 :][:3], 0], [0.9] * 4) for query in asked]
 
-        def observe(self, tree):
+        def observe(self, tree, state):
             seen.extend(node.logits.shape for node in tree.nodes)
 
     out = Rig(tiny_llama, Block()).generate([9], **LONG)

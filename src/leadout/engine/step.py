@@ -26,4 +26,4 @@ def step(batch: Batch, proposer: BatchProposer, runner: Runner) -> None:
             verdict = sequence.output.add(tree, verdict)
             sequence.tokens = sequence.tokens.extended(verdict.tokens)
 
-            sequence.proposer.learn(tree, verdict)
+            sequence.proposer.learn(tree, sequence.caches, verdict)

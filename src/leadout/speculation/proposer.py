@@ -85,15 +85,15 @@ class Proposer:
         if self.sampler.constraint:
             self._prune(tree, node, expansion.drafter)
 
-    def learn(self, tree: Tree, verdict: Verdict) -> None:
+    def learn(self, tree: Tree, caches: SequenceCaches, verdict: Verdict) -> None:
         for node, token in zip(verdict.nodes, verdict.tokens, strict=False):
             self.planner.calibration.learn(node.votes, token)
             for index, proposed in node.votes.items():
                 self.planner.drafters[index].record_outcome(token in proposed)
         self.planner.end_step(tree.drafted, len(verdict.nodes) or 1 + verdict.accepted_levels)
-        for drafter in self.drafters:
+        for index, drafter in enumerate(self.drafters):
             if drafter.reads.logits:
-                drafter.observe(tree)
+                drafter.observe(tree, caches.drafter_state(index))
 
     def _needs_prefill(self, index: int, tokens: Tokens, caches: SequenceCaches) -> bool:
         missing = self.drafters[index].missing(tokens, caches.drafter_state(index))

@@ -86,7 +86,7 @@ class DeclaredDrafter(ABC):
     def prefill(self, query: Query) -> None:  # noqa: B027 - most drafters have no cache
         """Prefill one chunk of what is missing."""
 
-    def observe(self, tree: Tree) -> None:  # noqa: B027 - most drafters read no logits
+    def observe(self, tree: Tree, state: dict[str, Any]) -> None:  # noqa: B027 - few read logits
         """Called with each tree once the target has scored it, if `reads.logits`."""
 
 
