@@ -76,6 +76,13 @@ def test_ollamas_spellings_get_ours(command, line, advice):
     assert advice in command(*line).refusal()
 
 
+def test_a_models_name_as_the_only_argument_gets_a_note(command, tiny_target, monkeypatch):
+    monkeypatch.setattr("leadout.cli.run.DEFAULT_MODEL", str(tiny_target))
+    flags = "--model", tiny_target, "--threads", 1, "--max-tokens", 1
+    assert "write --model ollama:llama3.2" in command("run", "llama3.2", *flags).err
+    assert "--model" not in command("run", "hello", *flags).err
+
+
 def test_an_image_is_refused_by_name(command, tmp_path):
     (image := tmp_path / "photo").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
     parts = [{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "a"}}]

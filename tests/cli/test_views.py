@@ -10,7 +10,7 @@ from tests.tiny_models import write_llama
 ANSWER = """# Title
 
 Some **bold** text about List<String>, \\(x\\), &#27; and 2*3*4.
-A second line, and [a link](http://example.com/a).
+A second line, __init__, and [a link](http://example.com/a).
 
 1. one
 
@@ -72,7 +72,13 @@ def test_only_markup_is_hidden():
     assert screen.startswith(
         "Title\n\nSome bold text about List<String>, \\(x\\), &#27; and 2*3*4.\nA"
     )
-    for kept in "(http://example.com/a)", "\nif a:\n\n    b = 1\n", "END", "[1]: foot", "\\x1b[2J":
+    for kept in (
+        "__init__, and a link (http://example.com/a)",
+        "\nif a:\n\n    b = 1\n",
+        "END",
+        "[1]: foot",
+        "\\x1b[2J",
+    ):
         assert kept in screen
 
 

@@ -67,7 +67,7 @@ class _Markdown(markdown.Markdown):
 
 
 def _keep_literal(inline: list[Token]) -> None:
-    """Keeps a poem's line breaks, and the stars of 2*3*4, which Markdown reads as emphasis."""
+    """Keeps a poem's line breaks, and 2*3*4 and __init__, which Markdown reads as emphasis."""
     opened: list[bool] = []
     for before, token in zip([None, *inline], inline, strict=False):
         if token.type == "softbreak":
@@ -75,7 +75,8 @@ def _keep_literal(inline: list[Token]) -> None:
         elif token.tag in ("em", "strong"):
             if token.nesting > 0:
                 last = before.content[-1:] if before else ""
-                opened.append(last.isascii() and (last.isalnum() or last == ")"))
+                in_formula = last.isascii() and (last.isalnum() or last == ")")
+                opened.append(in_formula or token.markup == "__")
             if opened[-1] if token.nesting > 0 else opened.pop():
                 token.type, token.tag, token.nesting, token.content = "text", "", 0, token.markup
 
@@ -116,7 +117,9 @@ class MarkdownView:
             tail = [*self._gap, *self._lines(self._source)][-room:]
             self._live.update(Text("\n", no_wrap=True).join(tail), refresh=True)
             self._live.start(refresh=True)
-            self._next_drawing = start + min(0.5, (time.thread_time() - work) / DRAWING_SHARE)
+            # The cap is for a short block that was slow only because it imported a highlighter.
+            longest = 0.3 + len(self._source) / 10_000
+            self._next_drawing = start + min(longest, (time.thread_time() - work) / DRAWING_SHARE)
 
     def close(self) -> None:
         for block in _blocks(self._source):

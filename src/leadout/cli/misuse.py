@@ -18,6 +18,11 @@ def looks_like_model(text: str) -> bool:
     return bool(_MODEL.fullmatch(text) or _OLLAMA_NAME.fullmatch(text))
 
 
+def model_flag(name: str) -> str:
+    is_ollamas = re.fullmatch(r"[a-z][\w.:-]*", name) and not _MODEL.fullmatch(name)
+    return f"--model {shlex.quote('ollama:' + name if is_ollamas else name)}"
+
+
 def for_unknown_command(arguments: Sequence[str]) -> str | None:
     if arguments and (ours := _OTHER_VERBS.get(arguments[0])):
         return f"there is no command {arguments[0]!r}; use `{ours}`"
@@ -35,9 +40,7 @@ def for_extra_words(arguments: Sequence[str], extra: Sequence[str]) -> str:
     may_be_model = looks_like_model(first) or (is_one_word and len(extra) == 1)
     if not (takes_model and may_be_model) or "--model" in arguments:
         return f"{problem}; {quoting}"
-    is_ollamas = re.fullmatch(r"[a-z][\w.:-]*", first) and not _MODEL.fullmatch(first)
-    flag = f"--model {shlex.quote('ollama:' + first if is_ollamas else first)}"
-    line = f"leadout {command} {flag}" + ' "PROMPT"' * (command == "run")
+    line = f"leadout {command} {model_flag(first)}" + ' "PROMPT"' * (command == "run")
     if command == "run" and not looks_like_model(first):
         return f"{problem}; {quoting}, or if {first!r} is a model, write: {line}"
     return f"the model is given with --model; write: {line}"

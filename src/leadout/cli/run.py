@@ -9,7 +9,7 @@ from pathlib import Path
 
 from leadout.cli.answers import DEFAULT_OUTPUT, Answerer, OutputFlags, closing_line
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags, said_by
-from leadout.cli.misuse import looks_like_model
+from leadout.cli.misuse import looks_like_model, model_flag
 from leadout.cli.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
@@ -54,7 +54,8 @@ def run(
     text = _prompt(prompt, file, raw)
     if prompt and model == DEFAULT_MODEL and looks_like_model(prompt):
         note(
-            f"{prompt!r} is taken as the prompt; to name a model, write --model {prompt}", "yellow"
+            f"{prompt!r} is taken as the prompt; to name a model, write {model_flag(prompt)}",
+            "yellow",
         )
     loaded = start_up(model, resolve_draft(draft), loading, settings)
     noted = _note_unused_input(file)  # by now, whatever feeds the pipe has had time to start
