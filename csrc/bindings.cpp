@@ -77,6 +77,7 @@ void bind_storage(nb::module_& module) {
       .def_prop_ro("outputs", [](Matrix& self) { return self.weights().outputs; })
       .def_prop_ro("inputs", [](Matrix& self) { return self.weights().inputs; })
       .def_prop_ro("nbytes", &Matrix::bytes)
+      .def("tasks", [](Matrix& self, int rows) { return Split(self.weights(), rows).tasks; })
       .def(
           "view", [](Matrix& self) { return ByteView(self.weights().data, {self.bytes()}); },
           nb::rv_policy::reference_internal)
@@ -141,6 +142,7 @@ void bind_cpu(nb::module_& module) {
             self.read(buffer, int(std::min(streams, 64u)), ahead);
           },
           Unlocked())
+      .def("multiply_in_registers", &Cpu::multiply_in_registers, Unlocked())
       .def("move_slots", &move_slots, Unlocked());
 }
 

@@ -22,6 +22,13 @@ struct Cpu {
     });
   }
 
+  // Keeps every thread's multipliers busy for some milliseconds. Returns the multiply-adds done.
+  size_t multiply_in_registers(bool integer) {
+    std::atomic<size_t> done{0};
+    pool.run(32 * pool.size(), [&](int, int) { done += kernels.multiply_in_registers(integer); });
+    return done;
+  }
+
   // Calls work(first, last) over [0, items), on several threads if there are floats enough to pay.
   template <class Work>
   void share(int items, size_t floats, Work work) {

@@ -83,8 +83,10 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
       inner_blocks = blocks_in(inner);
   size_t floats = routes.size() * (blocks * (kBlock + kQuantizedFloats) +
                                    inner_blocks * (2 * kBlock + kQuantizedFloats));
-  float* next = scratch.floats(floats);
+  size_t quantized_floats = size_t(in.count) * blocks * kQuantizedFloats;
+  float* next = scratch.floats(floats + quantized_floats);
   auto take = [&](size_t count) { return (next += count) - count; };
+  auto* quantized = reinterpret_cast<QuantizedBlock*>(take(quantized_floats));
   std::vector<Multiplication> first_layer, second_layer;
   for (Group& group : groups) {
     size_t rows = group.rows.size();
@@ -105,13 +107,21 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
     });
   };
 
-  for_groups(width(), [&](const Group& group) {
-    for (int block = 0; block < blocks; ++block)
-      for (int row = 0; row < group.in.count; ++row)
-        std::memcpy(group.in.block(block, row), in.block(block, group.rows[row]),
-                    kBlock * sizeof(float));
-    if (group.expert->gate.integer() || group.expert->up.integer())
-      kernels.quantize_rows(group.in, group.quantized_in, 0, blocks);
+  // A row is quantized once, however many experts it goes to.
+  auto reads_integers = [](const Multiplication& job) { return job.layer->integer(); };
+  if (std::ranges::any_of(first_layer, reads_integers))
+    cpu.share(blocks, floats_in(in),
+              [&](int first, int last) { kernels.quantize_rows(in, quantized, first, last); });
+  for_groups(width() / 2, [&](const Group& group) {
+    bool gate = group.expert->gate.integer(), up = group.expert->up.integer();
+    for (size_t block = 0, count = group.rows.size(); block < size_t(blocks); ++block) {
+      for (size_t row = 0; row < count; ++row) {
+        size_t from = block * in.count + group.rows[row], to = block * count + row;
+        if (gate || up) group.quantized_in[to] = quantized[from];
+        if (!gate || !up)
+          std::memcpy(group.in.data + to * kBlock, in.data + from * kBlock, kBlock * sizeof(float));
+      }
+    }
   });
   multiply_all(cpu, first_layer);
   for_groups(2 * inner, [&](const Group& group) {

@@ -88,6 +88,7 @@ struct KernelSet {
   // out = exp((values - peak) / temperature); returns the sum.
   float (*exponentiate)(const float* values, float peak, float temperature, float* out, int count);
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, int ahead);
+  size_t (*multiply_in_registers)(bool integer);
 };
 
 constexpr int kMaxHeadSize = 512;

@@ -14,8 +14,6 @@ namespace leadout {
 constexpr int kBlock = 32;
 // Blocks that share a second-level scale in the K formats.
 constexpr int kRun = 8;
-// Past this many rows, activations outgrow the cache, and `multiply` wants several panels a call.
-constexpr int kManyRows = 32;
 
 LEADOUT_INLINE constexpr int blocks_in(int count) { return (count + kBlock - 1) / kBlock; }
 LEADOUT_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }

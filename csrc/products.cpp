@@ -11,26 +11,41 @@ Linear::Linear(std::shared_ptr<Matrix> weights, std::vector<float> values)
   pad(bias, outputs(), true);
 }
 
+Split::Split(const Weights& weights, int rows) {
+  constexpr size_t kLeastWork = 32768;  // bytes of weights, times rows
+  panels_per_task =
+      int(std::max<size_t>(1, kLeastWork / (weights.panel_bytes * std::max(rows, 1))));
+  tasks = rows > 0 ? (blocks_in(weights.outputs) + panels_per_task - 1) / panels_per_task : 0;
+}
+
 void multiply_all(Cpu& cpu, std::span<const Multiplication> jobs) {
-  int panels = 0;
-  for (const Multiplication& job : jobs) panels += blocks_in(job.layer->outputs());
-  // Small tasks keep the threads level. Many rows want several panels to share their activations.
-  auto panels_per_task = [&](const Multiplication& job) {
-    if (job.in.count > kManyRows) return std::clamp(panels / (4 * cpu.pool.size()), 1, 8);
-    return int(std::max<size_t>(1, 32768 / job.layer->matrix->weights().panel_bytes));
+  struct Share {
+    Weights weights;
+    const float* bias;
+    int panels_per_task, first_task, last_task;
   };
-  std::vector<int> first_tasks{0};
+  std::vector<Share> shares;
+  shares.reserve(jobs.size());
+  int tasks = 0;
   for (const Multiplication& job : jobs) {
-    int together = panels_per_task(job), own = job.in.count ? blocks_in(job.layer->outputs()) : 0;
-    first_tasks.push_back(first_tasks.back() + (own + together - 1) / together);
+    const Weights& weights = job.layer->matrix->weights();
+    Split split(weights, job.in.count);
+    shares.push_back(
+        {weights, or_null(job.layer->bias), split.panels_per_task, tasks, tasks + split.tasks});
+    tasks += split.tasks;
   }
-  cpu.pool.run(first_tasks.back(), [&](int task, int) {
-    size_t index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-    const Multiplication& job = jobs[index];
-    int together = panels_per_task(job), first = (task - first_tasks[index]) * together;
-    cpu.kernels.multiply(job.layer->matrix->weights(), or_null(job.layer->bias), job.in,
-                         job.quantized, job.out, first,
-                         std::min(first + together, blocks_in(job.layer->outputs())));
+  cpu.pool.run_ranges(tasks, [&](int first, int last, int) {
+    for (auto share = std::ranges::upper_bound(shares, first, {}, &Share::last_task); first < last;
+         first = share++->last_task) {
+      const Multiplication& job = jobs[share - shares.begin()];
+      auto panel = [&](int task) {
+        return std::min((task - share->first_task) * share->panels_per_task,
+                        blocks_in(share->weights.outputs));
+      };
+      if (job.in.count)
+        cpu.kernels.multiply(share->weights, share->bias, job.in, job.quantized, job.out,
+                             panel(first), panel(last));
+    }
   });
 }
 

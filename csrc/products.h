@@ -26,6 +26,13 @@ struct Multiplication {
   Rows out;
 };
 
+// How a product is cut into tasks: each is one panel, or as many small ones as are worth a thread.
+struct Split {
+  int panels_per_task, tasks;
+
+  Split(const Weights& weights, int rows);
+};
+
 // Runs them all in one round of the threads.
 void multiply_all(Cpu& cpu, std::span<const Multiplication> jobs);
 

@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 
@@ -85,7 +86,7 @@ void ThreadPool::dispatch(int tasks, const void* closure, Call call) {
   std::lock_guard lock(one_caller_);
   // A forked child works alone: a worker that it lacks may have been holding a signal's lock.
   if (tasks <= 1 || size() == 1 || fork_generation() != generation_) {
-    for (int task = 0; task < tasks; ++task) call(closure, task, 0);
+    if (tasks > 0) call(closure, 0, tasks, 0);
     return;
   }
   closure_ = closure, call_ = call;
@@ -101,23 +102,28 @@ void ThreadPool::dispatch(int tasks, const void* closure, Call call) {
   finished_->wait(kCallerSpin, [&] { return unfinished_ == 0; });
 }
 
-int ThreadPool::claim(int owner, bool from_front) {
+// Returns how many of the owner's tasks this thread did.
+int ThreadPool::work_on(int owner, int thread) {
   std::atomic<uint64_t>& bounds = ranges_[owner].bounds;
-  uint64_t seen = bounds.load();
-  for (;;) {
-    uint32_t next = uint32_t(seen), end = uint32_t(seen >> 32);
-    if (next >= end) return -1;
-    if (bounds.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t{1} << 32)))
-      return int(from_front ? next : end - 1);
+  int done = 0;
+  for (uint64_t seen = bounds.load();;) {
+    int next = int(uint32_t(seen)), end = int(seen >> 32);
+    if (next >= end) return done;
+    int count = std::max((end - next) / 4, 1), first = owner == thread ? next : end - count;
+    uint64_t rest = owner == thread ? seen + count : seen - (uint64_t(count) << 32);
+    if (!bounds.compare_exchange_weak(seen, rest)) continue;
+    // The call is read only after a claim, which proves that its round is still open.
+    call_(closure_, first, first + count, thread);
+    done += count, seen = bounds.load();
   }
 }
 
 void ThreadPool::work(int thread) {
+  // If every thread looked at every range, 64 threads would move 4,000 cache lines in each round.
+  // So a worker looks 1, 2, 4, 8... places on. The caller looks everywhere, so no task is left.
   int done = 0;
-  // The call is read only after a claim, which proves that its round is still open.
-  for (int step = 0; step < size(); ++step)
-    for (int task; (task = claim((thread + step) % size(), step == 0)) >= 0; ++done)
-      call_(closure_, task, thread);
+  for (int step = 0; step < size(); step += thread && step ? step : 1)
+    done += work_on((thread + step) % size(), thread);
   if (done && (unfinished_ -= done) == 0) finished_->notify();
 }
 

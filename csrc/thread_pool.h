@@ -13,8 +13,9 @@
 namespace leadout {
 
 // Each thread starts on a range of its own, so that it reads memory in one stream, and then takes
-// from the far end of the others'. The caller works too, and waits only for tasks that were
-// claimed: a thread that the system has put aside holds up one task at most.
+// from the far end of the others'. A thread claims a quarter of what a range has left, so claims
+// are few and the last ones are small. The caller works too, and waits only for tasks that were
+// claimed: a thread that the system has put aside holds up one claim at most.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -22,23 +23,31 @@ class ThreadPool {
 
   int size() const { return int(ranges_.size()); }
 
-  // Calls work(task, thread) for every task in [0, tasks). `work` must not throw.
+  // Calls work(first, last, thread) for ranges that cover [0, tasks). `work` must not throw.
+  template <class Work>
+  void run_ranges(int tasks, const Work& work) {
+    dispatch(tasks, &work, [](const void* closure, int first, int last, int thread) {
+      (*static_cast<const Work*>(closure))(first, last, thread);
+    });
+  }
+
+  // Calls work(task, thread) for every task in [0, tasks).
   template <class Work>
   void run(int tasks, const Work& work) {
-    dispatch(tasks, &work, [](const void* closure, int task, int thread) {
-      (*static_cast<const Work*>(closure))(task, thread);
+    run_ranges(tasks, [&](int first, int last, int thread) {
+      for (int task = first; task < last; ++task) work(task, thread);
     });
   }
 
  private:
-  using Call = void (*)(const void*, int, int);
+  using Call = void (*)(const void*, int, int, int);
   struct alignas(128) Range {
     std::atomic<uint64_t> bounds{0};  // next in the low half, end in the high half
   };
   class Signal;
 
   void dispatch(int tasks, const void* closure, Call call);
-  int claim(int owner, bool from_front);
+  int work_on(int owner, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();

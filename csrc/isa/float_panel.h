@@ -33,8 +33,12 @@ constexpr int kPanelPairs = kPanelVectors / 2;
 constexpr int kTileRows = kSums / 2;
 
 // How many pairs of vectors a tile spans. The registers must hold each row's sums, the weights and
-// one input.
+// one input. Three rows on AVX2 fit a whole panel only if they take its pairs one at a time. That
+// pays, because six sums cannot hide the latency of a multiply-add.
+constexpr bool pairs_take_turns(int rows) { return kLanes == 8 && rows == 3; }
+
 constexpr int pairs_for(int rows) {
+  if (pairs_take_turns(rows)) return kPanelPairs;
   int pairs = kPanelPairs;
   while (2 * pairs * (rows + 1) + 1 > kRegisters) pairs /= 2;
   return pairs;
@@ -61,15 +65,20 @@ template <Format kFormat, int kRows, class Prefetcher>
 #pragma GCC unroll 2
     for (const float* in = block; in < end; ++in, line += kLine) {
       for (int i = 0; i < kLine; i += 64) ahead.fetch();
-      Floats weights[2 * kPairs];
-#pragma GCC unroll 4
-      for (int p = 0; p < kPairs; ++p)
-        load_pair<kFormat>(line, j + p * kLanes, weights[2 * p], weights[2 * p + 1]);
-#pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        Floats x = splat(in[r * kBlock]);
-#pragma GCC unroll 8
-        for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] = fma(weights[v], x, sums[r][v]);
+      constexpr int kAtOnce = pairs_take_turns(kRows) ? 1 : kPairs;
+      LEADOUT_UNROLL
+      for (int first = 0; first < kPairs; first += kAtOnce) {
+        Floats weights[2 * kAtOnce];
+        LEADOUT_UNROLL
+        for (int p = 0; p < kAtOnce; ++p)
+          load_pair<kFormat>(line, j + (first + p) * kLanes, weights[2 * p], weights[2 * p + 1]);
+        LEADOUT_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          Floats x = splat(in[r * kBlock]), *own = sums[r] + 2 * first;
+          LEADOUT_UNROLL
+          for (int v = 0; v < 2 * kAtOnce; ++v) own[v] = fma(weights[v], x, own[v]);
+        }
+        if (kAtOnce < kPairs) asm volatile("" ::: "memory");  // so that the inputs are not kept
       }
     }
   }

@@ -127,7 +127,7 @@ template <Format kFormat, int kRows>
                                            const QuantizedBlock* in, float* sums) {
   constexpr Layout kLayout = layout_of(kFormat);
   constexpr int kVectors = kRows <= 2 && kLanes == 8 ? 4 : kStripVectors;
-  Stream stream = Stream::ahead_of(weights);
+  Stream stream = Stream::ahead_of(weights, kRows);
   for (; blocks > 0; blocks -= kRun, weights += kLayout.run_bytes(), in += kRun * kRows) {
     RunFactors<kFormat> factors(weights);
     stream.fetch<kLayout.header_bytes()>();

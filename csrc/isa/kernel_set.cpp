@@ -4,36 +4,11 @@
 
 #include "attention.h"
 #include "delta_net.h"
+#include "limits.h"
 #include "quantize.h"
 #include "rows.h"
 
 namespace leadout {
-namespace {
-
-// No streams means the way that the matrix products read.
-uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, int ahead) {
-  Words seen{};
-  if (streams == 0) {
-    constexpr int kSweep = Stream::kSweep;
-    Stream stream = Stream::ahead_of(data);
-    for (size_t offset = 0; offset + kSweep <= bytes; offset += kSweep) {
-      stream.fetch<kSweep>();
-      for (int line = 0; line < kSweep; line += 64) seen ^= load<Words>(data + offset + line);
-    }
-    return seen[0];
-  }
-  size_t length = bytes / streams / 64 * 64;
-  for (size_t offset = 0; offset < length; offset += 64) {
-    for (int stream = 0; stream < streams; ++stream) {
-      const uint8_t* line = data + stream * length + offset;
-      if (ahead) __builtin_prefetch(line + ahead);
-      seen ^= load<Words>(line);
-    }
-  }
-  return seen[0];
-}
-
-}  // namespace
 
 #define LEADOUT_QUOTE(name) #name
 #define LEADOUT_NAME(name) LEADOUT_QUOTE(name)
@@ -65,6 +40,7 @@ extern const KernelSet kernels{
     maximum,
     exponentiate,
     read_memory,
+    multiply_in_registers,
 };
 }  // namespace LEADOUT_ISA
 

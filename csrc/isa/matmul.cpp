@@ -6,10 +6,11 @@
 namespace leadout {
 namespace {
 
-// Prefill takes this many rows at a time, so that their activations for one run, and their sums for
-// the panels of one call, fit a second-level cache of 256 KB. It is a multiple of every tile's
-// rows.
-constexpr int kChunkRows = 132;
+// Past this many rows, the activations outgrow the cache, and a product goes in chunks.
+constexpr int kManyRows = 32;
+// Prefill takes this many rows and panels at a time, so that the activations for one run and the
+// sums fit a second-level cache of 256 KB. The rows are a multiple of every tile's.
+constexpr int kChunkRows = 132, kChunkPanels = 8;
 
 template <int kIndex = 0, class Visitor>
 LEADOUT_INLINE void with_format(Format format, Visitor visit) {
@@ -22,6 +23,7 @@ template <Format kFormat>
 struct Panels {
   static constexpr Layout kLayout = layout_of(kFormat);
   const Weights& weights;
+  const float* bias;
   Rows in;
   const QuantizedBlock* quantized;
   Rows out;
@@ -31,8 +33,16 @@ struct Panels {
     return weights.data + panel * weights.panel_bytes + block / kRun * kLayout.run_bytes();
   }
 
+  void start_sums(int panel, int row, int rows) const {
+    Floats start[kPanelVectors] = {};
+    if (bias) __builtin_memcpy(start, bias + panel * kBlock, sizeof start);
+    for (float* sums = out.block(panel, row); rows > 0; --rows)
+      for (Floats part : start) store(sums, part), sums += kLanes;
+  }
+
   template <class Prefetcher>
   void multiply_run(int panel, int block, int row, int rows, Prefetcher& prefetcher) const {
+    if (block == 0) start_sums(panel, row, rows);
     int count = least(kRun, blocks - block);
     if constexpr (kLayout.integer()) {
       multiply_strips<kFormat>(
@@ -54,38 +64,47 @@ struct Panels {
         multiply_run(panel, block, 0, in.count, prefetcher);
   }
 
-  // For prefill: each run of activations serves all the panels while it is in cache.
+  // For prefill: each run of activations serves panels [from, to) while it is in cache.
+  template <class Prefetcher>
+  void multiply_chunk(int from, int to, int row, int rows) const {
+    for (int block = 0; block < blocks; block += kRun) {
+      for (int panel = from; panel < to; ++panel) {
+        Prefetcher prefetcher(panel + 1 < to ? run_at(panel + 1, block)
+                              : block + kRun < blocks
+                                  ? run_at(from, block + kRun)
+                                  : run_at(row + rows < in.count ? from : to, 0));
+        multiply_run(panel, block, row, rows, prefetcher);
+      }
+    }
+  }
+
   template <class Prefetcher>
   void in_chunks() const {
-    for (int row = 0, rows; row < in.count; row += rows) {
-      rows = in.count - row < kChunkRows + kManyRows ? in.count - row : kChunkRows;
-      for (int block = 0; block < blocks; block += kRun) {
-        for (int panel = first; panel < last; ++panel) {
-          const uint8_t* next = panel + 1 < last ? run_at(panel + 1, block)
-                                : block + kRun < blocks
-                                    ? run_at(first, block + kRun)
-                                    : run_at(row + rows < in.count ? first : last, 0);
-          Prefetcher prefetcher(next);
-          multiply_run(panel, block, row, rows, prefetcher);
-        }
+    for (int panel = first; panel < last; panel += kChunkPanels) {
+      for (int row = 0, rows; row < in.count; row += rows) {
+        rows = in.count - row < kChunkRows + kManyRows ? in.count - row : kChunkRows;
+        multiply_chunk<Prefetcher>(panel, least(panel + kChunkPanels, last), row, rows);
       }
     }
   }
 
   void multiply() const {
+    const uint8_t* start = run_at(first, 0);
+    fetch_start(start, in.count);
     if constexpr (kLayout.integer()) {
       if (in.count > kManyRows) return in_chunks<Stream>();
-      if (in.count > lone_rows(kFormat))
-        return straight_through(Stream::ahead_of(run_at(first, 0)));
+      if (in.count > lone_rows(kFormat)) return straight_through(Stream::ahead_of(start, in.count));
       with_count<lone_rows(kFormat)>(in.count, [&]<int kRows>() {
-        for (int panel = first; panel < last; ++panel)
+        for (int panel = first; panel < last; ++panel) {
+          start_sums(panel, 0, kRows);
           multiply_lone_strip<kFormat, kRows>(run_at(panel, 0), blocks, quantized,
                                               out.block(panel, 0));
+        }
       });
     } else {
       if (in.count > kManyRows) return in_chunks<Along>();
       if (in.count > kTileRows) return straight_through(Along(run_at(first, kRun)));
-      straight_through(Across(run_at(first, 0)));
+      straight_through(Across(start, in.count));
     }
   }
 };
@@ -96,12 +115,8 @@ namespace LEADOUT_ISA {
 
 void multiply(const Weights& weights, const float* bias, Rows in, const QuantizedBlock* quantized,
               Rows out, int first, int last) {
-  for (int panel = first; panel < last; ++panel)
-    for (int row = 0; row < out.count; ++row)
-      for (int j = 0; j < kBlock; j += kLanes)
-        store(out.block(panel, row) + j, bias ? load<Floats>(bias + panel * kBlock + j) : Floats{});
   with_format(weights.format, [&]<Format kFormat>() {
-    Panels<kFormat>{weights, in, quantized, out, first, last}.multiply();
+    Panels<kFormat>{weights, bias, in, quantized, out, first, last}.multiply();
   });
 }
 

@@ -10,6 +10,10 @@ namespace {
 // `lines(piece, pace)` returns a cursor over the cache lines of the next `piece` bytes, a power of
 // two. Each fetch advances `pace` bytes, which is under 64 when several passes share the fetching.
 
+// How far ahead to fetch in order. On Zen 5 one or two rows read fastest at the shorter distance.
+// More rows leave the processor less room to run ahead by itself, or take two passes over a run.
+LEADOUT_INLINE constexpr uintptr_t distance_for(int rows) { return (rows <= 2 ? 8 : 13) * 1024; }
+
 // For work that is bound by memory. An Intel core's own prefetcher follows each 4 KB page by
 // itself, and one page at a time leaves a quarter of the bandwidth unused. So a window of eight
 // pages is fetched across, a line of each in turn, one window ahead of the reader. AMD's cores read
@@ -31,8 +35,8 @@ struct Across {
     }
   };
 
-  LEADOUT_INLINE explicit Across(const void* reader)
-      : position(uintptr_t(reader) + (kPage << (spread ? spread : 1))) {}
+  LEADOUT_INLINE Across(const void* reader, int rows)
+      : position(uintptr_t(reader) + (spread ? kPage << spread : distance_for(rows))) {}
   LEADOUT_INLINE Cursor lines(uintptr_t piece, int) const {
     uintptr_t size = kPage << spread, within = position & (size - 1);
     return {position - within, within / piece * piece >> spread, size - 64, kPage + (64 >> spread)};
@@ -55,19 +59,26 @@ struct Along {
   LEADOUT_INLINE Cursor lines(uintptr_t, int pace) const { return {position, uintptr_t(pace)}; }
 };
 
+// A prefetcher starts ahead of the reader, so a call fetches what lies between them at once.
+LEADOUT_INLINE void fetch_start(const uint8_t* reader, int rows) {
+#pragma GCC unroll 4
+  for (uintptr_t offset = 0; offset < distance_for(rows); offset += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(reader) + offset));
+}
+
 // For integer weights, whose blocks are no power of two in size. It always fetches in order, a line
 // or two between the instructions of each group: on Zen 5, whole blocks at once read a tenth
 // slower. Where pages are better fetched across, it does that too, a window further on.
 struct Stream {
-  static constexpr uintptr_t kAhead = 10 * 1024, kWindow = 8 * Across::kPage, kSweep = 8 * 64;
+  static constexpr uintptr_t kWindow = 8 * Across::kPage, kSweep = 8 * 64;
   uintptr_t position;
   bool across = false;
 
   LEADOUT_INLINE explicit Stream(const void* start) : position(uintptr_t(start)) {}
-  LEADOUT_INLINE static Stream ahead_of(const void* reader) {
+  LEADOUT_INLINE static Stream ahead_of(const void* reader, int rows) {
     Stream stream(reader);
-    stream.across = Across(reader).spread;
-    stream.position += stream.across ? kSweep : kAhead;
+    stream.across = Across(reader, rows).spread;
+    stream.position += stream.across ? kSweep : distance_for(rows);
     return stream;
   }
 

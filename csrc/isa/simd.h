@@ -116,7 +116,7 @@ LEADOUT_INLINE Ints load_bytes(const void* from) {
   return Ints(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #elif defined(LEADOUT_NEON)
   uint8x8_t bytes = vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(from)));
-  return kSigned ? vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(bytes))))
+  return kSigned ? Ints(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(bytes)))))
                  : Ints(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 #else
   return kSigned ? __builtin_convertvector(load<SignedBytes>(from), Ints)

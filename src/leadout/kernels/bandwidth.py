@@ -7,7 +7,7 @@ from leadout.machine import available_memory
 
 PROBE_BYTES = 2 << 30  # far more than any cache holds
 # Streams per thread (0 reads as the kernels do), and bytes to prefetch ahead.
-PROBES = ((0, 0), (1, 0), (1, 4096), (2, 2048), (4, 1024), (8, 0), (8, 1024), (0, 0))
+PROBES = ((0, 0), (1, 0), (1, 4096), (1, 8192), (2, 2048), (4, 1024), (8, 0), (8, 1024), (0, 0))
 
 
 def read_bandwidth(cpu: Cpu) -> float:
