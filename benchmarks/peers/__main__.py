@@ -1,4 +1,4 @@
-"""leadout beside llama.cpp, transformers and CTranslate2: same prompts, threads and weights."""
+"""leadout beside transformers and CTranslate2: same prompts, threads and weights."""
 
 import argparse
 import gc
@@ -7,18 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import leadout
-from benchmarks.peers import passes
-from benchmarks.peers.conversion import DEFAULT_WORK, GGUF_TYPES, gguf_file
+from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.race import leadout_writers, race, report_race
 from benchmarks.peers.report import Report, progress
 from leadout.checkpoints import open_checkpoint
 from leadout.kernels.cpu import instruction_set
-from leadout.loading.load import load_target
 from leadout.machine import default_threads
-from leadout.settings import LoadSettings
 
-PARTS = (*GGUF_TYPES, "transformers", "t5-float32", "t5-int8")
-OWN_WEIGHTS = {"Q8_0": "int8", "Q4_0": "int4"}
+PARTS = ("transformers", "t5-float32", "t5-int8")
 TASKS = ("chat", "translation", "math_reasoning", "qa", "summarization", "rag")
 WARM_UP = "Describe how bread is made, step by step."
 
@@ -47,65 +43,6 @@ def conditions(llm: leadout.LLM, prompts: Sequence[Sequence[int]], threads: int)
         f"Prompts of {min(lengths)} to {max(lengths)} tokens; {threads} threads. leadout runs its "
         f"{instruction_set()} kernels and drafts with {llm.draft}."
     )
-
-
-def against_llama_cpp(kind: str, arguments: argparse.Namespace, report: Report) -> None:
-    import llama_cpp
-
-    from benchmarks.peers.llama_cpp_model import LlamaCppModel
-    from benchmarks.peers.llama_cpp_peer import LlamaCppPeer
-
-    threads, name = arguments.threads, Path(arguments.model).name
-    prompts = spec_bench_prompts(arguments, arguments.prompts)
-    file = gguf_file(arguments.model, kind, arguments.work)
-    weights = OWN_WEIGHTS.get(kind) if arguments.own_weights else None
-    target, drafts = load_target(
-        arguments.model if weights else file, LoadSettings(weights=weights, threads=threads)
-    )
-    context = max(*map(len, prompts), passes.CONTEXT, arguments.prefill) + arguments.tokens + 32
-
-    def both_ways(file: Path) -> dict[str, LlamaCppModel]:
-        labels = {"llama.cpp": False, "llama.cpp, flash attention": True}
-        return {label: LlamaCppModel(file, threads, context, on) for label, on in labels.items()}
-
-    models = both_ways(file)
-    scorers: dict[str, passes.Scorer] = {"leadout": passes.LeadoutScorer(target.model), **models}
-    prefill = {label: passes.prefill_seconds(s, arguments.prefill) for label, s in scorers.items()}
-    costs = passes.pass_seconds(scorers, arguments.repeats)
-    report.table(
-        f"{name} in {kind}: milliseconds a pass, and prefill",
-        [
-            {"Engine": label}
-            | passes.in_milliseconds(costs[label])
-            | {"Prefill, tokens/s": f"{arguments.prefill / prefill[label]:.0f}"}
-            for label in scorers
-        ],
-        f"Passes follow {passes.CONTEXT} tokens and score every row; medians of "
-        f"{arguments.repeats}. The prefill is one run of {arguments.prefill} tokens, on which "
-        f"leadout is {min(prefill[label] for label in models) / prefill['leadout']:.2f}× as fast "
-        "as the better of llama.cpp's.",
-    )
-    if not arguments.prompts:
-        return
-
-    best = min(models, key=lambda label: costs[label][1] + costs[label][4])
-    small = both_ways(gguf_file(arguments.draft, arguments.llama_cpp_draft, arguments.work))
-    small_costs = passes.pass_seconds(small, arguments.repeats, rows=[1])
-    best_small = min(small, key=lambda label: small_costs[label][1])
-    peer = LlamaCppPeer(models[best], small[best_small], costs[best], small_costs[best_small][1])
-    llm = leadout.LLM(target, drafts.load(arguments.draft))
-    title = f"{name} in {kind}: decoding beside llama.cpp"
-    engines = {"leadout": leadout_writers(llm), "llama.cpp": peer.writers()}
-    answers = race(title, engines, prompts, arguments.tokens, report)
-    note = (
-        f"{conditions(llm, prompts, threads)} "
-        f"{f'It quantizes to {weights} itself' if weights else 'Both read the same GGUF file'}. "
-        f"llama-cpp-python {llama_cpp.__version__}, flash attention "
-        f"{'on' if models[best].flash_attention else 'off'}, draft in {arguments.llama_cpp_draft}; "
-        f"tuned in hindsight, ending at {peer.settings['prompt lookup']} for lookup, and "
-        f"{peer.settings['draft model']} for the draft model."
-    )
-    report_race(title, answers, note, report)
 
 
 def against_transformers(arguments: argparse.Namespace, report: Report) -> None:
@@ -149,16 +86,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("data", type=Path, help="the folder with spec_bench.jsonl and wmt14_en_de.jsonl")
-    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="a GGUF type means llama.cpp")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="the peers to run")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the target")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for every engine")
-    add("--prompts", type=int, default=6, help="for llama.cpp; 0 measures only the passes")
-    add("--tokens", type=int, default=64, help="the most in an answer")
     add("--longest-prompt", type=int, default=400, help="a task with none gives its shortest")
-    add("--prefill", type=int, default=512, help="tokens in the timed prefill")
-    add("--repeats", type=int, default=3, help="of each timed pass")
-    add("--own-weights", action="store_true", help="leadout's int8 and int4, not the GGUF file")
-    add("--llama-cpp-draft", choices=GGUF_TYPES, default="Q8_0", help="its draft's type")
     add("--transformers-prompts", type=int, default=3, help="from Spec-Bench")
     add("--transformers-tokens", type=int, default=32, help="the most in an answer")
     add("--transformers-lookup", type=int, default=2, help="tokens that its lookup drafts")
@@ -176,9 +107,7 @@ def main() -> None:
     report = Report(arguments.json or arguments.work / "peers.json", vars(arguments))
     for part in arguments.parts:
         progress(f"{part}: loading")
-        if part in GGUF_TYPES:
-            against_llama_cpp(part, arguments, report)
-        elif part == "transformers":
+        if part == "transformers":
             against_transformers(arguments, report)
         else:
             against_ctranslate2(part.removeprefix("t5-"), arguments, report)

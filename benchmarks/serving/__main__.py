@@ -7,7 +7,6 @@ from pathlib import Path
 
 from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report, progress
-from benchmarks.serving.against_llama_cpp import beside_llama_cpp
 from benchmarks.serving.load import beside_the_library, in_a_crowd
 from benchmarks.serving.soak import soak
 from leadout.machine import default_threads
@@ -15,7 +14,6 @@ from leadout.machine import default_threads
 PARTS = {
     "library": beside_the_library,
     "clients": in_a_crowd,
-    "llama.cpp": beside_llama_cpp,
     "soak": soak,
 }
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +36,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--longest-prompt", type=int, default=40, help="in tokens, before the chat template")
     add("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="the sizes of the crowd")
     add("--temperature", type=float, default=0.7, help="of every second request in a crowd")
-    add("--sequences", type=int, default=8, help="that llama.cpp decodes together")
     add("--soak-model", default=SMALL_MODEL, help="the soak's target")
     add("--soak-requests", type=int, default=1000, help="good, bad and abandoned")
     add("--threads", type=int, default=default_threads(), help="for every engine")

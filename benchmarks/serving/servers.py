@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,6 @@ class Server:
     pid: int
     port: int
     http: httpx.Client
-    counts_end_token: bool = True  # in its usage
 
     def run(self, bodies: Sequence[Body], clients: int = 1) -> Run:
         """Each client sends the next request as soon as it has its answer."""
@@ -67,21 +66,25 @@ class Server:
                 lines = response.raise_for_status().iter_lines()
                 events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         text = "".join(choice["text"] for event in events for choice in event["choices"])
-        uncounted = not self.counts_end_token and events[0]["choices"][0]["finish_reason"] == "stop"
-        return text, events[-1]["usage"]["completion_tokens"] + uncounted
+        return text, events[-1]["usage"]["completion_tokens"]
+
+
+def start_server(*module_and_flags: object) -> AbstractContextManager[Server]:
+    return start_program([sys.executable, "-m", *module_and_flags])
 
 
 @contextmanager
-def start_server(*module_and_flags: object) -> Iterator[Server]:
+def start_program(command: Sequence[object], quiet: bool = False) -> Iterator[Server]:
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    line = [sys.executable, "-m", *map(str, [*module_and_flags, "--host", HOST, "--port", port])]
-    # Either server would take a key from here, and llama-cpp-python's its address too.
-    hidden = ("LEADOUT_API_KEY", "API_KEY", "HOST", "PORT")
+    line = [*map(str, [*command, "--host", HOST, "--port", port])]
+    errors = subprocess.DEVNULL if quiet else None
+    # A server would take its key from here.
+    hidden = ("LEADOUT_API_KEY", "LLAMA_API_KEY")
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     with (
         httpx.Client(base_url=f"http://{HOST}:{port}", timeout=600, trust_env=False) as http,
-        subprocess.Popen(line, env=env, stdout=subprocess.DEVNULL) as process,
+        subprocess.Popen(line, env=env, stdout=subprocess.DEVNULL, stderr=errors) as process,
     ):
         try:
             while not _answers(http):
@@ -95,6 +98,6 @@ def start_server(*module_and_flags: object) -> Iterator[Server]:
 
 def _answers(http: httpx.Client) -> bool:
     try:
-        return http.get("/v1/models").is_success
+        return http.get("/health").is_success
     except httpx.TransportError:
         return False

@@ -39,10 +39,17 @@ class PagedCache(BoundedCache):
             state.reserve(start, end)
         self._link(span.parents)
         pages, source = [state.for_kernels() for state in self.states], self.source
-        encoded = (source.states[0].for_kernels(), len(source)) if source else (Pages(0, []), 0)
+        encoded = source.states[0].for_kernels() if source else Pages(0, [])
         recurrent = self.recurrent and self.recurrent.for_kernels(start, end, self._trunk)
         return KernelSpan(
-            span.tokens, span.scored, pages, self._trunk, self._parents, *encoded, recurrent
+            span.tokens,
+            span.scored,
+            pages,
+            self._trunk,
+            self._parents,
+            encoded,
+            len(source or ()),
+            recurrent,
         )
 
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
