@@ -12,6 +12,7 @@ from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.syntax import literal
 from leadout.settings import Settings
 from leadout.text import Tokenizer
+from leadout.text.markers import marker_tokens
 from tests.text.samples import SMOLLM, hub_folder, trained_sentencepiece
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -113,8 +114,8 @@ def test_a_marker_that_prints_is_matched_only_by_name(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer.from_folder(tmp_path)
     compiler = ConstraintCompiler(tokenizer, 320, frozenset({END}))
-    assert literal(tokenizer, "<tool_call>") == "<[300]>"
-    assert literal(tokenizer, "a<tool_call></tool_call>") == '"a" <[300]> "</tool_call>"'
+    assert literal(marker_tokens(tokenizer.vocabulary), "<tool_call>") == "<[300]>"
+    assert literal(marker_tokens(tokenizer.vocabulary), "a<tool_call></tool_call>") == '"a" <[300]> "</tool_call>"'
     assert allowed(compiled(compiler, grammar="start: <tool_call>"), [], 320) == [300]
     assert max(allowed(compiled(compiler, regex=".*"), [], 320)) < 300
     spelled = compiled(compiler, regex="<tool_call>").forced([])

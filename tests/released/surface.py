@@ -14,7 +14,7 @@ from pathlib import Path
 
 import leadout
 from leadout.cli import dispatch, main
-from leadout.server import schema
+from leadout.server.protocols.completions import bodies as schema
 from leadout.settings import LoadSettings, Settings
 from tests.released.golden_models import frozen_seed
 from tests.server.conftest import serving

@@ -1,14 +1,18 @@
 import os
 import subprocess
 import sys
+import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 import pytest
 
+from tests.server.dictated import Dictated
+from tests.server.families import QWEN
 from tests.tiny_models import write_llama
 
 PATIENCE = 120  # seconds; only a failing test waits this long
@@ -19,7 +23,18 @@ class Served:
     url: str
     process: subprocess.Popen
     client: openai.OpenAI
+    anthropic: anthropic.Anthropic
     http: httpx.Client
+    log: list[str]  # the lines of its stderr so far
+    reader: threading.Thread  # ends when the process does
+
+    def logged(self, text):
+        """The lines that hold `text`, once there is one."""
+        deadline = time.monotonic() + PATIENCE
+        while not (lines := [line for line in self.log if text in line]):
+            assert time.monotonic() < deadline, f"{text!r} is not in {self.log[-5:]}"
+            time.sleep(0.01)
+        return lines
 
     def metric(self, name):
         """A sample's value, as in metric('leadout_answers_total{end="stop"}')."""
@@ -31,6 +46,12 @@ class Served:
         while (now := self.metric(name)) != value:
             assert time.monotonic() < deadline, f"{name} is {now}, not {value}"
             time.sleep(0.01)
+
+
+def _read_lines(stream, lines):
+    with suppress(ValueError):  # it is closed with the process
+        for line in stream:
+            lines.append(line)
 
 
 @contextmanager
@@ -48,6 +69,7 @@ def serving(model, *flags, key=None):
                     break
             else:
                 pytest.fail("".join(notes))
+            reader = threading.Thread(target=_read_lines, args=[process.stderr, notes], daemon=True)
             url, headers = notes[-1].split()[-1], {"Authorization": f"Bearer {key}"} if key else {}
             with (
                 httpx.Client(
@@ -60,8 +82,16 @@ def serving(model, *flags, key=None):
                     timeout=PATIENCE,
                     http_client=openai.DefaultHttpxClient(trust_env=False),
                 ) as client,
+                anthropic.Anthropic(
+                    base_url=url,
+                    api_key=key or "none",
+                    max_retries=0,
+                    timeout=PATIENCE,
+                    http_client=anthropic.DefaultHttpxClient(trust_env=False),
+                ) as messages_client,
             ):
-                yield Served(url, process, client, http)
+                reader.start()
+                yield Served(url, process, client, messages_client, http, notes, reader)
         finally:
             process.terminate()
             try:
@@ -83,6 +113,14 @@ def launch(long_llama):
         yield lambda *flags, model=None, key=None: stack.enter_context(
             serving(model or long_llama, *flags, key=key)
         )
+
+
+@pytest.fixture(scope="module")
+def dictated(tmp_path_factory):
+    """A model that thinks and calls tools as Qwen does."""
+    model = Dictated(QWEN.write_model(tmp_path_factory.mktemp("qwen")), QWEN.template)
+    with model.http:
+        yield model
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,13 @@ from functools import cache
 from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "the rain in the north, the rain in the south"}]
 SHAPES = {
     "chat.completion": (ChatCompletion, "CreateChatCompletionResponse"),
@@ -65,10 +67,14 @@ def whole(response):
     return valid(response.json())
 
 
+def _without_comments(text):
+    return text.replace(": keep-alive\n\n", "")
+
+
 def events(response):
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
-    *lines, done, end = response.text.split("\n\n")
+    *lines, done, end = _without_comments(response.text).split("\n\n")
     assert (done, end) == ("data: [DONE]", "")
     return [json.loads(line.removeprefix("data: ")) for line in lines]
 
@@ -81,6 +87,21 @@ def chunks(response):
             chunk = {k: v for k, v in chunk.items() if v is not None} | {"choices": ended}
         valid(chunk)
     return found
+
+
+def named_events(response, kind):
+    """Of a stream of Responses or Messages, each checked against the client's type `kind`."""
+    assert response.status_code == 200, response.text
+    found = []
+    for text in _without_comments(response.text).split("\n\n")[:-1]:
+        name, data = text.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+        _adapter(kind).validate_python(found[-1])
+    return found
+
+
+_adapter = cache(pydantic.TypeAdapter)
 
 
 def refusal(response, status=400):

@@ -82,6 +82,25 @@ def test_a_client_that_never_reads_is_dropped(model_and_app, monkeypatch):
     assert app.state.async_engine.engine.scheduler.running == 0
 
 
+def test_comments_keep_a_stream_alive_during_a_prefill(model_and_app, monkeypatch):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    (model, app), sent = model_and_app, []
+    forward, commented = model.forward, threading.Event()
+    model.forward = lambda spans: commented.wait(PATIENCE) and forward(spans)
+
+    async def watched(scope, receive, send):
+        async def watch(message):
+            sent.append(message.get("body", b""))
+            if sent.count(b": keep-alive\n\n") == 2:
+                commented.set()
+
+        await app(scope, receive, watch)
+
+    asyncio.run(call(watched, {"prompt": "a", "max_tokens": 1, "stream": True}))
+    assert b"".join(sent).startswith(b": keep-alive\n\n" * 2)
+    assert b"".join(sent).endswith(b"data: [DONE]\n\n")
+
+
 def test_a_fault_of_the_engine_goes_to_the_log_and_the_next_request_is_served(
     model_and_app, caplog
 ):

@@ -1,7 +1,8 @@
+import anthropic
 import openai
 import pytest
 
-from tests.server.shapes import TEXT, refusal
+from tests.server.shapes import HELLO, TEXT, refusal
 
 REQUEST = {"prompt": "a", "max_tokens": 1}
 
@@ -46,6 +47,15 @@ def test_a_key_guards_all_but_the_page_and_health(launch):
         response = server.http.post(TEXT, json=REQUEST, headers={"Authorization": given})
         assert refusal(response, 401).code == "invalid_api_key"
     refusal(server.http.get("/metrics"), 401)
+    for path in "/v1/responses", "/v1/responses/input_tokens", "/tokenize", "/detokenize":
+        refusal(server.http.post(path, json={}), 401)
+    for method in "GET", "DELETE":
+        refusal(server.http.request(method, "/v1/responses/resp_1"), 401)
+    assert server.anthropic.messages.count_tokens(model="a", messages=HELLO).input_tokens > 0
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        server.anthropic.with_options(api_key="sesam").messages.create(
+            model="a", messages=HELLO, max_tokens=1
+        )
     assert [server.http.get(path).status_code for path in ("/", "/health")] == [200, 200]
     asking = {"Origin": site, "Access-Control-Request-Method": "POST"}
     asking["Access-Control-Request-Headers"] = "authorization"

@@ -147,11 +147,12 @@ def test_sigterm_lets_a_stream_finish(launch):
     with post_unread(server, body | {"logprobs": True, "top_logprobs": 20}, CHAT) as client:
         server.wait_for("leadout_stalled_streams", 1)
         server.process.send_signal(signal.SIGTERM)
-        assert server.process.stderr.readline().startswith("stopping")
+        server.logged("stopping")
         received = b"".join(iter(lambda: client.recv(2**16), b""))
     assert b'"finish_reason":"length"' in received
     assert b"data: [DONE]" in received
-    assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
+    assert server.process.wait(PATIENCE) == 0
+    assert " 200 " in server.logged(CHAT)[0]
 
 
 def test_an_answer_that_outlasts_the_drain_is_told_so(launch):
@@ -162,4 +163,5 @@ def test_an_answer_that_outlasts_the_drain_is_told_so(launch):
         server.process.send_signal(signal.SIGINT)
         assert "shutting down" in refusal(pending.result(), 503).message
     assert server.process.wait(PATIENCE) == 0
-    assert "Traceback" not in server.process.stderr.read()
+    server.reader.join(PATIENCE)
+    assert "Traceback" not in "".join(server.log)

@@ -3,14 +3,16 @@ import json
 import openai
 import pytest
 
-from leadout.server.schema import ChatBody, CompletionBody
+from leadout.server.bodies import UnknownFields, parse_body
+from leadout.server.protocols.completions.bodies import ChatBody, CompletionBody
+from leadout.server.refusals import Refusal
 from leadout.server.settings import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_CHARS
+from leadout.server.strict_json import strict_json
 from tests.server.shapes import CHAT, HELLO, TEXT, refusal, request_fields, whole
 
 JSON = {"Content-Type": "application/json"}
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}}
 UNSUPPORTED = {
     "audio": {"voice": "alloy", "format": "wav"},
     "function_call": "auto",
@@ -34,7 +36,7 @@ BAD_CHATS = [
     ({"rule": "os:system"}, "rule"),
     ({"store": True}, "store"),
     ({"modalities": ["audio"]}, "modalities[0]"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "some"}, "reasoning_effort"),
     ({"verbosity": "low"}, "verbosity"),
     ({"service_tier": "flex"}, "service_tier"),
     ({"prompt_cache_retention": "24h"}, "prompt_cache_retention"),
@@ -46,10 +48,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "function", "name": "f", "content": ""}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
     ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0]"),
-    (
-        {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]},
-        "messages[0].tool_calls[0].function.arguments",
-    ),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
     ({"temperature": 2.5}, "temperature"),
     ({"temperature": "1"}, "temperature"),
     ({"n": 17}, "n"),
@@ -76,7 +75,8 @@ BAD_CHATS = [
 BAD_COMPLETIONS = [
     ({"best_of": 3}, "best_of"),
     ({"suffix": "end"}, "suffix"),
-    ({"echo": True, "logprobs": 1}, "echo"),
+    ({"echo": True, "suffix": "end"}, "echo"),
+    ({"echo": True, "max_tokens": 0}, "max_tokens"),
     ({"prompt": ["a", 1]}, "prompt[0]"),
     ({"prompt": ["a"] * 33, "n": 2}, "n"),
 ]
@@ -110,7 +110,7 @@ def test_the_librarys_refusals_come_before_a_stream_starts(served, fields, cause
 
 def test_every_field_of_openais_is_taken_or_known_to_be_refused():
     chat = request_fields("CreateChatCompletionRequest")
-    assert chat - set(ChatBody.model_fields) == set(UNSUPPORTED)
+    assert chat <= set(ChatBody.model_fields)
     assert request_fields("CreateCompletionRequest") <= set(CompletionBody.model_fields)
 
 
@@ -138,6 +138,31 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(served):
     for content in (body, iter([body[:100], body[100:]])):
         error = refusal(served.http.post(TEXT, content=content, headers=JSON), 413)
         assert f"{MAX_BODY_BYTES:,} bytes" in error.message
+
+
+@pytest.mark.parametrize(
+    ("metadata", "limit"),
+    [({"a": [{}] * 10**6}, "65,536 objects"), ({"a": [0] * 10**6}, "524,288 keys and values")],
+)
+def test_a_body_that_would_take_long_to_parse_is_refused_unparsed(monkeypatch, metadata, limit):
+    body = json.dumps({"metadata": metadata}, separators=(",", ":")).encode()
+    monkeypatch.setattr(json, "loads", None)
+    with pytest.raises(Refusal, match=limit):
+        parse_body(ChatBody, body, UnknownFields(strict=False))
+
+
+def test_punctuation_in_a_string_counts_toward_no_limit():
+    data = {'\\"': ["\\", '"' + "[{,:" * 10**6]}
+    assert strict_json(json.dumps(data)) == data
+
+
+def test_the_limit_that_was_passed_is_named(served):
+    for fields, cause in (
+        ({"stop": ["x"] * 17}, "at most 16 items"),
+        ({"stop": "x" * 257}, "at most 256 characters"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "text only; remove the image"),
+    ):
+        assert cause in refusal(served.http.post(CHAT, json={"messages": HELLO} | fields)).message
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_numbers(served):

@@ -1,6 +1,8 @@
 """`leadout serve`."""
 
 import os
+import select
+import sys
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -36,6 +38,7 @@ def serve(
     chat_template: Path | None = None,
     max_queue: int = ServerSettings.max_queue,
     drain_seconds: float = ServerSettings.drain_seconds,
+    strict_fields: bool = False,
     replicas: int | None = None,
     ray_address: str | None = None,
     access: AccessFlags = DEFAULT_ACCESS,
@@ -44,7 +47,7 @@ def serve(
     loading: LoadFlags = DEFAULT_LOADING,
     batch: BatchFlags = DEFAULT_BATCH,
 ) -> None:
-    """Serve an OpenAI-compatible API.
+    """Serve OpenAI's and Anthropic's APIs.
 
     Parameters
     ----------
@@ -56,6 +59,8 @@ def serve(
         The most answers that may wait for a place in the batch. More get a 429.
     drain_seconds
         How long answers under way get to finish, after SIGTERM or Ctrl-C.
+    strict_fields
+        Refuse a request with an unknown field. By default the field is ignored, and logged once.
     replicas
         Run this many copies of the model, as Ray Serve replicas.
     ray_address
@@ -76,6 +81,7 @@ def serve(
         chat_template=Framing.from_flags(TemplateFlags(chat_template=chat_template)).chat_template,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
+        strict_fields=strict_fields,
     )
     if replicas is None:
         _serve_here(settings, draft)
@@ -84,8 +90,10 @@ def serve(
 
 
 def _serve_here(settings: ServerSettings, draft: str) -> None:
+    from leadout.server import request_log
     from leadout.server.running import listen, run
 
+    request_log.log.addFilter(_stderr_has_room)
     with listen(settings.access) as listener:
         app = _build(settings, draft)
         run(app, listener, settings.drain_seconds, partial(_announce, settings))
@@ -121,6 +129,14 @@ def _build(settings: ServerSettings, draft: str) -> Any:
     from leadout.server.app import create_app
 
     return create_app(replace(settings, draft=resolve_draft(draft)))
+
+
+def _stderr_has_room(record: object) -> bool:
+    """A parent that has stopped reading the log must lose lines, and not stop the server."""
+    try:
+        return bool(select.select([], [sys.stderr], [], 0)[1])
+    except (OSError, ValueError, TypeError):  # it is no file
+        return True
 
 
 def _announce(settings: ServerSettings, url: str) -> None:

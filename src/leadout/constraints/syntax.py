@@ -9,8 +9,6 @@ from typing import Any
 from leadout.constraints.schemas import expressible
 from leadout.errors import LeadoutError
 from leadout.settings import Settings
-from leadout.text import Tokenizer
-from leadout.text.markers import marker_tokens
 
 MAX_CHARS = 2**20
 MAX_DEPTH = 120  # llguidance's JSON parser gives up at 128
@@ -46,9 +44,9 @@ def as_lark(name: str, value: Any) -> str:
     return _checked_lark(_from_gbnf(value) if _GBNF_RULE.search(value) else value)
 
 
-def literal(tokenizer: Tokenizer, text: str) -> str:
-    """Lark for a text with markers such as <tool_call>, each as its token if it has one."""
-    tokens = {m: n for m, n in marker_tokens(tokenizer.vocabulary).items() if m and m in text}
+def literal(markers: Mapping[str, int], text: str) -> str:
+    """Lark for a text with markers such as <tool_call>, each as its token if it is in `markers`."""
+    tokens = {m: n for m, n in markers.items() if m and m in text}
     names = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
     pieces = filter(None, re.split(f"({names})", text) if tokens else [text])
     lark = (

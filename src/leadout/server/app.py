@@ -1,4 +1,4 @@
-"""The routes."""
+"""The app: the protocols' routes, those that describe the server, and the guards around them."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from leadout import __version__
 from leadout.backends.base import describe
@@ -18,16 +19,13 @@ from leadout.engine.llm_engine import LLMEngine
 from leadout.loading.load import load_target
 from leadout.model import Model
 from leadout.server.async_engine import AsyncEngine
-from leadout.server.bodies import receive_body
-from leadout.server.chat import Chat
-from leadout.server.completions import Completions
-from leadout.server.exchange import Exchange
 from leadout.server.guard import Guard
 from leadout.server.metrics import CountResponses
 from leadout.server.page import page
+from leadout.server.protocols.reply import Served
 from leadout.server.refusals import Refusal, log
-from leadout.server.replies import Identity
-from leadout.server.schema import ChatBody, CompletionBody
+from leadout.server.request_log import LogRequests
+from leadout.server.routes import add_protocols
 from leadout.server.settings import Access, ServerSettings
 
 
@@ -41,15 +39,14 @@ def create_app(settings: ServerSettings) -> FastAPI:
 
 def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
     async_engine = AsyncEngine(engine, settings.batch.max_batch + settings.max_queue)
-    identity = Identity(settings.served_name, _fingerprint(engine.target.model, settings))
-    chat = Chat(engine, identity, settings.chat_template)
-    completions = Completions(engine, identity)
+    target = engine.target
+    served = Served(settings.served_name, _fingerprint(target.model, settings), target.tokenizer)
     card = {
-        "id": identity.model,
+        "id": served.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "leadout",
-        "max_model_len": engine.target.model.context_length,
+        "max_model_len": target.model.context_length,
     }
 
     @asynccontextmanager
@@ -60,16 +57,7 @@ def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.async_engine = async_engine
     app.get("/")(page)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completion(request: Request) -> Response:
-        return Exchange(async_engine, ChatBody, chat.prepare, await receive_body(request))
-
-    @app.post("/v1/completions")
-    async def text_completion(request: Request) -> Response:
-        return Exchange(
-            async_engine, CompletionBody, completions.prepare, await receive_body(request)
-        )
+    add_protocols(app, async_engine, served, settings)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -77,8 +65,8 @@ def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name != identity.model:
-            message = f"this server has only the model {identity.model!r}"
+        if name != served.name:
+            message = f"this server has only the model {served.name!r}"
             raise Refusal(message, "model", status=404, code="model_not_found")
         return card
 
@@ -98,6 +86,8 @@ def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
     app.add_exception_handler(HTTPException, _refused)
     _guard(app, settings.access)
     app.add_middleware(CountResponses, metrics=async_engine.metrics)
+    paths = {route.path for route in app.routes if isinstance(route, Route)}
+    app.add_middleware(LogRequests, paths=paths)
     return app
 
 
@@ -107,19 +97,19 @@ def _guard(app: FastAPI, access: Access) -> None:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.allow_origin,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
         )
 
 
 async def _refused(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return Refusal.of(error).response()
+        return Refusal.of(error).response(request.scope["path"])
     response = Refusal(
         f"there is no {request.method} {request.scope['path'][:80]}; "
-        "use POST /v1/chat/completions, POST /v1/completions or GET /v1/models",
+        "POST to /v1/chat/completions, /v1/responses, /v1/messages or /v1/completions",
         status=error.status_code,
-    ).response()
+    ).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
 

@@ -93,8 +93,11 @@ class Answers:
         self._begun: set[int] = set()
         self._paused = False
 
-    async def updates(self, sequences: list[Sequence]) -> AsyncIterator[AnswerUpdate]:
-        """Start the answers. Raises what ends any one of them."""
+    async def updates(
+        self, sequences: list[Sequence], patience: float
+    ) -> AsyncIterator[AnswerUpdate | None]:
+        """Start the answers. Raises what ends any one of them, and gives None whenever `patience`
+        seconds pass without an update."""
         for index, sequence in enumerate(sequences):
             self._unfinished[sequence] = index
             self._engine.add(sequence, self._post)
@@ -102,7 +105,10 @@ class Answers:
         while self._unfinished or not self._updates.empty():
             if self._updates.empty():
                 self._pause(False)
-            update = await self._updates.get()
+            update = None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    update = await self._updates.get()
             if isinstance(update, Exception):
                 raise update
             yield update

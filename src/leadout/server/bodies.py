@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,10 +12,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
-from leadout.server.refusals import Refusal
-from leadout.server.settings import MAX_BODY_BYTES, MAX_NESTING, STALL_SECONDS
+from leadout.server.refusals import Refusal, log
+from leadout.server.settings import MAX_BODY_BYTES, MAX_SCHEMA_CHARS, STALL_SECONDS
+from leadout.server.strict_json import TooLargeError, strict_json
 
 T = TypeVar("T", bound=BaseModel)
+
+MAX_LOGGED_FIELDS = 256
 
 
 async def receive_body(request: Request) -> bytes:
@@ -38,53 +43,72 @@ async def receive_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_body(schema: type[T], body: bytes) -> T:
+class UnknownFields:
+    """Clients send each other's fields, so one that means nothing here is only logged."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict, self._logged = strict, set[str]()
+
+    def ignore(self, param: str) -> None:
+        param = param[:200]
+        if self._strict:
+            raise Refusal(
+                f"{param} is not supported; leave it out", param, code="unknown_parameter"
+            )
+        name = re.sub(r"\[\d+\]", "[]", param)[:80]
+        if name not in self._logged and len(self._logged) < MAX_LOGGED_FIELDS:
+            self._logged.add(name)
+            log.warning("ignoring the field %a; --strict-fields would refuse it", name)
+
+
+def parse_body(schema: type[T], body: bytes, unknown: UnknownFields) -> T:
     try:
         data = strict_json(body)
+    except TooLargeError as error:
+        raise Refusal(f"the body {error}; shorten it", status=413) from None
     except ValueError as error:
         raise Refusal(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise Refusal("the body must be a JSON object")
     try:
-        return schema.model_validate(data)
+        parsed = schema.model_validate(data)
     except ValidationError as error:
         raise _explained(error.errors(include_url=False), data) from None
+    for param in islice(_extra_fields(parsed, ""), MAX_LOGGED_FIELDS):
+        unknown.ignore(param.removeprefix("."))
+    return parsed
 
 
-def strict_json(text: str | bytes) -> Any:
-    """As `json.loads`, but what could not be written back as JSON is a ValueError too."""
-    too_deep = ValueError(f"it is nested more than {MAX_NESTING} deep")
-    try:
-        data = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    level = [data]
-    for _ in range(MAX_NESTING):
-        groups = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
+def check_size(schema: object, param: str) -> None:
+    if (size := len(json.dumps(schema, ensure_ascii=False))) > MAX_SCHEMA_CHARS:
+        raise Refusal(
+            f"{param} has {size:,} characters, over the limit of {MAX_SCHEMA_CHARS:,}; shorten it",
+            param,
         )
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
-    try:
-        json.dumps(data, ensure_ascii=False, allow_nan=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError("it holds a lone surrogate") from None
-    return data
+
+
+def _extra_fields(value: object, path: str) -> Iterator[str]:
+    if isinstance(value, list) and value and isinstance(value[0], BaseModel):
+        for index, item in enumerate(value):
+            yield from _extra_fields(item, f"{path}[{index}]")
+    elif isinstance(value, BaseModel) and value.model_extra is not None:
+        yield from (f"{path}.{name}" for name in value.model_extra)
+        for name, item in vars(value).items():
+            yield from _extra_fields(item, f"{path}.{name}")
 
 
 def _explained(errors: Sequence[ErrorDetails], data: object) -> Refusal:
-    # Each branch of a union reports. The one that got furthest is the one that was meant.
-    error = max(errors, key=lambda error: len(_path(error, data)))
+    # Each branch of a union reports. The one that was meant is the one that got furthest, and
+    # that at least had the right type.
+    error = max(errors, key=lambda e: (len(_path(e, data)), not e["type"].endswith("_type")))
     param = "".join(_path(error, data)).lstrip(".")[:200]
-    if error["type"] == "extra_forbidden":
-        return Refusal(f"{param} is not supported; leave it out", param, code="unknown_parameter")
     if error["type"] == "missing":
         return Refusal(f"{param} is missing; it is required", param)
+    if error["type"] == "none_required":
+        return Refusal(f"{param} is not supported; leave it out", param, code="unknown_parameter")
     problem = error["msg"].removeprefix("Value error, ").partition(" or instance of")[0][:300]
-    return Refusal(f"{param}: {problem[0].lower()}{problem[1:]}", param)
+    problem = problem.replace(" after validation", "")
+    return Refusal(f"{param or 'the body'}: {problem[0].lower()}{problem[1:]}", param or None)
 
 
 def _path(error: ErrorDetails, data: Any) -> list[str]:

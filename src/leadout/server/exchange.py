@@ -1,37 +1,38 @@
-"""One HTTP request, from its body to its last byte or its client's leaving."""
+"""One HTTP request that generates, from its body to its last byte or its client's leaving."""
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from leadout.server.async_engine import AnswerUpdate, AsyncEngine
-from leadout.server.bodies import parse_body
+from leadout.server.generation import Generation, Generator
+from leadout.server.protocols.reply import Event, Reply
 from leadout.server.refusals import Refusal
-from leadout.server.replies import Reply
-from leadout.server.schema import Body
-from leadout.server.settings import STALL_SECONDS
-
-B = TypeVar("B", bound=Body)
+from leadout.server.request_log import SCOPE_KEY, Summary
+from leadout.server.settings import KEEP_ALIVE_SECONDS, STALL_SECONDS
 
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 )
+KEEP_ALIVE = ": keep-alive\n\n"  # a comment, which clients skip
 
 
-class Exchange(Response, Generic[B]):
+class Exchange(Response):
     """Starlette's own responses notice a disconnect only once they have something to send."""
 
     def __init__(
-        self, engine: AsyncEngine, schema: type[B], prepare: Callable[[B], Reply], body: bytes
+        self, engine: AsyncEngine, generator: Generator, parse: Callable[[], Reply]
     ) -> None:
         super().__init__()
-        self._engine, self._schema, self._prepare, self._received = engine, schema, prepare, body
+        self._engine, self._generator, self._parse = engine, generator, parse
+        self._arrival = time.perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = [
@@ -46,41 +47,76 @@ class Exchange(Response, Generic[B]):
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        summary: Summary = scope[SCOPE_KEY]
         try:
-            body = await asyncio.to_thread(parse_body, self._schema, self._received)
-            self._received = b""
-            with self._engine.reserve(body.answers) as answers:
-                reply = await asyncio.to_thread(self._prepare, body)
-                updates = answers.updates(reply.sequences)
-                if body.stream:
-                    await _stream(_events(reply, updates), send)
+            reply = await asyncio.to_thread(self._parse)
+            del self._parse  # it holds the body's bytes
+            with self._engine.reserve(reply.request.answers) as answers:
+                generation = await asyncio.to_thread(self._generator.prepare, reply.request)
+                summary.sequences, summary.n = generation.sequences, reply.request.n
+                updates = self._timed(
+                    answers.updates(generation.sequences, KEEP_ALIVE_SECONDS), summary
+                )
+                if reply.streams:
+                    await _stream(_events(reply, generation, updates, summary), send)
                     return
-                written = [update async for update in updates]
-            whole = await asyncio.to_thread(lambda: _json(reply.whole(written)))
+                written = [update async for update in updates if update]
+            whole = await asyncio.to_thread(
+                lambda: as_json(reply.whole([*map(generation.delta, written)]))
+            )
             response = Response(whole, media_type="application/json")
         except Exception as error:
-            response = Refusal.of(error).response()
+            response = Refusal.of(error).response(scope["path"])
         await response(scope, receive, send)
 
-
-async def _events(reply: Reply, updates: AsyncIterator[AnswerUpdate]) -> AsyncIterator[str]:
-    try:
+    async def _timed(
+        self, updates: AsyncIterator[AnswerUpdate | None], summary: Summary
+    ) -> AsyncIterator[AnswerUpdate | None]:
         async for update in updates:
-            yield _json(reply.chunk(update))
-        if reply.streams_usage:
-            yield _json(reply.usage_chunk())
+            if update and summary.first_token_seconds is None:
+                summary.first_token_seconds = time.perf_counter() - self._arrival
+            yield update
+
+
+async def _events(
+    reply: Reply,
+    generation: Generation,
+    updates: AsyncIterator[AnswerUpdate | None],
+    summary: Summary,
+) -> AsyncIterator[str]:
+    try:
+        yield _server_sent(reply.opening(generation.sequences[0].output.stats.prompt_tokens))
+        last_sent = time.monotonic()
+        async for update in updates:
+            text = _server_sent(reply.events(generation.delta(update))) if update else ""
+            # The stream is silent during a prefill, in the queue, and while a thought is hidden.
+            if text or not update or time.monotonic() - last_sent > KEEP_ALIVE_SECONDS:
+                yield text or KEEP_ALIVE
+                last_sent = time.monotonic()
+        yield _server_sent(reply.closing())
     except Exception as error:
-        yield _json(Refusal.of(error).body())
-    yield "[DONE]"
+        refusal = Refusal.of(error)
+        summary.stream_status = refusal.status
+        yield _server_sent(reply.failure(refusal))
+
+
+def _server_sent(events: list[Event]) -> str:
+    lines = []
+    for event in events:
+        if not isinstance(event, str) and "type" in event:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else as_json(event)}\n\n")
+    return "".join(lines)
 
 
 async def _stream(events: AsyncIterator[str], send: Send) -> None:
     try:
         await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS]})
-        async for event in events:
-            data = f"data: {event}\n\n".encode()
-            async with asyncio.timeout(STALL_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+        async for text in events:
+            if text:
+                message = {"type": "http.response.body", "body": text.encode(), "more_body": True}
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send(message)
         async with asyncio.timeout(STALL_SECONDS):
             await send({"type": "http.response.body", "body": b""})
     except OSError:  # the client is gone, or as good as gone: TimeoutError is one too
@@ -92,6 +128,6 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-def _json(data: Any) -> str:
+def as_json(data: Any) -> str:
     # As ASCII, since some clients end a line at U+2028 or U+0085.
     return json.dumps(data, separators=(",", ":"), allow_nan=False)

@@ -21,7 +21,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Refusal | None:
         headers, key = Headers(scope=scope), self._access.api_key
@@ -42,11 +42,13 @@ class Guard:
             )
         if key is None or scope["path"] in KEYLESS_PATHS:
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(_digest(given.strip()), _digest(key)):
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if any(hmac.compare_digest(_digest(each.strip()), _digest(key)) for each in given):
             return None
         return Refusal(
-            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' "
+            "or 'x-api-key: KEY'",
             status=401,
             code="invalid_api_key",
         )

@@ -1,12 +1,26 @@
-"""Failures, in OpenAI's error shape."""
+"""Failures, in OpenAI's error shape or Anthropic's."""
 
 import json
 import logging
+from types import MappingProxyType
 from typing import Any, Self
 
 from fastapi import Response
 
 from leadout.errors import LeadoutError, PromptTooLongError
+
+ANTHROPIC_ROUTES = "/v1/messages"  # what their paths start with
+ANTHROPIC_TYPES = MappingProxyType(
+    {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+        500: "api_error",
+        503: "overloaded_error",
+    }
+)
 
 log = logging.getLogger("leadout")
 
@@ -39,6 +53,14 @@ class Refusal(LeadoutError):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind, message = ANTHROPIC_TYPES.get(self.status, "invalid_request_error"), str(self)
+        if self.code == "context_length_exceeded":  # its clients compact a conversation on this
+            message = f"prompt is too long: {message}"
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str) -> Response:
+        """In the shape of the protocol that `path` belongs to."""
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_ROUTES) else self.body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+        return Response(json.dumps(body), self.status, headers, "application/json")

@@ -12,6 +12,9 @@ from leadout.settings import BatchLimits, LoadSettings
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 64
+# Parsing holds up every stream, for a time that grows with these counts and not with the bytes.
+MAX_CONTAINERS = 2**16  # objects and arrays in a body
+MAX_VALUES = 2**19
 MAX_SCHEMA_CHARS = 2**17  # a response format, a regex, a grammar, or all the tools together
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128
@@ -20,6 +23,9 @@ MAX_ANSWERS = 64  # prompts times n
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 20
+MAX_STORED_RESPONSES = 1000  # for previous_response_id, in memory
+MAX_STORED_RESPONSE_BYTES = 64 * 2**20
+KEEP_ALIVE_SECONDS = 5  # of silence in a stream, before a comment is sent
 STALL_SECONDS = 60  # for a client to send its body, or to take one more piece of a stream
 
 
@@ -34,7 +40,8 @@ class Access:
     port
         0 takes a free one.
     api_key
-        Clients must send this as a bearer token. Or set LEADOUT_API_KEY, which ps does not show.
+        Clients must send this as a bearer token or as x-api-key. Or set LEADOUT_API_KEY, which
+        ps does not show.
     allow_host
         A name by which clients may call a server with no key, besides localhost and addresses.
     allow_origin
@@ -87,6 +94,7 @@ class ServerSettings:
     chat_template: str | None = None
     max_queue: int = 256
     drain_seconds: float = 30
+    strict_fields: bool = False
 
     def __post_init__(self) -> None:
         if self.max_queue < 0:

@@ -45,7 +45,7 @@ class ThoughtSplitter:
 
     def __init__(self, form: ThinkingForm | None, opened: bool = False) -> None:
         """With no form, all is answer. `opened` says that the prompt has begun the thought."""
-        self._form, self._inside, self._at_start = form, opened, True
+        self._form, self.is_thinking, self._at_start = form, opened, True
         self.has_thought = opened
         self.held = ""  # the end of the text so far, which is not yet known to be either
 
@@ -53,9 +53,9 @@ class ThoughtSplitter:
         """What this piece adds to the thought, and to the answer."""
         self.held, thought = self.held + text, ""
         while form := self._form:
-            if self._inside:
+            if self.is_thinking:
                 thought += self._take_thought(form, last)
-                if self._inside:
+                if self.is_thinking:
                     return thought, ""
             elif not self._take_opening(form, last):
                 return thought, ""
@@ -68,7 +68,7 @@ class ThoughtSplitter:
         end, closing = find_marker(held, [form.closing], last)
         thought = held[:end] if last and not closing else held[:end].rstrip()
         self.held = held[end + len(closing) :] if closing else held[len(thought) :]
-        self._inside = not closing
+        self.is_thinking = not closing
         return thought
 
     def _take_opening(self, form: ThinkingForm, last: bool) -> bool:
@@ -82,7 +82,7 @@ class ThoughtSplitter:
         if found:
             self.held = start.removeprefix(found)
         if found == form.opening:
-            self._inside = self._at_start = self.has_thought = True
+            self.is_thinking = self._at_start = self.has_thought = True
         elif found != form.resumption:
             self._form = None
         return True

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import leadout
-from tests.server.shapes import CHAT, HELLO, TEXT, chunks, valid, whole
+from tests.server.shapes import CHAT, HELLO, TEXT, chunks, events, refusal, valid, whole
 
 PROMPT = HELLO[0]["content"]
 
@@ -131,6 +131,70 @@ def test_echo_puts_the_prompt_first(served, llm):
     assert echoed["choices"][0]["text"] == PROMPT + text
     streamed = chunks(complete(served, echo=True, stream=True))
     assert "".join(chunk["choices"][0]["text"] for chunk in streamed) == PROMPT + text
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_with_logprobs_scores_the_prompt(served, llm, max_tokens):
+    expected = llm.generate(PROMPT, max_tokens=0, prompt_logprobs=1).prompt_logprobs
+    fields = {"echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    fields["logit_bias"] = dict.fromkeys(range(259, 300), 20)
+    reply = served.client.completions.create(model="tiny", prompt=[PROMPT] * 2, seed=3, **fields)
+    choice, found = reply.choices[1], reply.choices[1].logprobs
+    scores = [None, *(entry.logprob for entry in expected)]
+    assert found.token_logprobs[: len(scores)] == scores
+    assert (found.top_logprobs[0], len(found.tokens)) == (None, len(scores) + max_tokens)
+    assert "".join(found.tokens) == choice.text
+    assert all(map(choice.text.startswith, found.tokens, found.text_offset))
+    assert (choice.finish_reason, reply.usage.completion_tokens) == ("length", 2 * max_tokens)
+    parts = [event["choices"][0] for event in events(complete(served, stream=True, **fields))]
+    assert [x for part in parts for x in part["logprobs"]["token_logprobs"]] == found.token_logprobs
+
+
+def test_a_last_message_from_the_assistant_can_be_continued(served, llm):
+    messages = [*HELLO, {"role": "assistant", "content": "It is"}]
+    raw = f"<|im_start|>user\n{PROMPT}<|im_end|>\n<|im_start|>assistant\nIt is"
+    expected = llm.generate(raw, temperature=1, seed=3, max_tokens=24).text
+    fields = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    assert whole(chat(served, **fields))["choices"][0]["message"]["content"] == expected
+    assert whole(chat(served, messages=messages))["choices"][0]["message"]["content"] != expected
+    reply = served.anthropic.messages.create(
+        model="tiny", messages=messages, max_tokens=24, extra_body={"seed": 3}
+    )
+    assert reply.content[0].text == expected
+
+
+def test_ignore_eos_writes_on_past_the_end_token(served):
+    fields = {"logit_bias": {2: 100}}
+    assert whole(chat(served, **fields))["usage"]["completion_tokens"] == 1
+    assert whole(chat(served, **fields, ignore_eos=True))["usage"]["completion_tokens"] == 24
+
+
+def test_tokens_are_counted_and_spelled(served, llm):
+    text = "<|im_start|>é " + PROMPT
+    found = served.http.post("/tokenize", json={"prompt": text}).json()
+    assert (found["tokens"], found["count"]) == (llm.encode(text), len(llm.encode(text)))
+    assert served.http.post("/tokenize", json={"content": text}).json() == found
+    assert (
+        served.http.post("/detokenize", json={"tokens": found["tokens"]}).json()["prompt"] == text
+    )
+
+    messages = [{"role": "user", "content": text}]
+    tokens = served.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    assert tokens.count(1) == 2  # the template's two, and not the message's
+    assert len(tokens) == whole(chat(served, messages=messages))["usage"]["prompt_tokens"]
+    assert "one of" in refusal(served.http.post("/tokenize", json={})).message
+    assert "0 to 299" in refusal(served.http.post("/detokenize", json={"tokens": [300]})).message
+
+
+def test_prefixes_are_reused_in_whole_pages_and_only_with_the_same_salt(served):
+    def cached(prompt, salt):
+        reply = whole(complete(served, prompt=prompt, cache_salt=salt, max_tokens=1))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    secret = [*range(100, 200)]
+    assert [cached(secret, "a"), cached(secret, "b"), cached(secret, None)] == [0, 0, 0]
+    assert [cached([*secret[:length], 5], "a") for length in (63, 64, 65, 95)] == [32, 64, 64, 64]
 
 
 def test_completion_logprobs_place_each_token(served):

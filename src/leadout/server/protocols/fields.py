@@ -1,0 +1,117 @@
+"""What the protocols' bodies have in common. In all of them, null means the default."""
+
+import secrets
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from leadout.server import settings as limits
+from leadout.server.refusals import Refusal
+from leadout.settings import Settings
+
+Json = dict[str, Any]
+FAIL_FAST = Field(fail_fast=True)
+
+TokenIds = Annotated[list[int], FAIL_FAST]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
+Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
+GrammarText = Annotated[str, Field(max_length=limits.MAX_SCHEMA_CHARS)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+Unsupported: TypeAlias = None  # of a known field whose meaning this server cannot honour
+
+_AS_THEY_ARE = (
+    *("temperature", "min_p", "min_tokens", "ignore_eos", "regex", "grammar"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "speculate", "draft_length"),
+)
+
+
+def _refuse_media(kind: Any) -> Any:
+    if any(word in str(kind) for word in ("image", "audio", "video", "file", "document")):
+        raise ValueError(f"leadout reads text only; remove the {str(kind)[:40]} part")
+    return kind
+
+
+TEXT_ONLY = BeforeValidator(_refuse_media)  # for the type of a message's part
+
+
+class Fields(BaseModel):
+    """Fields that it does not name are kept, so that they can be logged or refused."""
+
+    model_config = ConfigDict(extra="allow", strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+    def _require(self, *names: str) -> None:
+        for name in names:
+            if vars(self)[name] is None:
+                raise ValueError(f"one of this type needs the field {name}")
+
+
+class Echoed(Fields):
+    """Part of the history. Clients send replies back with notes of their own attached."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TemplateKeywords(TypedDict, total=False):
+    """Any others are kept too, for a template that reads them."""
+
+    __pydantic_config__ = ConfigDict(extra="allow", strict=True)  # type: ignore[misc]
+
+    enable_thinking: bool | None
+
+
+class SamplingFields(Fields):
+    """Every protocol takes all of these, whether or not its own specification has them."""
+
+    model: str | None = None  # never loads anything
+    stream: bool = False
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = 0
+    seed: int | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    regex: GrammarText | None = None
+    grammar: GrammarText | None = None
+    speculate: bool = True
+    draft_length: int | None = None
+    cache_salt: str | None = None
+
+    # The library's, which a client may not choose.
+    chat_template: Unsupported = None
+    rule: Unsupported = None
+    lenience: Unsupported = None
+    num_beams: Unsupported = None
+
+    def settings(self, **own: Any) -> Settings:
+        """`own` holds the settings that each protocol spells in its own way."""
+        return Settings(
+            **{name: vars(self)[name] for name in _AS_THEY_ARE},
+            # Drawn here, so that the one seed reported repeats all n answers.
+            seed=secrets.randbits(31) if self.seed is None else self.seed,
+            top_k=1 if self.top_p == 0 else max(self.top_k, 0),
+            top_p=self.top_p or 1,
+            logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
+            **own,
+        )
+
+
+def _token_id(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 12):
+        raise Refusal(f"logit_bias takes token ids as its keys, not {key[:40]!r}", "logit_bias")
+    return int(key)

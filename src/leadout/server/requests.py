@@ -1,0 +1,64 @@
+"""The one request that every protocol is parsed into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from leadout.server.strict_json import strict_json
+from leadout.server.tools.offer import Offer
+from leadout.settings import Settings
+
+# A message as chat templates take it: a role and content, and perhaps reasoning_content,
+# tool_calls, tool_call_id and name.
+Turn = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    turns: Sequence[Turn]
+    offer: Offer | None = None  # None if no tool may be called
+    continues: bool = False  # whether the answer is the rest of the last turn
+    effort: Effort | None = None
+    effort_field: str = "reasoning_effort"  # its name in the protocol, for errors
+    thinking_budget: int | None = None  # in tokens
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RawPrompts:
+    prompts: Sequence[str | list[int]]
+    suffix: str = ""  # if there is one, the answer goes between each prompt and it
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Conversation | RawPrompts
+    settings: Settings
+    n: int = 1  # answers to each prompt
+    cache_salt: str | None = None
+    trace: bool = False
+
+    @property
+    def answers(self) -> int:
+        return self.n * (len(self.prompt.prompts) if isinstance(self.prompt, RawPrompts) else 1)
+
+
+def tool_call(call_id: str | None, name: str, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+    """An entry of a turn's tool_calls."""
+    parsed = arguments_object(arguments) if isinstance(arguments, str) else arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
+
+
+def arguments_object(text: str) -> dict[str, Any]:
+    """A call that was cut short or malformed stays in its conversation, so it is never refused."""
+    try:
+        found = strict_json(text or "{}")
+    except ValueError:
+        try:
+            found = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+        except ValueError:
+            found = None
+    return found if isinstance(found, dict) else {"arguments": text}

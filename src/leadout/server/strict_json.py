@@ -1,0 +1,42 @@
+"""Parses JSON that nobody has vetted."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from leadout.server.settings import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
+
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+
+
+class TooLargeError(ValueError):
+    """The message is a predicate, such as "has over 10 values"."""
+
+
+def strict_json(text: str | bytes) -> Any:
+    """As `json.loads`, but what could not be written back as JSON is a ValueError too."""
+    if len(text) > MAX_NESTING:
+        _check_shape(text if isinstance(text, bytes) else text.encode(errors="replace"))
+    try:
+        data = json.loads(text)
+        json.dumps(data, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except UnicodeEncodeError:
+        raise ValueError("it holds a lone surrogate") from None
+    return data
+
+
+def _check_shape(text: bytes) -> None:
+    """Counts the punctuation outside strings. NumPy does that without holding up other threads."""
+    chars = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = chars[~np.logical_xor.accumulate(chars == ord('"'))]
+    opens = (outside == ord("{")) | (outside == ord("["))
+    brackets = opens[opens | (outside == ord("}")) | (outside == ord("]"))]
+    if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    if np.count_nonzero(opens) > MAX_CONTAINERS:
+        raise TooLargeError(f"has over {MAX_CONTAINERS:,} objects and arrays")
+    if np.count_nonzero((outside == ord(",")) | (outside == ord(":"))) > MAX_VALUES:
+        raise TooLargeError(f"has over {MAX_VALUES:,} keys and values")

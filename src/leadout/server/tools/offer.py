@@ -1,0 +1,52 @@
+"""The tools that a request offers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from leadout.server.bodies import check_size
+from leadout.server.refusals import Refusal
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def described(self) -> dict[str, Any]:
+        """As templates expect a tool."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        fields = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": fields | {"parameters": parameters}}
+
+
+@dataclass(frozen=True)
+class Offer:
+    functions: Sequence[Function]  # those that may be called
+    required: bool = False
+    parallel: bool = True
+
+    def with_only_strict_schemas(self) -> Self:
+        """The other tools then take any arguments."""
+        free = {"type": "object"}
+        functions = [f if f.strict else replace(f, parameters=free) for f in self.functions]
+        return replace(self, functions=functions)
+
+
+def offer_of(
+    functions: Sequence[Function], mode: str, allowed: Sequence[str] | None, parallel: bool
+) -> Offer | None:
+    """`mode` is none, auto or required. `allowed` names the callable tools, if not all are."""
+    check_size([function.described() for function in functions], "tools")
+    by_name = {function.name: function for function in functions}
+    if len(by_name) < len(functions):
+        raise Refusal("two tools have the same name; rename one", "tools")
+    names = [] if mode == "none" else [*dict.fromkeys(by_name if allowed is None else allowed)]
+    for name in names:
+        if name not in by_name:
+            raise Refusal(f"tool_choice names {name!r}; add it to tools", "tool_choice")
+    if mode == "required" and not names:
+        raise Refusal("tool_choice requires a call, but there is no tool; add one", "tool_choice")
+    return Offer([by_name[name] for name in names], mode == "required", parallel) if names else None

@@ -1,0 +1,135 @@
+import json
+import random
+
+import pytest
+
+from leadout.server.tools.gemma import Gemma
+from leadout.server.tools.harmony import Harmony
+from leadout.server.tools.json_forms import GENERIC, Granite, Llama3, Qwen
+from leadout.server.tools.mistral import Mistral
+from leadout.server.tools.xml import Xml
+from tests.server.families import FAMILIES
+from tests.server.tools.cutting import however_cut, read, reader_for
+
+QWEN, LLAMA, XML, HARMONY, MISTRAL = Qwen(), Llama3(), Xml(), Harmony(), Mistral(has_ids=True)
+TOOLS = {"f": {"properties": {"x": {"type": "string"}, "n": {"type": "integer"}}}, "g": None}
+F, G = '{"name": "f", "arguments": {"x": "é"}}', '{"name": "g"}'
+BARE = '{"name": "f", "parameters": {"x": "é"}}'
+F_CALL, G_CALL = ("f", {"x": "é"}), ("g", {})
+TRICKY = r'{"x": "\"</tool_call>; \\ \u00e9\ud83d\ude00"}'
+LONG = "a long line. " * 8
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (GENERIC, f"<tool_call>[\n{F},\n{G}\n]</tool_call>", ("", "", [F_CALL, G_CALL])),
+        (GENERIC, f"<tool_call>[{F}]", ("", "", [F_CALL])),
+        (GENERIC, "<tool_call>[]</tool_call> No need.", ("", "No need.", [])),
+        (
+            QWEN,
+            f"<think>so</think>\nWait.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n",
+            ("so", "Wait.", [F_CALL, G_CALL]),
+        ),
+        (
+            QWEN,
+            f'<tool_call>{{"arguments": {TRICKY}, "name": "f"}}</tool_call>',
+            ("", "", [("f", json.loads(TRICKY))]),
+        ),
+        (
+            QWEN,
+            '<tool_call>{"name":"f","arguments":{"x":"a\nb","y":[True,1.50,],}}',
+            ("", "", [("f", {"x": "a\nb", "y": [True, 1.5]})]),
+        ),
+        (
+            QWEN,
+            f"<tool_call>oops</tool_call><tool_call>{G}</tool_call>",
+            ("", "<tool_call>oops</tool_call>", [G_CALL]),
+        ),
+        (LLAMA, f"\n{BARE}", ("", "", [F_CALL])),
+        (LLAMA, f"{BARE}; {G};", ("", "", [F_CALL, G_CALL])),
+        (Granite(), f"<tool_call>[{F}]", ("", "", [F_CALL])),
+        (MISTRAL, 'Hm [1][TOOL_CALLS]f[CALL_ID]a1[ARGS]{"x": "é"}', ("", "Hm [1]", [F_CALL])),
+        (
+            XML,
+            "<tool_call><function=f><parameter=x>12</parameter><parameter=n>\n12\n</parameter>"
+            "<parameter=y>\n[1]\n</parameter><parameter=z>\nFalse\n</parameter></function>",
+            ("", "", [("f", {"x": "12", "n": 12, "y": [1], "z": False})]),
+        ),
+        (
+            HARMONY,
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary"
+            "<|message|>Wait.<|end|><|start|>assistant to=functions.f<|channel|>commentary json"
+            '<|message|>{"x": "é"}',
+            ("hm", "Wait.", [F_CALL]),
+        ),
+        (HARMONY, "<|channel|>final <|constrain|>json<|message|> {}", ("", " {}", [])),
+    ],
+)
+def test_markers_are_found_wherever_the_chunks_end(form, text, expected):
+    assert however_cut(text, form, **TOOLS) == expected
+
+
+def test_only_the_first_call_is_given_if_only_one_is_wanted():
+    text = f"<tool_call>[{F}, {G}]</tool_call><tool_call>{G}</tool_call>"
+    assert however_cut(text, QWEN, parallel=False, **TOOLS) == ("", "", [F_CALL])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (QWEN, ""),
+        (QWEN, " a < b <tool \n"),
+        (QWEN, f"Cut short: <tool_call>{F[:-4]}"),
+        (
+            QWEN,
+            f'<tool_call>{{"name": "unknown", "arguments": {{"x": "{LONG}"}}}}</tool_call> more',
+        ),
+        (QWEN, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>'),
+        (QWEN, r'<tool_call>{"name": "f", "arguments": {"x": "\ud800"}}</tool_call>'),
+        (QWEN, '<tool_call>{"name": ["f"]}</tool_call>'),
+        (LLAMA, '{"answer": 4}'),
+        (LLAMA, f"Like this: {BARE}"),
+        (LLAMA, f"{BARE} is how"),
+        (XML, "<tool_call>\n<function=f>\n<parameter=x>\ncut"),
+        (Gemma(), "<|tool_call>call:h{}<tool_call|>"),
+    ],
+)
+def test_what_is_no_call_stays_text(form, text):
+    assert however_cut(text, form, **TOOLS) == ("", text, [])
+    assert however_cut(text, form) == ("", text, [])
+
+
+def test_text_is_held_no_longer_than_it_must_be():
+    reader = reader_for(QWEN, **TOOLS)
+    pieces = ["Hi", " <to", "p>", '<tool_call>{"name": "f", "arguments": {"x": "', LONG, "b", '"}}']
+    assert [[part.text for part in reader.add(piece)] for piece in pieces] == (
+        [["Hi"], [], [" <top>"], [], ["f", '{"x": "' + LONG], ["b"], ['"}']]
+    )
+
+
+@pytest.mark.parametrize(("rest", "after"), [("", ""), ('" oops}}</tool_call> So.', "So.")])
+def test_a_call_that_breaks_after_it_began_to_stream_stays_invalid(rest, after):
+    text = f'<tool_call>{{"name": "f", "arguments": {{"x": "{LONG}{rest}'
+    _, words, [(_, arguments)] = however_cut(text, QWEN, **TOOLS)
+    assert (words, arguments.startswith(f'{{"x": "{LONG}')) == (after, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [
+        *(("generic", GENERIC), ("llama3", LLAMA), ("qwen3.5", XML)),
+        *(("mistral", MISTRAL), ("gemma4", Gemma()), ("harmony", HARMONY)),
+    ],
+)
+def test_a_damaged_answer_is_read_the_same_however_it_arrives(family, form):
+    rng, calls = random.Random(0), [("f", {"x": LONG, "n": [1, {"a": None}]}), F_CALL]
+    whole = FAMILIES[family].calls(*calls) * 2
+    for _ in range(100):
+        start, source = rng.randrange(len(whole)), rng.randrange(len(whole))
+        text = (
+            whole[:start] + whole[source:][: rng.randrange(9)] + whole[start + rng.randrange(9) :]
+        )
+        text = text[: rng.choice([None, rng.randrange(len(text))])]
+        assert read([*text, ""], form, **TOOLS) == read([text], form, **TOOLS)
