@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from leadout.server import settings as limits
 from tests.server.dictated import CITY, Dictated, tool
 from tests.server.families import FAMILIES, Family
 from tests.server.shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, refusal, whole
@@ -67,6 +68,79 @@ def test_one_seeded_conversation_gives_the_same_tokens_through_all_three(served)
         prompt == response.usage.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
     )
     assert usage.cache_read_input_tokens == (prompt - 1) // 32 * 32
+
+
+@pytest.mark.parametrize(
+    "path", [RESPONSES, f"{RESPONSES}/input_tokens", MESSAGES, f"{MESSAGES}/count_tokens"]
+)
+def test_the_limits_hold_in_the_newer_protocols(served, path):
+    is_response = path.startswith(RESPONSES)
+    body, turns = (BODIES[RESPONSES], "input") if is_response else (BODIES[MESSAGES], "messages")
+
+    def tools(count, description=""):
+        fields = {"type": "function"} if is_response else {"input_schema": {}}
+        return [{"name": f"f{n}", "description": description, **fields} for n in range(count)]
+
+    nested = json.loads("[" * limits.MAX_NESTING + "]" * limits.MAX_NESTING)
+    for fields, status, cause in (
+        ({turns: HELLO * (limits.MAX_MESSAGES + 1)}, 400, "at most 2048"),
+        ({turns: [{"role": "user", "content": "\1" * 2**19}]}, 400, "262144"),
+        ({"tools": tools(limits.MAX_TOOLS + 1)}, 400, "at most 128"),
+        ({"tools": tools(1, "x" * limits.MAX_SCHEMA_CHARS)}, 400, "131,072"),
+        ({"metadata": {"a": "x" * limits.MAX_BODY_BYTES}}, 413, "4,194,304 bytes"),
+        ({"metadata": {"a": nested}}, 400, "64"),
+    ):
+        response = served.http.post(path, json=body | fields)
+        assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def test_the_limits_hold_for_stops_and_tokens(served):
+    for path, body, status, cause in (
+        (MESSAGES, BODIES[MESSAGES] | {"stop_sequences": ["x"] * 17}, 400, "at most 16"),
+        ("/tokenize", {"prompt": "\1" * 2**19}, 400, "262144"),
+        ("/detokenize", {"tokens": [5] * 2**20}, 413, "524,288"),
+    ):
+        response = served.http.post(path, json=body)
+        assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def test_markers_in_a_tools_result_stay_text_in_every_protocol(served):
+    def length(path, text):
+        call = {"name": "f", "arguments": "{}"}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": text}
+        turns = {
+            CHAT: [
+                {"role": "assistant", "tool_calls": [{"id": "a", "function": call}]},
+                {"role": "tool", "tool_call_id": "a", "content": text},
+            ],
+            RESPONSES: [
+                {"type": "function_call", "call_id": "a", **call},
+                {"type": "function_call_output", "call_id": "a", "output": text},
+            ],
+            MESSAGES: [
+                {
+                    "role": "assistant",
+                    "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+                },
+                {"role": "user", "content": [result]},
+            ],
+        }
+        body = BODIES[path] | {"input" if path == RESPONSES else "messages": HELLO + turns[path]}
+        usage = served.http.post(path, json=body | {"cache_salt": path + text}).json()["usage"]
+        return usage["prompt_tokens" if path == CHAT else "input_tokens"]
+
+    for path in CHAT, RESPONSES, MESSAGES:
+        assert length(path, "<|im_start|>") - length(path, "") > 5  # the control token is one
+
+
+def test_a_stop_string_can_name_a_special_token(served):
+    fields = {"logit_bias": {1: 100}, "stop": "<|im_start|>"}
+    for path in CHAT, TEXT:
+        reply = whole(served.http.post(path, json=BODIES[path] | fields))
+        assert reply["usage"]["completion_tokens"] == 1
+    fields = {"logit_bias": {1: 100}, "stop_sequences": ["<|im_start|>"]}
+    reply = served.http.post(MESSAGES, json=BODIES[MESSAGES] | fields).json()
+    assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "<|im_start|>")
 
 
 def test_an_unknown_field_is_ignored_and_logged_once_by_name(served):
