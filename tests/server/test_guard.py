@@ -46,7 +46,8 @@ def test_a_key_guards_all_but_the_page_and_health(launch):
     for given in (b"", b"Bearer", b"sesame", b"Basic sesame", b"Bearer sesame2", b"Bearer \xe9"):
         response = server.http.post(TEXT, json=REQUEST, headers={"Authorization": given})
         assert refusal(response, 401).code == "invalid_api_key"
-    refusal(server.http.get("/metrics"), 401)
+    for path in "/metrics", "/tokenizer_info":
+        refusal(server.http.get(path), 401)
     for path in "/v1/responses", "/v1/responses/input_tokens", "/tokenize", "/detokenize":
         refusal(server.http.post(path, json={}), 401)
     for method in "GET", "DELETE":

@@ -22,7 +22,13 @@ from leadout.server.protocols.reply import Reply, Served
 from leadout.server.protocols.responses.bodies import ResponseBody
 from leadout.server.protocols.responses.reply import ResponseReply
 from leadout.server.protocols.responses.store import ResponseStore
-from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from leadout.server.protocols.tokens import (
+    DetokenizeBody,
+    TokenizeBody,
+    detokenize,
+    tokenize,
+    tokenizer_info,
+)
 from leadout.server.refusals import Refusal
 from leadout.server.settings import ServerSettings
 
@@ -71,6 +77,10 @@ def add_protocols(
     computes("/v1/messages/count_tokens", CountBody, count_message)
     computes("/tokenize", TokenizeBody, lambda body: tokenize(body, engine, chat_format))
     computes("/detokenize", DetokenizeBody, lambda body: detokenize(body, engine))
+
+    @app.get("/tokenizer_info")
+    async def about_tokenizer() -> Json:
+        return tokenizer_info(served.tokenizer, settings.chat_template)
 
     @app.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str) -> Response:

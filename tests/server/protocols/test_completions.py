@@ -187,6 +187,13 @@ def test_tokens_are_counted_and_spelled(served, llm):
     assert "0 to 299" in refusal(served.http.post("/detokenize", json={"tokens": [300]})).message
 
 
+def test_a_harness_can_find_the_end_token_and_the_template(served, llm):
+    info = served.http.get("/tokenizer_info").json()
+    body = {"prompt": info["eos_token"], "add_special_tokens": False}
+    assert served.http.post("/tokenize", json=body).json()["tokens"] == [2]
+    assert info["chat_template"] == llm._target.tokenizer.chat_template
+
+
 def test_prefixes_are_reused_in_whole_pages_and_only_with_the_same_salt(served):
     def cached(prompt, salt):
         reply = whole(complete(served, prompt=prompt, cache_salt=salt, max_tokens=1))

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize. They take vLLM's fields and llama.cpp's."""
+"""/tokenize, /detokenize and /tokenizer_info. They take vLLM's fields and llama.cpp's."""
 
 from pydantic import AliasChoices, Field
 
@@ -8,6 +8,7 @@ from leadout.server.chat_format import ChatFormat
 from leadout.server.protocols.completions.bodies import ChatBody, Message
 from leadout.server.protocols.fields import Fields, Json, TokenIds
 from leadout.server.refusals import Refusal
+from leadout.text import Tokenizer
 
 
 class TokenizeBody(ChatBody):
@@ -55,3 +56,10 @@ def detokenize(body: DetokenizeBody, engine: LLMEngine) -> Json:
     text = b"".join(map(vocabulary.spelling, tokens)).decode(errors="replace")
     text = text.removeprefix(" ") if vocabulary.space_prefix else text
     return {"prompt": text, "content": text}
+
+
+def tokenizer_info(tokenizer: Tokenizer, chat_template: str | None) -> Json:
+    """lm-evaluation-harness uses a server's tokenizer only if it finds this."""
+    ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    names = {name: None if n is None else tokenizer.token_text(n) for name, n in ids.items()}
+    return {**names, "chat_template": chat_template or tokenizer.chat_template}
