@@ -42,9 +42,10 @@ inline void run_attention(Cpu& cpu, Scratch& scratch, const RowSet& set, Attenti
                                          int(set.stretches.size()), most_rows, cpu.pool.size());
   std::vector<Piece> pieces;
   for (const RowSet::Stretch& span : set.stretches) {
-    PageTable pages = sees == Sees::Ancestors ? span.pages[group] : span.source_pages;
+    PageTable pages = (sees == Sees::Ancestors ? span.pages : span.source_pages)[group];
     for (int row = span.first; row < span.last; ++row) {
       View view(places[row], attention.window);
+      require(view.run_length > 0 || view.branch_length > 0, "a row's window holds no keys");
       require(view.first_slot() >= pages.first * kBlock, "a row sees a page that was dropped");
       most_slots = std::max(most_slots, view.end_slot() - pages.first * kBlock);
     }

@@ -45,17 +45,21 @@ Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
     for (int i = 0; i < int(span.parents.size()); ++i)
       if (span.parents[i] < -1 || span.parents[i] >= span.trunk + i)
         throw std::invalid_argument("a parent must come before its child");
-    if (span.pages.size() != caches.size() || (span.source_length && caches.empty()))
+    bool only_source = span.source_length && span.pages.empty();
+    if ((!only_source && span.pages.size() != caches.size()) ||
+        (span.source_length && span.source_pages.size() != caches.size()))
       throw std::invalid_argument("a span needs pages for each cache shape");
     auto table = [&](const Pages& pages, const CacheShape& cache, int64_t start, int64_t end) {
       return PageTable{addresses_.emplace_back(addresses_of(pages, cache, start, end)).data(),
                        pages.first};
     };
     RowSet::Stretch stretch{};
-    for (size_t group = 0; group < caches.size(); ++group)
+    for (size_t group = 0; group < span.pages.size(); ++group)
       stretch.pages.push_back(table(span.pages[group], caches[group], length - count, length));
-    if (span.source_length)
-      stretch.source_pages = table(span.source_pages, caches[0], 0, span.source_length);
+    // Attention checks the start of what each row sees.
+    for (size_t group = 0; span.source_length && group < caches.size(); ++group)
+      stretch.source_pages.push_back(table(span.source_pages[group], caches[group],
+                                           int64_t(span.source_length) - 1, span.source_length));
 
     for (int slot = int(length) - count; slot < length; ++slot) {
       std::vector<int>& branch = branches_.emplace_back();
@@ -81,7 +85,7 @@ Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
       recurrences.emplace_back(*shapes.recurrent, *span.recurrent, span.trunk, span.parents, count,
                                first_row);
     }
-    has_sources &= span.source_length > 0;
+    has_pages &= !only_source, has_sources &= span.source_length > 0;
   }
 }
 

@@ -20,10 +20,12 @@ struct Pages {
 struct Span {
   std::vector<int> tokens;
   int scored;                // how many of the last rows are wanted as output
-  std::vector<Pages> pages;  // for each of the program's cache shapes
+  std::vector<Pages> pages;  // for each of the program's cache shapes; none if it only has a source
   int trunk;                 // the leading slots, each of which follows the one before
   std::vector<int> parents;  // the slot that each later slot follows, or -1
-  Pages source_pages = {};   // an encoder's output, if any, in the first cache shape
+  // For each cache shape, slots that every row may see: an encoder's output, a head's whole block,
+  // or the keys and values of a head's target.
+  std::vector<Pages> source_pages = {};
   int source_length = 0;
   std::optional<RecurrentSpan> recurrent = {};
 };
@@ -42,8 +44,7 @@ struct RowSet {
   // One span's rows and pages.
   struct Stretch {
     int first, last;
-    std::vector<PageTable> pages;
-    PageTable source_pages;
+    std::vector<PageTable> pages, source_pages;
   };
 
   std::vector<Stretch> stretches;
@@ -57,7 +58,7 @@ struct Batch {
 
   RowSet all, scored;
   std::vector<RecurrentPlan> recurrences;  // one per span, if the program has recurrent layers
-  bool has_sources = true;
+  bool has_pages = true, has_sources = true;
 
  private:
   std::vector<std::vector<uint8_t*>> addresses_;

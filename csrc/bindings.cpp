@@ -14,6 +14,7 @@
 #include "matching.h"
 #include "program.h"
 #include "sampling.h"
+#include "selected_panels.h"
 
 namespace nb = nanobind;
 using namespace leadout;
@@ -71,7 +72,7 @@ void bind_storage(nb::module_& module) {
       .def(
           "view", [](Buffer& self) { return ByteView(self.data(), {self.size()}); },
           nb::rv_policy::reference_internal);
-  nb::class_<Arena>(module, "Arena").def(nb::init<>());
+  nb::class_<Arena>(module, "Arena").def(nb::init<bool>(), nb::arg("packs") = true);
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<Arena&, Format, int, int>())
       .def_prop_ro("outputs", [](Matrix& self) { return self.weights().outputs; })
@@ -143,6 +144,15 @@ void bind_cpu(nb::module_& module) {
           },
           Unlocked())
       .def("multiply_in_registers", &Cpu::multiply_in_registers, Unlocked())
+      .def("multiply_panels",
+           [](Cpu& self, const Matrix& matrix, FloatsIn row, const std::vector<int>& panels) {
+             require(row.size() == size_t(matrix.weights().inputs),
+                     "a matrix does not fit its input");
+             FloatsOut out = new_floats({panels.size() * kBlock});
+             nb::gil_scoped_release unlocked;
+             multiply_panels(self, matrix, row.data(), panels, out.data());
+             return out;
+           })
       .def("move_slots", &move_slots, Unlocked());
 }
 
@@ -180,8 +190,8 @@ void bind_program(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Buffer>, int, int, Buffers,
                     std::vector<std::pair<int, std::shared_ptr<Buffer>>>>());
   nb::class_<Span>(module, "KernelSpan")
-      .def(nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>, Pages, int,
-                    std::optional<RecurrentSpan>>(),
+      .def(nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>,
+                    std::vector<Pages>, int, std::optional<RecurrentSpan>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("recurrent") = nb::none());
   nb::class_<Program::CacheLayer>(module, "CacheLayer").def(nb::init<int, int>());

@@ -22,7 +22,7 @@ struct View {
 
   LEADOUT_INLINE View(const Place& place, int window) {
     int length = place.prefix + place.branch_length;
-    first_position = window && length > window ? length - window : 0;
+    first_position = window && place.position >= window ? place.position + 1 - window : 0;
     run_length = place.prefix - least(place.prefix, first_position);
     branch_length = length - first_position - run_length;
     branch = place.branch + (place.branch_length - branch_length);

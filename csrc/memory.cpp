@@ -40,7 +40,7 @@ Buffer::~Buffer() { munmap(mapping_, mapped_); }
 std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
   bytes = (bytes + 63) / 64 * 64;
   if (!current_ || used_ + bytes > current_->size()) {
-    current_ = std::make_shared<Buffer>(std::max(bytes, kArenaBytes));
+    current_ = std::make_shared<Buffer>(packs_ ? std::max(bytes, kArenaBytes) : bytes);
     used_ = 0;
   }
   used_ += bytes;

@@ -37,11 +37,14 @@ class Scratch {
 // Packs allocations side by side, so that small matrices get huge pages too.
 class Arena {
  public:
+  // An arena for one small matrix does not pack, and so reserves no more than it needs.
+  explicit Arena(bool packs = true) : packs_(packs) {}
   std::shared_ptr<uint8_t> allocate(size_t bytes);
 
  private:
   std::shared_ptr<Buffer> current_;
   size_t used_ = 0;
+  bool packs_;
 };
 
 }  // namespace leadout

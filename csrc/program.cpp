@@ -205,6 +205,7 @@ void Program::store(Register keys, Register values, CacheLayer where) {
   CacheShape cache = cache_of(where);
   expect(keys, cache.heads * cache.head_size, false), expect_alike(values, keys);
   steps_.push_back([=, this](const Batch& batch) {
+    require(batch.has_pages, "a span has no pages to store in");
     cpu_->share(cache.heads, 16 * floats_in(rows(keys)), [&](int first, int last) {
       for (int head = first; head < last; ++head)
         for (const RowSet::Stretch& span : batch.all.stretches)
@@ -217,14 +218,14 @@ void Program::store(Register keys, Register values, CacheLayer where) {
 void Program::attend(Register out, Register queries, CacheLayer where, Sees sees, float scale,
                      Vector bias, int window, Vector sinks) {
   CacheShape cache = cache_of(where);
-  require(window == 0 || (window > 0 && sees == Sees::Ancestors), "a window is over ancestors");
-  require(sees == Sees::Ancestors || where.group == 0, "a source has the first cache shape");
+  require(window >= 0, "a window cannot be negative");
   require(width(queries) % (cache.heads * cache.head_size) == 0, "queries must be whole heads");
   expect_alike(out, queries);
   int heads = width(queries) / cache.head_size, per_head = int(bias.size()) / heads;
   require(bias.empty() || (bias.size() % heads == 0 && per_head % 2), "a bias has the wrong shape");
   pad(sinks, heads, true);
   steps_.push_back([=, this](const Batch& batch) {
+    require(sees == Sees::Source || batch.has_pages, "a span has no pages to attend to");
     require(sees == Sees::Ancestors || batch.has_sources, "a span has no source to attend to");
     Attention attention{cache,        where.layer, heads,          scale, or_null(bias),
                         per_head / 2, window,      or_null(sinks), 0};

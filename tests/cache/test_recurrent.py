@@ -3,7 +3,7 @@
 import pytest
 
 from leadout.cache.cached_tokens import CachedTokens, score_together
-from leadout.kernels import Buffer, KernelSpan, Pages, RecurrentSpan
+from leadout.kernels import Buffer, KernelSpan, RecurrentSpan
 from leadout.model import Span
 from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
 from tests.engine.rig import Rig, assert_mixed, outcome
@@ -97,4 +97,4 @@ def test_a_bad_recurrent_span_is_refused(folders, change, message):
     recurrent = RecurrentSpan(*(parts | {"inputs": [], "snapshots": []} | change).values())
     pages = [cache.states[0].for_kernels()]
     with pytest.raises(ValueError, match=message):
-        model._decoder.run([KernelSpan([3, 4], 1, pages, 2, [], Pages(0, []), 0, recurrent)])
+        model._decoder.run([KernelSpan([3, 4], 1, pages, 2, [], [], 0, recurrent)])

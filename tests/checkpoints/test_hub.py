@@ -192,3 +192,15 @@ def test_an_unsupported_gguf_is_refused_from_its_header(hub, folder, architectur
 def test_a_template_in_its_own_json_file_is_fetched(hub, folder):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 1 }}"}))
     assert hub.run("print(open_checkpoint('me/tiny').tokenizer().chat_template)") == "{{ 1 }}"
+
+
+def test_a_side_file_is_listed_once_and_never_stands_in_for_its_model(hub, folder):
+    hub.can_list = True
+    for name in ("tiny-F16.gguf", "tiny-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"):
+        write_gguf(folder, folder / name, name[:-5].rpartition("-")[2])
+    beside = "from leadout.checkpoints.heads import heads_beside as beside; "
+    code = "print(open_checkpoint(*beside(open_checkpoint('me/tiny:F16'), True)).path.name)"
+    assert hub.run(beside + code) == "mtp-tiny-Q8_0.gguf"
+    assert hub.run(beside + code) == "mtp-tiny-Q8_0.gguf"
+    assert not hub.requests
+    assert hub.run("print(open_checkpoint('me/tiny:Q8_0').path.name)") == "tiny-Q8_0.gguf"

@@ -115,7 +115,10 @@ def test_a_marker_that_prints_is_matched_only_by_name(tmp_path):
     tokenizer = Tokenizer.from_folder(tmp_path)
     compiler = ConstraintCompiler(tokenizer, 320, frozenset({END}))
     assert literal(marker_tokens(tokenizer.vocabulary), "<tool_call>") == "<[300]>"
-    assert literal(marker_tokens(tokenizer.vocabulary), "a<tool_call></tool_call>") == '"a" <[300]> "</tool_call>"'
+    assert (
+        literal(marker_tokens(tokenizer.vocabulary), "a<tool_call></tool_call>")
+        == '"a" <[300]> "</tool_call>"'
+    )
     assert allowed(compiled(compiler, grammar="start: <tool_call>"), [], 320) == [300]
     assert max(allowed(compiled(compiler, regex=".*"), [], 320)) < 300
     spelled = compiled(compiler, regex="<tool_call>").forced([])

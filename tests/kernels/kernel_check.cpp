@@ -159,17 +159,17 @@ class Check {
     Program program(cpu_, {{cache}});
     int out = record_layers(program);
     Pages source = pages(cache, 35), own = pages(cache, 100), other = pages(cache, 3);
-    absorb(program, {{tokens(35), 1, {source}, 35, {}, source, 35}}, out);
-    absorb(program, {{tokens(30), 0, {own}, 30, {}, source, 35}}, out);
+    absorb(program, {{tokens(35), 1, {source}, 35, {}, {source}, 35}}, out);
+    absorb(program, {{tokens(30), 0, {own}, 30, {}, {source}, 35}}, out);
     absorb(program,
-           {{tokens(8), 8, {own}, 31, {30, 30, 29, 32, 31, 34, -1}, source, 35},
-            {tokens(3), 2, {other}, 3, {}, source, 33}},
+           {{tokens(8), 8, {own}, 31, {30, 30, 29, 32, 31, 34, -1}, {source}, 35},
+            {tokens(3), 2, {other}, 3, {}, {source}, 33}},
            out);
     move_slots(*cpu_, cache, own, {32, 34, 36}, 31);
-    absorb(program, {{tokens(1), 1, {own}, 35, {}, source, 35}}, out);
-    absorb(program, {{tokens(62), 9, {own}, 97, {}, source, 35}},
+    absorb(program, {{tokens(1), 1, {own}, 35, {}, {source}, 35}}, out);
+    absorb(program, {{tokens(62), 9, {own}, 97, {}, {source}, 35}},
            out);  // windows leave pages behind
-    absorb(program, {{tokens(3), 3, {own}, 97, {96, 40, 98}, source, 35}}, out);
+    absorb(program, {{tokens(3), 3, {own}, 97, {96, 40, 98}, {source}, 35}}, out);
   }
 
   void mix_experts(bool clamped) {

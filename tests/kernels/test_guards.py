@@ -39,7 +39,8 @@ PAGE = Buffer(SHAPE.page_bytes)
         ({"pages": [Pages(0, [Buffer(8)])]}, "wrong size"),
         ({"pages": [Pages(1, [PAGE])]}, "too few"),
         ({"pages": []}, "each cache shape"),
-        ({"source_length": 1}, "too few"),
+        ({"source_length": 1}, "each cache shape"),
+        ({"source_length": 1, "source_pages": [Pages(0, [])]}, "too few"),
     ],
 )
 def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
@@ -47,7 +48,7 @@ def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
     graph = Graph(cpu, LAYOUT)
     recorded = graph.finish(graph.scored_rows(graph.embed(pack(cpu, np.eye(3)))))
     span = {"tokens": [0, 2], "scored": 1, "pages": [Pages(0, [PAGE])], "trunk": 2}
-    span |= {"parents": [], "source_pages": Pages(0, []), "source_length": 0}
+    span |= {"parents": [], "source_pages": [], "source_length": 0}
     with pytest.raises(ValueError, match=message):
         recorded.run([KernelSpan(*(span | change).values())])
     assert recorded.run([KernelSpan(*span.values())])[0].tolist() == [[0, 0, 1]]

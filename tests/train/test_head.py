@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from leadout import Draft, Query
-from leadout.backends.native.eagle3 import usual_layers
+from leadout.backends.native.heads.eagle3 import usual_layers
 from leadout.cache.cached_tokens import hidden_states_of
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings

@@ -81,6 +81,8 @@ class _FirstDrafts:
         # Under this rule, attach() checks and keeps a draft's distribution.
         settings = replace(text.sampler.settings, rule="rejection")
         self._sampler = replace(text.sampler, settings=settings)
+        if drafter.reads.keys_and_values:
+            text.settled(text.prompt)  # the target's work is not the drafter's prefill
         start = clock()
         self._first = self._at(range(1))
         self.prefill_seconds = clock() - start

@@ -9,7 +9,7 @@ from leadout.cache.protocol import BoundedCache, Forkable
 from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.model import Model, Span, abilities
+from leadout.model import Cache, Model, Span, abilities
 
 Job = tuple[Span, Sequence[int]]  # and the rows of its logits that are wanted
 
@@ -117,6 +117,16 @@ class CachedTokens:
             return None
         slots = [*range(start, shared), *accepted[max(start - shared, 0) :]]
         return cast(KeepsHiddenStates, self._cache).hidden[slots]
+
+    def settled(self, text: Sequence[int]) -> Cache | None:
+        """The model's cache with `text` in its first slots, or None if some of it is not cached."""
+        text = Tokens.of(text)
+        shared = self._trunk.shared_length(text)
+        if shared < len(self._trunk):  # a window may have moved on
+            return None
+        if shared < len(text):
+            self._keep(text, ())
+        return self._cache if len(self._trunk) == len(text) else None
 
     def drew(self, tokens: Sequence[int]) -> None:
         """The backend itself has sampled these tokens, and added them after the last span's end."""

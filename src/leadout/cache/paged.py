@@ -23,7 +23,7 @@ class PagedCache(BoundedCache):
             for kind, shape in layout.groups.items()
         ]
         self.recurrent = layout.recurrent_shape and RecurrentState(layout.recurrent_shape)
-        self.source: PagedCache | None = None  # holds an encoder's output, as keys and values
+        self.source: PagedCache | None = None  # an encoder's output, or itself for a whole block
         self.hidden = HiddenStates()
         self._trunk = 0  # the leading slots, each of which follows the one before
         self._parents: list[int] = []  # of the slots after them
@@ -38,8 +38,8 @@ class PagedCache(BoundedCache):
         for state in self.states:
             state.reserve(start, end)
         self._link(span.parents)
-        pages, source = [state.for_kernels() for state in self.states], self.source
-        encoded = source.states[0].for_kernels() if source else Pages(0, [])
+        pages, source = self._pages, self.source
+        encoded = source._pages if source else []
         recurrent = self.recurrent and self.recurrent.for_kernels(start, end, self._trunk)
         return KernelSpan(
             span.tokens,
@@ -51,6 +51,12 @@ class PagedCache(BoundedCache):
             len(source or ()),
             recurrent,
         )
+
+    def lend(self, tokens: Sequence[int], length: int) -> KernelSpan:
+        """A head's rows, which all follow the first `length` slots and attend to them as their
+        source. They take no slots."""
+        parents = [length - 1] * len(tokens)
+        return KernelSpan(tokens, len(tokens), [], length, parents, self._pages, length)
 
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
         if wanted := [at for at in snapshots if at >= len(self)]:
@@ -87,6 +93,10 @@ class PagedCache(BoundedCache):
     @property
     def _parts(self) -> list[AttentionState | RecurrentState]:
         return [*self.states, self.recurrent] if self.recurrent else [*self.states]
+
+    @property
+    def _pages(self) -> list[Pages]:
+        return [state.for_kernels() for state in self.states]
 
     def _parent(self, slot: int) -> int:
         return slot - 1 if slot < self._trunk else self._parents[slot - self._trunk]

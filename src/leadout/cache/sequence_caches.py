@@ -1,9 +1,19 @@
 """All that the target and the drafters have cached for one sequence."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from leadout.cache.cached_tokens import CachedTokens
+
+
+class DrafterCache(ABC):
+    """A drafter's state that, like CachedTokens, follows whatever text it is shown. So it can be
+    handed on with a reused prefix."""
+
+    @abstractmethod
+    def fork(self) -> Self | None:
+        """An independent copy, if one can be made."""
 
 
 @dataclass
@@ -26,7 +36,7 @@ class SequenceCaches:
         states = {
             drafter: state
             for drafter, state in self.drafter_states.items()
-            if all(isinstance(value, CachedTokens) for value in state.values())
+            if all(isinstance(value, CachedTokens | DrafterCache) for value in state.values())
         }
         return SequenceCaches(self.source, [], self.target, states, self.salt)
 

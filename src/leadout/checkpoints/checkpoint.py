@@ -42,6 +42,14 @@ class Checkpoint(ABC):
     def _entries(self) -> Mapping[str, TensorEntry]: ...
 
     @property
+    def path(self) -> Path:
+        """The file that lists the tensors."""
+        return self._listing
+
+    def weights_on_disk(self) -> bool:
+        return True
+
+    @property
     def text_config(self) -> Mapping[str, Any]:
         """The text model's config, out of any multimodal wrapper, with its keys as published."""
         return published_config(unwrapped(self.config))

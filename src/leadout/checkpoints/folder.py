@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import damaged, quoted, read_json
+from leadout.checkpoints.heads import is_head_config
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.multimodal import text_entries, vision_parameters
 from leadout.checkpoints.safetensors_header import read_entries
@@ -126,9 +127,10 @@ def open_safetensors_file(name: str, path: Path) -> Checkpoint:
 
 def open_repo(name: str, repo: HubRepo) -> Checkpoint:
     folder = repo.snapshot
-    if folder and all((folder / file).exists() for file in (CONFIG, _TOKENIZER)):
-        listing = _find_listing(folder)
-        if listing and (cached := FolderCheckpoint(name, listing, repo)).weights_on_disk():
+    if folder and (folder / CONFIG).exists() and (listing := _find_listing(folder)):
+        cached = FolderCheckpoint(name, listing, repo)
+        has_tokenizer = (folder / _TOKENIZER).exists() or is_head_config(cached.config)
+        if has_tokenizer and cached.weights_on_disk():  # a head uses its target's tokenizer
             return cached
     config = repo.fetch(CONFIG)
     if config is None:
@@ -160,8 +162,8 @@ def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
 
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
-    # A head in speculators' layout uses auto_map only for its config class, which we do not need.
-    if config.get("auto_map") and config.get("speculators_model_type") != "eagle3":
+    # Heads come with their trainers' code, but run on leadout's own.
+    if config.get("auto_map") and not is_head_config(config):
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "
             "use a version of the model without it, or load it with transformers yourself and "

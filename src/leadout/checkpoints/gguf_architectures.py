@@ -220,9 +220,9 @@ ARCHITECTURES = MappingProxyType(
 )
 
 
-def architecture_of(keys: GgufKeys) -> Architecture:
+def architecture_of(keys: GgufKeys, heads: Mapping[str, Architecture]) -> Architecture:
     """Refuses a file with an architecture, or a feature of one, that no config expresses."""
-    if (architecture := ARCHITECTURES.get(keys.architecture)) is None:
+    if (architecture := {**ARCHITECTURES, **heads}.get(keys.architecture)) is None:
         raise LeadoutError(
             f"{keys.path} has the unsupported GGUF architecture {quoted(keys.architecture)}; "
             f"use one of {', '.join(ARCHITECTURES)}, or the model's safetensors version"
@@ -230,6 +230,6 @@ def architecture_of(keys: GgufKeys) -> Architecture:
     for key, feature in _FEATURES.items():
         if keys.get(key) and key not in architecture.features:
             raise keys.unsupported(f"{feature} ({keys.architecture}.{key})")
-    if not keys.get("attention.causal", True):
+    if not keys.get("attention.causal", True) and keys.architecture not in heads:
         raise keys.unsupported(f"bidirectional attention ({keys.architecture}.attention.causal)")
     return architecture

@@ -8,6 +8,7 @@ from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import damaged, quoted
 from leadout.checkpoints.gguf_architectures import Architecture, architecture_of
 from leadout.checkpoints.gguf_header import GgufHeader, read_header
+from leadout.checkpoints.gguf_heads import HEADS
 from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.checkpoints.gguf_rope import rope_scaling
 from leadout.checkpoints.gguf_search import part_names
@@ -38,7 +39,7 @@ class GgufCheckpoint(Checkpoint):
         header = _read_all_parts(path)
         self._metadata = completed_metadata(header.metadata)
         keys = GgufKeys(path, header.metadata)
-        architecture = architecture_of(keys)
+        architecture = architecture_of(keys, HEADS)
         stored = renamed(header.entries, keys, architecture)
         self.config = {"model_type": architecture.model_type, **architecture.config(keys, stored)}
         self.generation_config = {
@@ -74,7 +75,7 @@ class GgufCheckpoint(Checkpoint):
 def check_header(path: Path, header: GgufHeader, *, with_tokenizer: bool) -> None:
     """Refuses a file of an unsupported kind, without a look at its tensors' values."""
     keys = GgufKeys(path, header.metadata)
-    renamed(header.entries, keys, architecture_of(keys))
+    renamed(header.entries, keys, architecture_of(keys, HEADS))
     rope_scaling(keys)
     if with_tokenizer:
         from leadout.text.gguf_metadata import require_supported

@@ -38,7 +38,9 @@ class GgufKeys:
     @property
     def layers(self) -> int:
         """The model's own layers, without the multi-token prediction blocks that follow them."""
-        layers = self.count("block_count") - self.count("nextn_predict_layers", 0, least=0)
+        layers = self.count("block_count")
+        if self.architecture != "gemma4-assistant":  # which counts all its layers as such blocks
+            layers -= self.count("nextn_predict_layers", 0, least=0)
         if not 0 < layers <= _MAX_LAYERS:
             raise self.invalid("block_count")
         return layers

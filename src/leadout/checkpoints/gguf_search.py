@@ -12,6 +12,8 @@ from leadout.errors import LeadoutError
 from leadout.machine import available_memory, format_bytes
 
 _PART = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
+# How llama.cpp names the heads that lie beside a model. The model's own comes first.
+HEAD_PREFIXES = ("mtp-", "dspark-", "dflash-", "eagle3-")
 
 
 def part_names(name: str) -> list[str]:
@@ -25,6 +27,7 @@ def part_names(name: str) -> list[str]:
 
 def only_model_in(folder: Path) -> Path | None:
     models = first_parts(path.name for path in folder.glob("*.gguf"))
+    models = [name for name in models if not is_side_file(name)] or models
     if len(models) > 1:
         raise LeadoutError(f"{folder} holds several GGUF models, {quoted(models)}; give one file")
     return folder / models[0] if models else None
@@ -41,7 +44,11 @@ def fetch_quantization(
         cached = first_parts(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
         name = pick_quantization(cached, quantization)
         if name and all((folder / part).exists() for part in part_names(name)):
-            return folder / name
+            # A cached side file must not stand in for a model of the same quantization.
+            is_doubtful = is_side_file(name) and not is_side_file(quantization)
+            others = first_parts(repo.list_files()) if is_doubtful else []
+            if pick_quantization(others, quantization) in (name, None):
+                return folder / name
 
     listed = first_parts(repo.list_files())
     if listed:
@@ -76,13 +83,18 @@ def first_parts(files: Iterable[str]) -> list[str]:
     return sorted(file for file in firsts if "mmproj" not in file.lower())
 
 
+def is_side_file(name: str) -> bool:
+    return name.rpartition("/")[2].lower().startswith(HEAD_PREFIXES)
+
+
 def stem_of(name: str) -> str:
     return re.sub(_PART, "", name).removesuffix(".gguf")
 
 
 def pick_quantization(models: list[str], quantization: str) -> str | None:
     ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(stem_of(quantization))}$")
-    return min((name for name in models if ending.search(stem_of(name))), key=len, default=None)
+    found = (name for name in models if ending.search(stem_of(name)))
+    return min(found, key=lambda name: (is_side_file(name), len(name)), default=None)
 
 
 def _usual_names(repo_id: str, quantization: str) -> list[str]:

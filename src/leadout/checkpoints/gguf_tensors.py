@@ -106,7 +106,7 @@ def _restored(
         return rewritten(entry, _log_of_decay)
     if name.endswith(".conv1d.weight"):
         return reshaped(entry, entry.shape[0], 1, entry.shape[-1])
-    if name.endswith(".shared_expert_gate.weight"):
+    if name.endswith((".shared_expert_gate.weight", "confidence_head.proj.weight")):
         return reshaped(entry, 1, entry.shape[-1])
     return entry
 

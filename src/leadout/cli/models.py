@@ -6,12 +6,13 @@ from dataclasses import asdict
 from rich.cells import cell_len
 
 from leadout.atomic import remove_abandoned
-from leadout.backends.native.eagle3 import is_head
 from leadout.backends.native.packed_store import store_folder
 from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.checkpoints.heads import is_head
 from leadout.cli.options import DEFAULT_MODEL
 from leadout.cli.terminal import note, printable, write
 from leadout.errors import LeadoutError
+from leadout.loading.automatic import OWN_HEAD
 from leadout.loading.backends import choose_backend
 from leadout.loading.inventory import (
     PackedWeights,
@@ -58,12 +59,15 @@ def pull(model: str = DEFAULT_MODEL, *, draft: str = "auto", weights: str | None
     """
     settings = LoadSettings(weights=weights)
     checkpoint = open_checkpoint(model)
-    if is_head(checkpoint.config):
+    if is_head(checkpoint):
         _fetch(checkpoint)
         return
     choose_backend(checkpoint, settings)  # refuses what cannot run, before gigabytes move
     _fetch(checkpoint)
-    drafter = drafter_of(checkpoint, weights) if draft == "auto" else draft
+    drafter = drafter_of(checkpoint, weights, download=True) if draft == "auto" else draft
+    if drafter == OWN_HEAD:
+        note("the model drafts with its own head, which came with it")
+        return
     if drafter is None or drafter in ("none", "lookup"):
         note("there is no drafter to fetch; lookup needs no files")
         return

@@ -30,10 +30,11 @@ from leadout.errors import LeadoutError
 from leadout.loading.load import load_target
 from leadout.machine import format_bytes
 from leadout.settings import Settings
-from leadout.speculation.drafters.head import HeadDrafter
 from leadout.speculation.drafters.protocol import Drafts
 
 MAX_TOKENS = 64
+# Publishers report that their heads' first drafts are accepted well over half of the time.
+LEAST_OWN_HEAD_ACCEPTANCE = 0.3
 
 
 def plan(
@@ -95,8 +96,9 @@ def plan(
         f"Acceptance rests on {found.tokens} tokens."
     )
     closing = [*_advice([*candidates], found), *_caveats(found, settings, len(chosen))]
-    if any(isinstance(each.drafters[-1], HeadDrafter) for each in drafts):
+    if any(each.drafters[-1].reads.hidden_layers for each in drafts):
         closing.append("A head's later guesses are worse than its first, so expect less of it.")
+    closing += _poor_heads(drafts, found)
     parts = [one_line(opening), *map(format_table, _tables(drafts, found))]
     write("\n\n".join([*parts, "\n".join(map(one_line, closing))]) + "\n")
 
@@ -152,6 +154,17 @@ def _advice(names: Sequence[str], found: Forecast) -> Iterator[str]:
         "That is one chain from one drafter. Leaving --draft-length out usually does better: "
         "the planner then varies the length, and under the coupled rule adds trees and lookup."
     )
+
+
+def _poor_heads(candidates: Sequence[Drafts], found: Forecast) -> Iterator[str]:
+    """A head that is wrong gives the right text slowly, so nothing else would show it."""
+    for drafts, outlook in zip(candidates, found.outlooks, strict=True):
+        if drafts.has_own_head and outlook.acceptance < LEAST_OWN_HEAD_ACCEPTANCE:
+            yield (
+                f"The model's own head has only {outlook.acceptance:.0%} of its first drafts "
+                "accepted, where over half is usual. The model may have been fine-tuned without "
+                "it, or the file converted wrongly; try the publisher's files, or --draft lookup."
+            )
 
 
 def _caveats(found: Forecast, settings: Settings, prompts: int) -> Iterator[str]:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from leadout.backends.native.eagle3 import is_head
 from leadout.bench.runs import messages
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
+from leadout.checkpoints.heads import is_head
 from leadout.cli.batch_job import stable_repr
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.options import (
@@ -171,7 +171,7 @@ def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:
             "with --draft, or run `leadout train head`, which needs none"
         )
     draft = open_checkpoint(sibling if sibling and name == "auto" else name)
-    if not isinstance(draft, FolderCheckpoint) or is_head(draft.config):
+    if not isinstance(draft, FolderCheckpoint) or is_head(draft):
         raise LeadoutError(f"{name} cannot be tuned; give --draft a whole model in safetensors")
     kinds = {bool(each.config.get("is_encoder_decoder")) for each in (target, draft)}
     if len(kinds) > 1 or not target.tokenizer().same_tokens(draft.tokenizer()):

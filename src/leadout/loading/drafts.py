@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from leadout.backends.base import describe
-from leadout.backends.native.eagle3 import is_head
+from leadout.backends.native.heads.base import MAX_PADDING
 from leadout.backends.native.model import NativeModel, read_architecture
+from leadout.backends.native.shortlist import ShortlistedModel, Trimming
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.heads import MtpPart, has_mtp_head, is_head
 from leadout.checkpoints.provenance import check_stamp
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.kernels import Cpu
 from leadout.loading import backends
+from leadout.loading.automatic import OWN_HEAD, heads_for, ships_head
 from leadout.loading.families import sibling_for
 from leadout.loading.heads import attach_head
 from leadout.loading.memory import require_memory
@@ -30,7 +33,7 @@ from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafter, Draf
 from leadout.text import Tokenizer
 
 DraftChoice = str | os.PathLike[str] | Drafter | Model | Any | None  # Any: a transformers model
-MAX_PADDING = 1024  # by which two models of one tokenizer may differ in their count of logits
+COARSE_FORMATS = ("Q2", "Q3", "Q4", "IQ4", "MXFP4")  # of four bits or fewer
 
 log = logging.getLogger("leadout")
 
@@ -48,6 +51,7 @@ class TargetFacts:
     device: str
     signature: Callable[[], str]  # what a trained draft knows its target by
     loaded: Target
+    checkpoint: Checkpoint | None = None  # None for a model that was in memory
 
 
 @dataclass(frozen=True)
@@ -90,31 +94,51 @@ class DraftLoader:
             return Drafts([table], f"{os.fspath(draft)} ({table.order}-gram table)", table.nbytes)
         checkpoint = open_checkpoint(draft)
         check_stamp(checkpoint, self.target.signature if self.target else None)
-        if is_head(checkpoint.config):
+        if is_head(checkpoint):
             return self._from_head(checkpoint)
         return self._from_checkpoint(checkpoint, checkpoint.tokenizer())
 
     def _automatic(self) -> Drafts:
-        target = self.target
-        if target is None:
-            return self.load("lookup")
-        if not (sibling := sibling_for(target.config, target.parameters, target.weight_bytes)):
-            return self.load("lookup")
+        """The first candidate that loads. Each one that does not gets a note."""
+        if (target := self.target) is None:
+            return self._without_model()
+        checkpoint = target.checkpoint if isinstance(target.loaded.model, NativeModel) else None
+        for name in heads_for(checkpoint, download=not target.is_local) if checkpoint else ():
+            if drafts := self._candidate(name, target):
+                return drafts
+        was_tried = checkpoint and has_mtp_head(checkpoint)
+        if not was_tried and ships_head(target.config, target.checkpoint):
+            log.warning(
+                "%s ships its own multi-token head, which goes unused: only Qwen3.5's runs, on "
+                "the native backend",
+                target.loaded.name,
+            )
+        sibling = sibling_for(target.config, target.parameters, target.weight_bytes)
+        return (sibling and self._candidate(sibling, target)) or self._without_model()
+
+    def _without_model(self) -> Drafts:
+        """What drafts for a target that has neither a head nor a small relative."""
+        return self.load("lookup")
+
+    def _candidate(self, name: str, target: TargetFacts) -> Drafts | None:
         try:
-            checkpoint = open_checkpoint(sibling, download=not target.is_local)
-        except LeadoutError as error:
-            if target.is_local:
-                log.warning("drafting by lookup; --draft %s would fetch a better draft", sibling)
-            else:
-                log.warning("drafting by lookup, as %s cannot be had: %s", sibling, error)
-            return self.load("lookup")
-        try:
+            if name == OWN_HEAD and target.checkpoint:
+                return self._from_head(MtpPart(target.checkpoint), "its own MTP head")
+            try:
+                checkpoint = open_checkpoint(name, download=not target.is_local)
+            except LeadoutError:
+                if not target.is_local or os.path.lexists(name):
+                    raise
+                log.warning("--draft %s would fetch a better draft for this model", name)
+                return None
+            if is_head(checkpoint):
+                return self._from_head(checkpoint)
             if not self.tokenizer.same_tokens(tokenizer := checkpoint.tokenizer()):
                 raise LeadoutError("its tokenizer has other tokens")
             return self._from_checkpoint(checkpoint, tokenizer)
         except LeadoutError as error:
-            log.warning("drafting by lookup, as %s cannot be used: %s", sibling, error)
-            return self.load("lookup")
+            log.warning("drafting without %s, which cannot be used: %s", name, error)
+            return None
 
     def _from_checkpoint(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Drafts:
         """A draft runs beside its target on a GPU. On the CPU the kernels are fastest."""
@@ -139,7 +163,7 @@ class DraftLoader:
         config = {**checkpoint.config, **checkpoint.generation_config}
         return self._loaded(model, checkpoint.name, tokenizer, config)
 
-    def _from_head(self, checkpoint: Checkpoint) -> Drafts:
+    def _from_head(self, checkpoint: Checkpoint, name: str | None = None) -> Drafts:
         if self.target is None:
             raise LeadoutError(
                 f"{checkpoint.name} is a head, and cannot read a model of your own; "
@@ -147,9 +171,11 @@ class DraftLoader:
             )
         if not isinstance(self.target.loaded.model, NativeModel):
             self._refuse_int4(checkpoint.name)
-        drafter = attach_head(checkpoint, self.target.loaded, self._weights)
-        description = f"{checkpoint.name} ({drafter.head.weight_format} head) and lookup"
-        return Drafts([LookupDrafter(), drafter], description, drafter.head.weight_bytes)
+        head = attach_head(checkpoint, self.target.loaded, self._trimming)
+        described = name or f"the {head.label} head {checkpoint.name}"
+        description = f"{described} ({head.weight_format}) and lookup"
+        drafters = [LookupDrafter(), head.drafter]
+        return Drafts(drafters, description, head.weight_bytes, head.is_models_own)
 
     def _from_module(self, module: Any) -> Drafts:
         from leadout.backends.torch.in_memory import name_of, own_tokenizer
@@ -168,7 +194,9 @@ class DraftLoader:
         self, model: Any, name: str, tokenizer: Tokenizer | None, config: Mapping[str, Any]
     ) -> Drafts:
         if tokenizer is None or self.tokenizer.same_tokens(tokenizer):
-            return _with_lookup(model, f"{name} ({model.weight_format})", model.weight_bytes)
+            trimmed = self._trimmed(model)
+            size = model.weight_bytes + (trimmed.output.nbytes if trimmed else 0)
+            return _with_lookup(model, f"{name} ({model.weight_format})", size, trimmed)
         from leadout.speculation.drafters.bridge import BridgeDrafter
 
         _require_rollback(model, name)
@@ -177,13 +205,26 @@ class DraftLoader:
         description = f"{name} ({model.weight_format}, through text) and lookup"
         return Drafts([LookupDrafter(), bridge], description, model.weight_bytes)
 
+    def _trimmed(self, model: Model) -> ShortlistedModel | None:
+        if not (self.target and isinstance(model, NativeModel)):
+            return None
+        if not (self._trimming.applies_to(model.output_layer) and (headless := model.headless())):
+            return None
+        return ShortlistedModel(headless, self._trimming.output_layer(self.cpu, model.output_layer))
+
+    @property
+    def _trimming(self) -> Trimming:
+        assert self.target is not None
+        size = self.target.loaded.model.vocab_size
+        return Trimming(self.tokenizer.vocabulary, size, self._weights)
+
     @property
     def _weights(self) -> str | None:
         """A draft's errors cost only speed. Beside a 4-bit target, its time costs more."""
         if asked := self.settings.draft_weights:
             return None if asked == "stored" else asked
         held = self.target and describe(self.target.loaded.model).weight_format
-        return "int4" if held and held.startswith("Q4") else "int8"
+        return "int4" if held and held.startswith(COARSE_FORMATS) else "int8"
 
     @property
     def _has_encoder(self) -> bool:
@@ -204,9 +245,12 @@ class DraftLoader:
             )
 
 
-def _with_lookup(model: Model, name: str, weight_bytes: int = 0) -> Drafts:
+def _with_lookup(
+    model: Model, name: str, weight_bytes: int = 0, trimmed: ShortlistedModel | None = None
+) -> Drafts:
     _require_rollback(model, name)
-    return Drafts([LookupDrafter(), ModelDrafter(model)], f"{name} and lookup", weight_bytes)
+    drafter = ModelDrafter(model, trimmed)
+    return Drafts([LookupDrafter(), drafter], f"{name} and lookup", weight_bytes)
 
 
 def _require_rollback(model: Model, name: str) -> None:

@@ -1,7 +1,8 @@
-"""Small models that draft well for the larger models of their family."""
+"""Published drafters: small models for the larger models of their family, and heads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 
@@ -49,6 +50,10 @@ FAMILIES = (
     ),
     Family({"model_type": "t5", "vocab_size": 32128}, "google-t5/t5-small", 61_000_000),
 )
+# By the model's width.
+GEMMA4_SIZES = MappingProxyType(
+    {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
+)
 
 
 def sibling_for(config: Mapping[str, Any], parameters: int, weight_bytes: int) -> str | None:
@@ -58,3 +63,11 @@ def sibling_for(config: Mapping[str, Any], parameters: int, weight_bytes: int) -
             small = family.sibling_parameters < min(0.8 * parameters, 0.4 * weight_bytes)
             return family.sibling if small else None
     return None
+
+
+def assistant_for(text_config: Mapping[str, Any]) -> str | None:
+    """The head that Google publishes for a Gemma 4 of this size."""
+    if text_config.get("model_type") != "gemma4_text":
+        return None
+    size = GEMMA4_SIZES.get(text_config.get("hidden_size", 0))
+    return size and f"google/gemma-4-{size}-it-assistant"

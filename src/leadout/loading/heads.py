@@ -1,14 +1,32 @@
 """Puts a head on a loaded target."""
 
+from dataclasses import dataclass
+
 from leadout.backends.base import describe
-from leadout.backends.native.eagle3 import EMBEDDING, HeadShape, NativeHead
+from leadout.backends.native.heads import head_kind
+from leadout.backends.native.heads.base import HeadTarget
+from leadout.backends.native.heads.eagle3 import Eagle3Head, HeadShape
 from leadout.backends.native.model import NativeModel
+from leadout.backends.native.shortlist import Trimming
+from leadout.backends.native.weights import Weights
 from leadout.cache.hidden_states import Tappable
 from leadout.checkpoints import Checkpoint
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.checkpoints.heads import MtpPart, is_mtp_head
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.loading.memory import require_memory
-from leadout.speculation.drafters.head import Head, HeadDrafter
+from leadout.speculation.drafters.head import HeadDrafter
+from leadout.speculation.drafters.protocol import DeclaredDrafter
+
+
+@dataclass(frozen=True)
+class AttachedHead:
+    drafter: DeclaredDrafter
+    label: str
+    weight_format: str
+    weight_bytes: int
+    is_models_own: bool = False
 
 
 def tappable(target: Target) -> Tappable:
@@ -22,23 +40,36 @@ def tappable(target: Target) -> Tappable:
     return model
 
 
-def attach_head(checkpoint: Checkpoint, target: Target, weights: str | None) -> HeadDrafter:
-    model = tappable(target)
-    shape = HeadShape(checkpoint.config, checkpoint.name, model.layers)
-    embeds = shape.width == model.width or EMBEDDING in checkpoint
-    if shape.target_width != model.width or not embeds:
-        raise LeadoutError(
-            f"{checkpoint.name} is a head for a model {shape.target_width} wide, and {target.name} "
-            f"is {model.width} wide; use its own target, or run `leadout train head`"
-        )
-    head: Head
-    if isinstance(model, NativeModel):
-        require_memory(checkpoint, weights, "draft_weights")
-        head = NativeHead(checkpoint, shape, model.embedding, model.cpu, weights)
-    else:
-        from leadout.backends.torch.eagle3 import TorchHead
-        from leadout.backends.torch.model import TorchModel
+def attach_head(checkpoint: Checkpoint, target: Target, trimming: Trimming) -> AttachedHead:
+    kind = head_kind(checkpoint)
+    assert kind is not None
+    if not isinstance(target.model, NativeModel):
+        if kind is not Eagle3Head or isinstance(checkpoint, GgufCheckpoint):
+            raise LeadoutError(
+                f"{checkpoint.name} is a head that needs the native backend, and {target.name} "
+                "runs on torch; leave out backend and device, or choose another draft"
+            )
+        return _on_torch(checkpoint, target)
+    tappable(target)
+    head = kind(checkpoint, HeadTarget(target.name, target.model, trimming))
+    # A side file repeats the model's embeddings and output layer, which are not loaded again.
+    stored = MtpPart(checkpoint) if is_mtp_head(checkpoint) else checkpoint
+    require_memory(stored, trimming.weights, "draft_weights")
+    weights = Weights(stored, target.model.cpu, trimming.weights, keep_quantized=True)
+    drafter = head.load(weights)
+    weights.finish()
+    size = weights.nbytes + head.output.nbytes
+    return AttachedHead(drafter, head.label, weights.main_format, size, head.is_models_own)
 
-        assert isinstance(model, TorchModel)
-        head = TorchHead(checkpoint, shape, model)
-    return HeadDrafter(head, shape.reads, model.tap(shape.reads))
+
+def _on_torch(checkpoint: Checkpoint, target: Target) -> AttachedHead:
+    from leadout.backends.torch.eagle3 import TorchHead
+    from leadout.backends.torch.model import TorchModel
+
+    model = tappable(target)
+    assert isinstance(model, TorchModel)
+    shape = HeadShape.of(checkpoint, model.layers)
+    shape.require_fit(checkpoint, target.name, model.width)
+    head = TorchHead(checkpoint, shape, model)
+    drafter = HeadDrafter(head, shape.reads, model.tap(shape.reads))
+    return AttachedHead(drafter, Eagle3Head.label, head.weight_format, head.weight_bytes)

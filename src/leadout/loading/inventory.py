@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from leadout.backends.native.eagle3 import is_head
 from leadout.backends.native.packed_store import store_folder, store_path
 from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.hub_cache import cached_models
 from leadout.checkpoints.ollama import find_ollama_model, installed_ollama_models
 from leadout.errors import LeadoutError
+from leadout.loading.automatic import OWN_HEAD, heads_for
 from leadout.loading.backends import is_native
 from leadout.loading.families import sibling_for
 from leadout.settings import WEIGHTS, LoadSettings
@@ -53,15 +54,20 @@ def take_inventory() -> tuple[list[StoredModel], list[PackedWeights]]:
             is_partial = "downloads are off" in str(error)
             problem = f"not all of it is there; run `leadout models pull {model.name}`"
             models.append(replace(model, problem=problem if is_partial else str(error)))
-    usable = {model.name for model in models if model.runs != "no"}
+    usable = {OWN_HEAD, *(model.name for model in models if model.runs != "no")}
     return (
-        [replace(model, drafter_on_disk=model.drafter in usable) for model in models],
+        [replace(model, drafter_on_disk=_is_on_disk(model.drafter, usable)) for model in models],
         [replace(item, model=owners.get(item.path)) for item in packed_weights()],
     )
 
 
-def drafter_of(checkpoint: Checkpoint, weights: str | None = None) -> str | None:
-    """The model that draft="auto" would load beside this one."""
+def drafter_of(
+    checkpoint: Checkpoint, weights: str | None = None, *, download: bool = False
+) -> str | None:
+    """What draft="auto" would try first for this model: OWN_HEAD, or a checkpoint's name."""
+    heads = heads_for(checkpoint, download)
+    if is_native(checkpoint, LoadSettings()) and (head := next(heads, None)):
+        return head
     size = estimate_bytes(checkpoint, weights)
     return sibling_for(checkpoint.config, checkpoint.parameter_count, size)
 
@@ -71,6 +77,11 @@ def packed_weights() -> Iterator[PackedWeights]:
     for path in sorted(folder.glob("*.packed")) if folder else ():
         with suppress(FileNotFoundError):  # another process has just removed it
             yield PackedWeights(path, path.stat().st_size, path.stem.rpartition(".")[2])
+
+
+def _is_on_disk(drafter: str | None, usable: set[str]) -> bool:
+    """A side file is named by its path or as repo:file, and is found only if it is there."""
+    return drafter in usable or str(drafter).endswith((".gguf", ".safetensors"))
 
 
 def _on_disk() -> Iterator[StoredModel]:
@@ -84,7 +95,7 @@ def _on_disk() -> Iterator[StoredModel]:
 
 
 def _judged(model: StoredModel, checkpoint: Checkpoint) -> StoredModel:
-    if is_head(checkpoint.config):
+    if is_head(checkpoint):
         return replace(model, runs="head")
     if is_native(checkpoint, LoadSettings()):
         return replace(model, runs="native", drafter=drafter_of(checkpoint))

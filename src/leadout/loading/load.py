@@ -2,16 +2,15 @@
 
 import logging
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from leadout.backends.native.eagle3 import is_head
 from leadout.backends.native.model import NativeModel, read_architecture
 from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.provenance import signature_of
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
@@ -27,10 +26,6 @@ from leadout.text import Tokenizer
 # Any stands for transformers' models and tokenizers, as it may not be installed.
 ModelChoice = str | os.PathLike[str] | Model | Any
 TokenizerChoice = str | os.PathLike[str] | Any | None
-
-# How checkpoints show that they ship layers for predicting several tokens.
-OWN_HEAD_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
-OWN_HEAD_TENSORS = re.compile(r"(^|\.)(mtp|mtp_layers|nextn|medusa_head)\.")
 
 log = logging.getLogger("leadout")
 
@@ -85,7 +80,7 @@ def _from_checkpoint(
     name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
 ) -> tuple[Target, TargetFacts]:
     checkpoint = open_checkpoint(name, with_tokenizer=text is None)
-    if is_head(checkpoint.config):
+    if is_head(checkpoint):
         raise LeadoutError(f"{checkpoint.name} is a head; pass it as the draft of its target")
     backend = backends.choose_backend(checkpoint, settings)
     text = text or checkpoint.tokenizer()
@@ -121,8 +116,8 @@ def _from_checkpoint(
         device=device,
         signature=partial(signature_of, checkpoint),
         loaded=Target(checkpoint.name, model, text, rules),
+        checkpoint=checkpoint,
     )
-    _mention_own_head(checkpoint.name, checkpoint.text_config, checkpoint.tensor_names)
     return facts.loaded, facts
 
 
@@ -160,7 +155,6 @@ def _from_module(
         signature=partial(in_memory.signature_of, module),
         loaded=Target(name, model, text, rules),
     )
-    _mention_own_head(name, config, ())
     return facts.loaded, facts
 
 
@@ -201,11 +195,6 @@ def _rules(
     if rules.end and text.eos_id is not None and text.eos_id < vocab_size:
         return replace(rules, end=rules.end | {text.eos_id})
     return rules
-
-
-def _mention_own_head(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> None:
-    if any(map(config.get, OWN_HEAD_KEYS)) or any(map(OWN_HEAD_TENSORS.search, tensors)):
-        log.warning("%s ships its own multi-token head, which goes unused", name)
 
 
 def _mention_rounding(name: str, device: str) -> None:

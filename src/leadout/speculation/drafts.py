@@ -12,6 +12,7 @@ from leadout.kernels import Floats, top
 from leadout.sampling.noise import Noise, contenders
 from leadout.sampling.sampler import NoTokenError, Sampler
 from leadout.speculation.drafters.protocol import Draft
+from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Node
 
 CONTENDERS = 12  # the likeliest tokens, among which a drafter's confidence is shared out
@@ -26,11 +27,17 @@ def ranked_draft(
     """The `count` tokens that the target is likeliest to choose, given the noise it will use."""
     temperature = sampler.settings.temperature
     try:
-        logits = sampler.adjusted(tokens, _fitted(raw, sampler))
+        if isinstance(raw, SparseLogits) and not sampler.adjusts(len(tokens)):
+            sparse, logits = raw, raw.values
+        else:
+            sparse, logits = None, sampler.adjusted(tokens, _fitted(raw, sampler))
         if temperature == 0:
             ids, scores = top(logits, max(count, CONTENDERS))
+            ids = sparse.ids[ids].tolist() if sparse else ids
         else:
-            ids, scores = contenders(noise, sampler.truncated(logits), offset, CONTENDERS)
+            probs = sampler.truncated(logits)
+            by_id = sparse.spread(probs, 0) if sparse else probs  # the noise is keyed on the id
+            ids, scores = contenders(noise, by_id, offset, CONTENDERS)
     except NoTokenError:
         return Draft()
     return Draft(ids[:count], confidences(scores, temperature)[:count], [-1] * len(ids[:count]))

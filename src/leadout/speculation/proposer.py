@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from numpy.typing import ArrayLike
+
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.sequence_caches import SequenceCaches
-from leadout.cache.tokens import Tokens
+from leadout.cache.tokens import Path, Tokens
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 from leadout.speculation.drafts import attach, drawn_draft, ranked_draft
@@ -63,10 +65,14 @@ class Proposer:
 
     def query(self, tree: Tree, caches: SequenceCaches, expansion: Expansion, node: Node) -> Query:
         tokens, sampler, depth = tree.text_at(node), self.sampler, len(node.path)
-        if sampler.settings.acceptance_rule.needs_draft_probs:
-            guess = partial(drawn_draft, sampler, tree.noise, tokens)
-        else:
-            guess = partial(ranked_draft, sampler, tree.noise, tokens, depth, expansion.branches)
+        needs_probs = sampler.settings.acceptance_rule.needs_draft_probs
+
+        def guess_after(path: Path, logits: ArrayLike) -> Draft:
+            text, offset = tokens.with_drafts(path), depth + len(path)
+            if needs_probs:
+                return drawn_draft(sampler, tree.noise, text, logits)
+            return ranked_draft(sampler, tree.noise, text, offset, expansion.branches, logits)
+
         reads = self.drafters[expansion.drafter].reads
         return Query(
             tokens=tokens,
@@ -75,8 +81,10 @@ class Proposer:
             limit=expansion.limit,
             source=caches.source,
             state=caches.drafter_state(expansion.drafter),
-            guess=guess,
+            guess=partial(guess_after, ()),
             _target=caches.target if reads.hidden_layers or reads.keys_and_values else None,
+            _needs_probs=needs_probs,
+            _guess_after=guess_after,
         )
 
     def add(self, tree: Tree, expansion: Expansion, node: Node, draft: Draft) -> None:

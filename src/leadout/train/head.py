@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.backends.native.eagle3 import ARCHITECTURE, LAYER, LAYER_IDS, HeadShape, usual_layers
+from leadout.backends.native.heads.eagle3 import (
+    ARCHITECTURE,
+    LAYER,
+    LAYER_IDS,
+    HeadShape,
+    usual_layers,
+)
 from leadout.backends.torch.eagle3 import HeadModule
 from leadout.checkpoints.folder import CONFIG
 from leadout.engine.inputs import Target

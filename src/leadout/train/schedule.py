@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from leadout.backends.native.eagle3 import usual_layers
+from leadout.backends.native.heads.eagle3 import usual_layers
 from leadout.backends.torch.model import memory_errors
 from leadout.backends.torch.opening import open_device
 from leadout.checkpoints import Checkpoint

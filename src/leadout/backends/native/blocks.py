@@ -32,6 +32,7 @@ class Recorded:
     output_layer: Matrix
     # For a head to read: the input of each layer, and then that of the output layer.
     hidden_states: Sequence[Value] = ()
+    plain_logits: bool = False  # whether they are just the output layer times the last of those
 
 
 class Architecture(ABC):

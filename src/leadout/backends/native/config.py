@@ -11,12 +11,15 @@ MAX_SIZE = 1 << 24
 
 
 class Config:
-    def __init__(self, values: Mapping[str, Any], model: str) -> None:
-        self._values, self._model = values, model
+    def __init__(
+        self, values: Mapping[str, Any], model: str, way_out: str = "use backend=torch"
+    ) -> None:
+        """`way_out` is the advice for a feature that is not implemented."""
+        self._values, self._model, self._way_out = values, model, way_out
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
         """A key that is set to null stays so."""
-        return Config({**defaults, **self._values}, self._model)
+        return Config({**defaults, **self._values}, self._model, self._way_out)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
@@ -58,7 +61,7 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             self.invalid(key, "an object")
-        return Config(value, self._model)
+        return Config(value, self._model, self._way_out)
 
     def only(self, **supported: object) -> None:
         """Refuse features that are set to anything but the one value that is implemented."""
@@ -69,7 +72,7 @@ class Config:
     def unsupported(self, key: str, instead: str) -> NoReturn:
         raise NotNativeError(
             f"{self._model}: the native backend does not implement {key} = {self._shown(key)} in "
-            f"the config ({instead}); use backend=torch"
+            f"the config ({instead}); {self._way_out}"
         )
 
     def invalid(self, key: str, wanted: str) -> NoReturn:

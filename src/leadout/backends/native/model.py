@@ -14,7 +14,7 @@ from leadout.cache.hidden_states import keep_states
 from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix
+from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix, Pass
 from leadout.model import Span
 
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
@@ -45,12 +45,12 @@ class NativeModel(BackendModel):
                 f"context is {context}, but {checkpoint.name} was made for "
                 f"{plan.context_length} tokens; ask for no more than that"
             )
-        self.cpu = cpu
+        self.cpu, self.plan = cpu, plan
         self.vocab_size = plan.vocab_size
         self.context_length = context or plan.context_length
-        self._layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
+        self.layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
         loaded = Weights(checkpoint, cpu, weights, keep_quantized)
-        self._graph, encoder = Graph(cpu, self._layout), Graph(cpu, self._layout)
+        self._graph, encoder = Graph(cpu, self.layout), Graph(cpu, self.layout)
         self._recorded = plan.record(loaded, self._graph, encoder)
         self._decoder = self._graph.finish(self._recorded.logits)
         self._encoder = encoder.finish() if plan.has_encoder else None
@@ -58,37 +58,50 @@ class NativeModel(BackendModel):
 
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
         self.pass_bytes = self._decoder.weight_bytes
-        self.cache_bytes_per_token = cache_bytes(self._layout, 1) - cache_bytes(self._layout, 0)
-        self.embedding = self._recorded.embedding
+        self.cache_bytes_per_token = cache_bytes(self.layout, 1) - cache_bytes(self.layout, 0)
+        self.embedding, self.output_layer = self._recorded.embedding, self._recorded.output_layer
         self.layers, self.width = (
             max(len(self._recorded.hidden_states) - 1, 0),
             self.embedding.inputs,
         )
         self.tapped: list[int] = []
+        self._tapped_in_full: set[int] = set()  # the others are kept for scored rows only
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
-        cache = PagedCache(self.cpu, self._layout)
+        cache = PagedCache(self.cpu, self.layout)
         if self._encoder is not None:
-            encoded = PagedCache(self.cpu, self._layout)
+            encoded = PagedCache(self.cpu, self.layout)
             encoded.source = encoded  # the encoder's tokens all attend to each other
             run_spans(self._encoder, [Span(encoded, source, range(-1, len(source) - 1), 0)])
             encoded.source, cache.source = None, encoded
         return cache
 
     def cache_bytes(self, tokens: int) -> int:
-        return cache_bytes(self._layout, tokens) + 4 * self.width * len(self.tapped) * tokens
+        return cache_bytes(self.layout, tokens) + 4 * self.width * len(self.tapped) * tokens
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         logits, *states = run_spans(self._decoder, spans)
         if states:
-            keep_states(spans, np.stack(states, 1))
+            keep_states(spans, np.stack([_for_all_rows(spans, each) for each in states], 1))
         return logits
 
-    def tap(self, layers: Sequence[int]) -> list[int]:
+    def headless(self) -> Pass | None:
+        """A pass that stops at the scored rows' final states, if the logits are just the output
+        layer times those."""
+        if not self._recorded.plain_logits:
+            return None
+        return self._graph.finish(self._graph.scored_rows(self._recorded.hidden_states[-1]))
+
+    def tap(self, layers: Sequence[int], scored_only: bool = False) -> list[int]:
+        """With `scored_only`, a prefill still skips the layers that feed no state."""
         new = sorted({*layers} - {*self.tapped})
         self.tapped += new
         self.cache_bytes_per_token += 4 * self.width * len(new)
-        inputs = (self._recorded.hidden_states[layer] for layer in self.tapped)
+        self._tapped_in_full.update(() if scored_only else layers)
+        states, scored = self._recorded.hidden_states, self._graph.scored_rows
+        inputs = [
+            states[n] if n in self._tapped_in_full else scored(states[n]) for n in self.tapped
+        ]
         self._decoder = self._graph.finish(self._recorded.logits, *inputs)
         return [*map(self.tapped.index, layers)]
 
@@ -96,8 +109,18 @@ class NativeModel(BackendModel):
         return self._rows(self.embedding, tokens)
 
     def output_weights(self, tokens: Sequence[int]) -> Floats:
-        return self._rows(self._recorded.output_layer, tokens)
+        return self._rows(self.output_layer, tokens)
 
     def _rows(self, table: Matrix, tokens: Sequence[int]) -> Floats:
         graph = Graph(self.cpu)
         return run_rows(graph.finish(graph.embed(table)), tokens)
+
+
+def _for_all_rows(spans: Sequence[Span], states: Floats) -> Floats:
+    """`states` are of all rows, or of the scored ones. Then the others get zeros."""
+    if len(states) == sum(len(span.tokens) for span in spans):
+        return states
+    is_scored = [row >= len(s.tokens) - s.scored for s in spans for row in range(len(s.tokens))]
+    rows = np.zeros((len(is_scored), states.shape[1]), np.float32)
+    rows[is_scored] = states
+    return rows

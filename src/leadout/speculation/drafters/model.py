@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, cast
+
+from numpy.typing import ArrayLike
 
 from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, Job, score_together
 from leadout.cache.tokens import Path, Tokens
@@ -16,11 +18,18 @@ from leadout.speculation.drafters.protocol import (
 )
 
 
+class TrimmedModel(Protocol):
+    """A draft model that scores only part of its vocabulary."""
+
+    def score(self, jobs: Sequence[Job], queries: Sequence[Query]) -> Sequence[ArrayLike]:
+        """Run the spans in one pass. `queries` has a query for each of the jobs' rows."""
+
+
 class ModelDrafter(DeclaredDrafter):
     model: Model
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, trimmed: TrimmedModel | None = None) -> None:
+        self.model, self._trimmed = model, trimmed
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         jobs, asked = [], list[int]()
@@ -32,7 +41,7 @@ class ModelDrafter(DeclaredDrafter):
                 )
                 asked += fitting
         drafts = [Draft()] * len(queries)
-        logits = [row for rows in score_together(self.model, jobs) for row in rows] if jobs else []
+        logits = self._score(jobs, [queries[index] for index in asked]) if jobs else []
         for index, row in zip(asked, logits, strict=True):
             drafts[index] = queries[index].guess(row)
         return drafts
@@ -57,6 +66,11 @@ class ModelDrafter(DeclaredDrafter):
             self._prefill(cache, text)
         span, rows = cache.score(text, paths)
         return self._for_model(span), rows
+
+    def _score(self, jobs: Sequence[Job], queries: Sequence[Query]) -> Sequence[ArrayLike]:
+        if self._trimmed:
+            return self._trimmed.score(jobs, queries)
+        return [row for rows in score_together(self.model, jobs) for row in rows]
 
     def _prefill(self, cache: CachedTokens, text: Sequence[int]) -> None:
         self.model.forward([self._for_model(cache.prefill(text))])

@@ -7,10 +7,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
-from leadout.cache.tokens import Tokens
+from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.model import Model, abilities
+from leadout.model import Cache, Model, abilities
+from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Tree
 
 
@@ -33,6 +34,9 @@ class TargetState(Protocol):
     def hidden(self, text: Sequence[int], start: int) -> Floats | None:
         """[token, tapped layer, width] for `text` from `start` on, or None if it is not cached."""
 
+    def settled(self, text: Sequence[int]) -> Cache | None:
+        """The target's cache with `text` in its first slots, to be read and not changed."""
+
 
 @dataclass(frozen=True)
 class Query:
@@ -48,12 +52,24 @@ class Query:
     # Turns logits for the next token into a draft, with the request's settings, rule and noise.
     guess: Callable[[ArrayLike], Draft]
     _target: TargetState | None = None  # given to the drafters that declare that they read it
+    _needs_probs: bool = False  # whether the acceptance rule reads q, which then shapes the text
+    # As `guess`, for the token after some more drafts. A block drafter needs it.
+    _guess_after: Callable[[Path, ArrayLike], Draft] | None = None
 
 
 @runtime_checkable
 class Drafter(Protocol):
     def propose(self, queries: Sequence[Query]) -> Sequence[Draft]:
         """A draft for each query. The engine queries again further on for as long as that pays."""
+
+
+class OutputLayer(Protocol):
+    """A drafter's last layer, which may score only part of the vocabulary."""
+
+    nbytes: int  # beyond those of the matrix that it was made from
+
+    def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
+        """`queries` has, for each row of final states, a query on that row's sequence."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,7 @@ class Drafts:
     drafters: Sequence[DeclaredDrafter]  # cheapest first; the last drafts when a chain is wanted
     description: str
     weight_bytes: int = 0
+    has_own_head: bool = False  # whether the last is a head that was published for this target
 
 
 def by_sequence(queries: Sequence[Query]) -> list[list[int]]:

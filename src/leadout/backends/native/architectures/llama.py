@@ -73,7 +73,8 @@ class Llama(Architecture):
         states[-1] = self.normed(states[-1], "model.norm")
         head = output_layer(weights, table, "model.embed_tokens", self.tied)
         logits = project(graph, graph.scored_rows(states[-1]), Linear(head))
-        return Recorded(self.adjust_logits(logits), table, head, states)
+        adjusted = self.adjust_logits(logits)
+        return Recorded(adjusted, table, head, states, plain_logits=adjusted is logits)
 
     def embed(self, table: Matrix) -> Value:
         return self.graph.embed(table)

@@ -1,0 +1,112 @@
+"""Tells a head from a whole model, and finds the heads that lie in a checkpoint or beside it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.gguf_search import HEAD_PREFIXES, first_parts, is_side_file, stem_of
+from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.tensors import TensorEntry
+
+if TYPE_CHECKING:
+    from leadout.text import Tokenizer
+
+_HEAD_KEYS = ("draft_vocab_size", "dflash_config", "speculators_model_type", "backbone_hidden_size")
+_HEAD_NAMES = re.compile("eagle3|dflash|dspark|gemma4_?(unified_?)?assistant")
+_QUANTIZATION = re.compile(r"(?i)(^|[-._])(ud-)?((?:[it]?q\d|b?f\d\d|mxfp4)\w*)$")
+
+
+def is_head_config(config: Mapping[str, Any]) -> bool:
+    """EAGLE-3's own checkpoints call themselves Llama, and differ only by a key."""
+    names = f"{config.get('architectures')} {config.get('model_type')}".lower()
+    return any(key in config for key in _HEAD_KEYS) or bool(_HEAD_NAMES.search(names))
+
+
+def has_mtp_head(checkpoint: Checkpoint) -> bool:
+    """Without a download, only the config can tell. Fine-tunes often keep the key alone."""
+    config = checkpoint.text_config
+    if not str(config.get("model_type")).startswith("qwen3_5"):
+        return False
+    if checkpoint.weights_on_disk():
+        return "mtp.fc.weight" in checkpoint
+    return bool(config.get("mtp_num_hidden_layers"))
+
+
+def is_mtp_head(checkpoint: Checkpoint) -> bool:
+    """Whether it is such a head alone. That has the whole model's config."""
+    if not (checkpoint.weights_on_disk() and has_mtp_head(checkpoint)):
+        return False
+    return "model.layers.0.input_layernorm.weight" not in checkpoint
+
+
+def is_head(checkpoint: Checkpoint) -> bool:
+    return is_head_config(checkpoint.config) or is_mtp_head(checkpoint)
+
+
+class MtpPart(Checkpoint):
+    """A checkpoint's multi-token prediction head, with a size and a packed store of its own."""
+
+    def __init__(self, whole: Checkpoint) -> None:
+        self._whole, self._listing, self.is_local = whole, whole._listing, whole.is_local
+        self.name = whole.name if is_mtp_head(whole) else f"{whole.name}'s own head"
+        self.config, self.generation_config = whole.config, whole.generation_config
+        self._table = {n: entry for n, entry in whole._entries().items() if n.startswith("mtp.")}
+
+    def tokenizer(self) -> "Tokenizer":
+        return self._whole.tokenizer()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._whole.is_quantized
+
+    def _entries(self) -> Mapping[str, TensorEntry]:
+        return self._table
+
+
+def heads_beside(checkpoint: Checkpoint, ask_hub: bool) -> list[str]:
+    """Side files for a model, best first, as names that `open_checkpoint` takes. With `ask_hub`, a
+    repository of GGUF files is listed if none of them is cached."""
+    path = checkpoint.path
+    if path.suffix != ".gguf":
+        files = () if checkpoint.name.startswith("ollama:") else path.parent.glob("*.safetensors")
+        own = [file for file in files if "mtp" in re.split(r"[-._]", file.name.lower())]
+        return [str(file) for file in sorted(own) if file not in checkpoint.weight_files]
+    if checkpoint.is_local:
+        names = _side_files((file.name for file in path.parent.glob("*.gguf")), path.name)
+        return [str(path.with_name(name)) for name in names]
+    repo_id = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", checkpoint.name).partition(":")[0]
+    repo = HubRepo(repo_id, download=ask_hub)
+    folder = repo.snapshot or path.parent
+    cached = (str(file.relative_to(folder)) for file in folder.rglob("*.gguf"))
+    names = _side_files(cached, path.name) or _side_files(repo.list_files(), path.name)
+    return [f"{repo_id}:{name}" for name in names]
+
+
+def _side_files(files: Iterable[str], model: str) -> list[str]:
+    """The best file of each kind. Where several models share a folder, a side file must be named
+    after its own."""
+    names = first_parts(files)
+    alone = {_family(name) for name in names if not is_side_file(name)} <= {_family(model)}
+    chosen = []
+    for prefix in HEAD_PREFIXES:
+        own = [
+            name
+            for name in names
+            if PurePosixPath(name).name.lower().startswith(prefix)
+            and (alone or _family(name).removeprefix(prefix) == _family(model))
+        ]
+        # The model's own quantization, or else one that is small and still accurate.
+        wanted = [_quantization(model), "q4_0", "q8_0"]
+        chosen += sorted(own, key=lambda n: [_quantization(n) != each for each in wanted])[:1]
+    return chosen
+
+
+def _family(name: str) -> str:
+    return _QUANTIZATION.sub("", stem_of(PurePosixPath(name).name)).lower()
+
+
+def _quantization(name: str) -> str:
+    found = _QUANTIZATION.search(stem_of(name))
+    return found[3].lower() if found else ""
