@@ -17,6 +17,8 @@ from leadout.cli import serve
         (["--max-batch", 0], "max_batch must be"),
         (["--drain-seconds", "nan"], "--drain-seconds must be"),
         (["--ray-address", "127.0.0.1:1"], "needs --replicas"),
+        (["--prefix-store-size", 5], "needs --prefix-store"),
+        (["--prefix-store", "kept", "--prefix-store-size", 0], "1 megabyte or more"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_model_loads(command, tmp_path, flags, cause):

@@ -55,6 +55,10 @@ class AttentionState:
                 _require_memory(max(size, GROWTH_BYTES), end)
             self.pages.append(Buffer(size))
 
+    def allocate(self, length: int) -> None:
+        """Give an empty state the pages that the token after `length` slots attends to."""
+        self.reserve(length, length)
+
     def fork(self) -> Self:
         """Pages are copied only when one of the two writes to them."""
         self._shared = self._end
@@ -98,6 +102,16 @@ class WindowState(AttentionState):
             self._shared = self._end
         self._snapshots = {at: pages for at, pages in self._snapshots.items() if at <= length}
         super().keep(length, slots)
+
+    def allocate(self, length: int) -> None:
+        self._first = self._first_seen(length)
+        super().allocate(length)
+
+    def snapshot(self, length: int) -> list[Buffer] | None:
+        """The pages that the token after `length` slots attends to, if they are still held."""
+        if not self.reaches(length):
+            return None
+        return (self._snapshots.get(length) or self._snapshot(length))[1]
 
     def _first_seen(self, length: int) -> int:
         """The number of the first page that the token after `length` slots attends to."""

@@ -61,6 +61,16 @@ class CachedTokens:
         """How far `text` agrees with the cached text, even if the cache cannot go back there."""
         return self._trunk.shared_length(text)
 
+    @property
+    def contents(self) -> tuple[Tokens, Cache]:
+        """The committed text, and the model's cache, which has it in its first slots."""
+        return self._trunk, self._cache
+
+    def adopt(self, text: Tokens, cache: Cache) -> None:
+        """Go on from another cache of the same model, which holds just `text`."""
+        self._cache, self._trunk, self._branches = cache, text, {}
+        self._length = self._live = len(text)
+
     def fork(self) -> Self | None:
         """An independent copy, if the model can make one."""
         if not isinstance(self._cache, Forkable):

@@ -43,6 +43,9 @@ class HiddenStates:
     def __getitem__(self, slots: Sequence[int]) -> Floats:
         return self._rows[list(slots)]
 
+    def view(self, start: int, end: int) -> Floats:
+        return self._rows[start:end]
+
     def append(self, rows: Floats) -> None:
         end = self._length + len(rows)
         if end > len(self._rows):

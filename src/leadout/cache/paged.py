@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from leadout.cache.attention import SPARE_PAGES, AttentionState, WindowState
 from leadout.cache.hidden_states import HiddenStates
@@ -22,7 +25,8 @@ class PagedCache(BoundedCache):
             WindowState(cpu, shape, kind.window) if kind.window else AttentionState(cpu, shape)
             for kind, shape in layout.groups.items()
         ]
-        self.recurrent = layout.recurrent_shape and RecurrentState(layout.recurrent_shape)
+        recurrent = layout.recurrent_shape
+        self.recurrent = RecurrentState(recurrent) if recurrent else None
         self.source: PagedCache | None = None  # an encoder's output, or itself for a whole block
         self.hidden = HiddenStates()
         self._trunk = 0  # the leading slots, each of which follows the one before
@@ -89,6 +93,35 @@ class PagedCache(BoundedCache):
         twin.recurrent = self.recurrent and self.recurrent.fork()
         twin._parents, twin.hidden = [*self._parents], self.hidden.fork()
         return twin
+
+    def allocate(self, length: int, tapped: int, width: int) -> None:
+        """Give an empty cache `length` slots, to be filled through `page` and `snapshot`."""
+        for state in self._parts:
+            state.allocate(length)
+        if tapped:
+            self.hidden.append(np.zeros((length, tapped, width), np.float32))
+        self._trunk, self._snapshots = length, [length]
+
+    def page(self, number: int) -> list[NDArray[Any]]:
+        """The memory of all that is kept for every slot, for the slots of one page."""
+        pages = [s.pages[number].view() for s in self.states if not isinstance(s, WindowState)]
+        hidden = self.hidden.view(number * PAGE_SLOTS, (number + 1) * PAGE_SLOTS)
+        return [*pages, hidden] if hidden.size else [*pages]
+
+    def snapshot(self, length: int) -> list[NDArray[Any]] | None:
+        """The memory of the windows and the recurrent state at `length`, if it is still held."""
+        parts = [state.snapshot(length) for state in self._bounded]
+        if None in parts:
+            return None
+        return [buffer.view() for part in parts for buffer in part or ()]
+
+    @property
+    def needs_snapshots(self) -> bool:
+        return bool(self._bounded)
+
+    @property
+    def _bounded(self) -> list[WindowState | RecurrentState]:
+        return [part for part in self._parts if isinstance(part, WindowState | RecurrentState)]
 
     @property
     def _parts(self) -> list[AttentionState | RecurrentState]:

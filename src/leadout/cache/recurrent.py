@@ -50,6 +50,15 @@ class RecurrentState:
         self.inputs, self._committed = inputs, min(self._committed, length)
         self._snapshots = {at: state for at, state in self._snapshots.items() if at <= length}
 
+    def allocate(self, length: int) -> None:
+        """Have a new state stand for `length` slots."""
+        self.folded = self._committed = length
+
+    def snapshot(self, length: int) -> list[Buffer] | None:
+        """The state after `length` slots, if it is still held."""
+        state = self.state if length == self.folded else self._snapshots.get(length)
+        return None if state is None else [state]
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.state, twin.inputs, twin._spare = _copy(self.state), [*map(_copy, self.inputs)], []

@@ -39,6 +39,8 @@ def serve(
     max_queue: int = ServerSettings.max_queue,
     drain_seconds: float = ServerSettings.drain_seconds,
     strict_fields: bool = False,
+    prefix_store: Path | None = None,
+    prefix_store_size: int | None = None,
     replicas: int | None = None,
     ray_address: str | None = None,
     access: AccessFlags = DEFAULT_ACCESS,
@@ -61,6 +63,10 @@ def serve(
         How long answers under way get to finish, after SIGTERM or Ctrl-C.
     strict_fields
         Refuse a request with an unknown field. By default the field is ignored, and logged once.
+    prefix_store
+        A folder that keeps prefixes across restarts. Users' text can be recovered from it.
+    prefix_store_size
+        The most megabytes in that folder, by default 10,000. The least recently used go first.
     replicas
         Run this many copies of the model, as Ray Serve replicas.
     ray_address
@@ -82,6 +88,8 @@ def serve(
         max_queue=max_queue,
         drain_seconds=drain_seconds,
         strict_fields=strict_fields,
+        prefix_store=prefix_store and prefix_store.absolute(),
+        prefix_store_size=prefix_store_size,
     )
     if replicas is None:
         _serve_here(settings, draft)

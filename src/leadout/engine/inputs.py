@@ -60,7 +60,7 @@ class InputProcessor:
         estimates: Estimates,
         runner: Runner,
     ) -> None:
-        self._target, self._drafters = target, drafters
+        self._target, self.drafters = target, drafters
         self._estimates, self._runner = estimates, runner
         models = target.model, *(drafter.model for drafter in drafters if drafter.model)
         self._takes_trees = all(abilities(model).trees for model in models)
@@ -144,11 +144,11 @@ class InputProcessor:
         own_drafters: abc.Sequence[DeclaredDrafter] = (),
     ) -> Sequence:
         """A sequence from parts that are already checked."""
-        settings, shared = sampler.settings, len(self._drafters)
+        settings, shared = sampler.settings, len(self.drafters)
         keeps_text = settings.acceptance_rule.keeps_text
         drafters, planner = [], self._estimates.plain_planner()
         if self._speculates(settings, bool(shared or own_drafters)):
-            drafters = [*self._drafters, *own_drafters]
+            drafters = [*self.drafters, *own_drafters]
             kind = settings.temperature == 0, keeps_text, *map(type, own_drafters)
             planner = self._estimates.planner(kind, len(source) + len(prompt), len(own_drafters))
         # A chain comes from the sequence's own drafters first, and then from the model's best.
@@ -196,7 +196,7 @@ class InputProcessor:
                 raise LeadoutError(str(error).replace("the prompt", "the prediction")) from None
             own.append(PredictionDrafter(prediction))
         # Beams take only one drafter, and a draft model's masked logits give the forced tokens too.
-        if constraint and (settings.num_beams == 1 or not self._drafters):
+        if constraint and (settings.num_beams == 1 or not self.drafters):
             own.append(ForcedDrafter(constraint))
         return own
 

@@ -6,6 +6,7 @@ same text. So sequences are admitted by the memory that they need soon, not by a
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens
 from leadout.engine.prefix_cache import PrefixCache
@@ -38,6 +39,16 @@ class Batch:
         return not self.prefilling and all(sequence.output.started for sequence in self.decoding)
 
 
+class Store(Protocol):
+    """Where prefixes are kept beyond the prefix cache."""
+
+    def supply(self, sequence: Sequence) -> None: ...
+
+    def keep(self, sequence: Sequence) -> None: ...
+
+    def flush(self) -> None: ...
+
+
 class Scheduler:
     """Any thread may add, pause and resume. The rest is for the thread that steps the engine."""
 
@@ -48,6 +59,7 @@ class Scheduler:
         self._model, self._limits, self._cache_bytes = model, limits, cache_bytes
         kept = None if limits.prefix_memory is None else limits.prefix_memory * MEGABYTE
         self.prefixes = PrefixCache(kept)
+        self.store: Store | None = None
         free = FREE_SHARE * abilities(model).free_memory()
         self._budget = (limits.cache_memory or 0) * MEGABYTE or max(free - (kept or 0), free / 2)
         self._sequences: dict[Sequence, None] = {}  # in order of arrival
@@ -82,6 +94,8 @@ class Scheduler:
         if keep_prefix and sequence.caches.target is not None:
             tokens = len(sequence.caches.source) + len(sequence.tokens)
             self.prefixes.keep(sequence.caches, tokens, self._bytes(sequence))
+            if self.store:
+                self.store.keep(sequence)
         self.drop_caches(sequence)
         self._sequences.pop(sequence, None)
         self._paused.discard(sequence)
@@ -139,11 +153,14 @@ class Scheduler:
         return [sequence for sequence in chosen if sequence in self.suspects][:1] or chosen
 
     def _attach_cache(self, sequence: Sequence, excluded: Collection[Sequence]) -> None:
-        if sequence.unprefilled and not sequence.output.scores_prompt:  # caches hold no logits
+        caches, is_new = sequence.caches, sequence.caches.target is None
+        reuses = sequence.unprefilled and not sequence.output.scores_prompt  # caches hold no logits
+        if reuses:
             others = (other for other in self._admitted if other is not sequence)
             self.prefixes.supply(sequence, [s.caches for s in others if s not in excluded])
-        caches = sequence.caches
         caches.target = caches.target or CachedTokens(self._model, caches.source)
+        if self.store and reuses and is_new:
+            self.store.supply(sequence)
         caches.target.snapshots = caches.snapshots
         sequence.unprefilled = caches.target.missing(sequence.tokens)
 

@@ -16,6 +16,8 @@ from starlette.routing import Route
 from leadout import __version__
 from leadout.backends.base import describe
 from leadout.engine.llm_engine import LLMEngine
+from leadout.engine.prefix_store import PrefixStore
+from leadout.engine.scheduler import MEGABYTE
 from leadout.loading.load import load_target
 from leadout.model import Model
 from leadout.server.async_engine import AsyncEngine
@@ -26,7 +28,7 @@ from leadout.server.protocols.reply import Served
 from leadout.server.refusals import Refusal, log
 from leadout.server.request_log import LogRequests
 from leadout.server.routes import add_protocols
-from leadout.server.settings import Access, ServerSettings
+from leadout.server.settings import PREFIX_STORE_MEGABYTES, Access, ServerSettings
 
 
 def create_app(settings: ServerSettings) -> FastAPI:
@@ -40,6 +42,11 @@ def create_app(settings: ServerSettings) -> FastAPI:
 def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
     async_engine = AsyncEngine(engine, settings.batch.max_batch + settings.max_queue)
     target = engine.target
+    if folder := settings.prefix_store:
+        size = settings.prefix_store_size or PREFIX_STORE_MEGABYTES
+        drafters = engine.inputs.drafters
+        engine.scheduler.store = PrefixStore(folder, size * MEGABYTE, target, drafters)
+        log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
     served = Served(settings.served_name, _fingerprint(target.model, settings), target.tokenizer)
     card = {
         "id": served.name,

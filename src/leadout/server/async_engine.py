@@ -65,6 +65,8 @@ class AsyncEngine:
         self._work.set()
         if self._thread.is_alive():
             self._thread.join()
+        if store := self.engine.scheduler.store:
+            store.flush()
 
     def _run(self) -> None:
         while not self._closed:

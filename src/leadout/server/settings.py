@@ -26,6 +26,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STORED_RESPONSES = 1000  # for previous_response_id, in memory
 MAX_STORED_RESPONSE_BYTES = 64 * 2**20
 KEEP_ALIVE_SECONDS = 5  # of silence in a stream, before a comment is sent
+PREFIX_STORE_MEGABYTES = 10_000
 STALL_SECONDS = 60  # for a client to send its body, or to take one more piece of a stream
 
 
@@ -95,12 +96,18 @@ class ServerSettings:
     max_queue: int = 256
     drain_seconds: float = 30
     strict_fields: bool = False
+    prefix_store: Path | None = None
+    prefix_store_size: int | None = None  # in megabytes
 
     def __post_init__(self) -> None:
         if self.max_queue < 0:
             raise LeadoutError(f"--max-queue must be 0 or more, not {self.max_queue}")
         if not 0 <= self.drain_seconds <= 86400:
             raise LeadoutError(f"--drain-seconds must be from 0 to 86400, not {self.drain_seconds}")
+        if (size := self.prefix_store_size) is not None and self.prefix_store is None:
+            raise LeadoutError("--prefix-store-size needs --prefix-store; name a folder")
+        if size is not None and size < 1:
+            raise LeadoutError(f"--prefix-store-size must be 1 megabyte or more, not {size}")
 
     @property
     def served_name(self) -> str:

@@ -12,6 +12,7 @@ from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
 from leadout.cache.hidden_states import keep_states
 from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
+from leadout.cache.stored_prefixes import Origin
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix, Pass
@@ -55,6 +56,8 @@ class NativeModel(BackendModel):
         self._decoder = self._graph.finish(self._recorded.logits)
         self._encoder = encoder.finish() if plan.has_encoder else None
         loaded.finish()
+        self._files = checkpoint.weight_files
+        self._formats = checkpoint.text_config, weights, keep_quantized, cache
 
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
         self.pass_bytes = self._decoder.weight_bytes
@@ -78,6 +81,11 @@ class NativeModel(BackendModel):
 
     def cache_bytes(self, tokens: int) -> int:
         return cache_bytes(self.layout, tokens) + 4 * self.width * len(self.tapped) * tokens
+
+    def origin(self) -> Origin:
+        return Origin(
+            self._files, ascii((self._formats, self.tapped, sorted(self._tapped_in_full)))
+        )
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         logits, *states = run_spans(self._decoder, spans)

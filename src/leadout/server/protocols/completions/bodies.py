@@ -185,7 +185,7 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: TemplateKeywords = Field({})
+    chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 

@@ -151,7 +151,7 @@ class CountBody(SamplingFields):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    chat_template_kwargs: TemplateKeywords = Field({})
+    chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
 
     # Labels, and the values that describe what this server does anyway.
     metadata: Json | None = None

@@ -125,7 +125,7 @@ class ResponseBody(SamplingFields):
     reasoning: Reasoning = Reasoning()
     include: Annotated[list[str], FAIL_FAST] = Field([])  # the others name what is never produced
     top_logprobs: TopLogprobs = 0
-    chat_template_kwargs: TemplateKeywords = Field({})
+    chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
 
     # Labels, and the values that describe what this server does anyway.
     metadata: dict[str, str] = Field({})

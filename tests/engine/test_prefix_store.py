@@ -1,0 +1,254 @@
+"""A prefix that was stored by one engine is read by the next, and changes no bit."""
+
+import errno
+import os
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+
+from leadout import LeadoutError
+from leadout.cache import stored_files
+from leadout.engine.prefix_store import PrefixStore
+from leadout.kernels import INSTRUCTION_SETS
+from leadout.loading.load import load_target
+from leadout.settings import BatchLimits, LoadSettings
+from tests.engine.rig import Driver, assert_mixed, outcome
+from tests.tiny_heads import write_assistant, write_block_head, write_head
+from tests.tiny_models import write_gemma3, write_llama, write_mistral
+from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+
+END = 2
+WORDS = np.random.default_rng(0).integers(3, 300, 400).tolist()
+SYSTEM = [*WORDS[:200], END]
+PROMPT, OTHER = [*SYSTEM, *WORDS[200:270], END, 9], [*SYSTEM, *WORDS[300:], END, 9]
+WRITERS = {
+    "full attention": write_llama,
+    "only windows": partial(write_mistral, sliding_window=40),
+    "some windows": partial(write_gemma3, sliding_window=40),
+    "shared keys": write_gemma4,
+    "recurrent": write_qwen3_5,
+}
+
+
+def start(model, folder=None, draft=None, limit=10**9, limits=None, **loading):
+    """A new engine, as after a restart."""
+    target, loader = load_target(model, LoadSettings(threads=1, **loading))
+    engine = Driver(target, loader.load(draft), limits)
+    engine.scheduler.prefixes.page = 32
+    if folder:
+        engine.scheduler.store = PrefixStore(folder, limit, target, engine.inputs.drafters)
+    return engine
+
+
+def ask(engine, prompt=PROMPT, salt=None, **settings):
+    usual = {"max_tokens": 12, "min_tokens": 12, "logprobs": 3, "temperature": 0.8}
+    sequence = engine.submit(prompt, **usual | settings)
+    sequence.caches.salt = salt
+    assert not engine.drain()
+    if engine.scheduler.store:
+        engine.scheduler.store.flush()
+    return sequence.output.completion()
+
+
+def cached(*arguments, **keywords):
+    return ask(*arguments, **keywords).stats.cached_tokens
+
+
+def files(folder):
+    """Without the digests of the weights."""
+    return [path for path in folder.rglob("*.prefix") if path.stat().st_size != 80]
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_restart_reads_the_prefix_and_gives_the_same_bits(kind, tmp_path, monkeypatch):
+    model, store = WRITERS[kind](tmp_path / "model"), tmp_path / "store"
+    cold = ask(start(model, store), draft_length=3, prediction="the rain")
+    assert cold.stats.cached_tokens == 0
+    monkeypatch.setenv("LEADOUT_ISA", INSTRUCTION_SETS[-1])  # the folder may move to another CPU
+    again = ask(start(model, store))
+    assert (again.stats.cached_tokens, outcome(again)) == (256, outcome(cold))
+    other = ask(start(model, store), OTHER)
+    assert (other.stats.cached_tokens, outcome(other)) == (192, outcome(ask(start(model), OTHER)))
+
+
+@pytest.mark.parametrize("kind", ["some windows", "recurrent"])
+def test_a_snapshot_is_stored_where_two_prompts_part(kind, tmp_path):
+    model, store = WRITERS[kind](tmp_path / "model"), tmp_path / "store"
+    prompts = [[*WORDS[:100], *[token] * 100] for token in (5, 6, 7)]
+    outs = [ask(start(model, store), prompt) for prompt in prompts]
+    assert [out.stats.cached_tokens for out in outs] == [0, 0, 96]
+    assert outcome(outs[2]) == outcome(ask(start(model), prompts[2]))
+
+
+@pytest.mark.parametrize("kind", ["full attention", "some windows", "recurrent"])
+def test_a_draft_model_is_not_prefilled_again(kind, tmp_path):
+    model, draft = WRITERS[kind](tmp_path / "model"), WRITERS[kind](tmp_path / "draft", noise=0.04)
+    settings = {"draft_length": 3, "rule": "rejection", "max_tokens": 30, "min_tokens": 30}
+    outs, longest = [], []
+    for _ in range(2):
+        engine = start(model, tmp_path / "store", draft)
+        drafter, rows = engine.drafts.drafters[-1], []
+        drafter._for_model = lambda span, rows=rows: rows.append(len(span.tokens)) or span
+        outs.append(ask(engine, **settings))
+        longest.append(max(rows))
+    assert longest[0] > 100 > 32 > longest[1]
+    assert outcome(outs[0]) == outcome(outs[1])  # under this rule, the draft's bits count too
+    assert_mixed(outs[1])
+
+
+@pytest.mark.parametrize("kind", ["EAGLE-3", "DFlash", "assistant", "MTP"])
+def test_a_head_drafts_from_the_stored_states(kind, tmp_path):
+    model, draft = tmp_path / "model", tmp_path / "head"
+    if kind == "MTP":
+        draft = write_qwen3_5(model) and "auto"
+    elif kind == "assistant":
+        write_assistant(draft, write_gemma4(model))
+    else:
+        write_llama(model, num_hidden_layers=8)
+        (write_head if kind == "EAGLE-3" else write_block_head)(draft)
+    ask(start(model, tmp_path / "store"))  # these files have no hidden states
+    cold, again = (
+        ask(start(model, tmp_path / "store", draft), draft_length=2, rule="rejection") for _ in "ab"
+    )
+    assert (cold.stats.cached_tokens, again.stats.cached_tokens) == (0, 256)
+    assert outcome(again) == outcome(cold)
+    assert again.stats.drafted == cold.stats.drafted > 0
+
+
+def test_entries_are_keyed_on_contents_formats_and_salt(tmp_path):
+    model, store = write_llama(tmp_path / "model"), tmp_path / "store"
+    ask(start(model, store))
+    assert cached(start(shutil.copytree(model, tmp_path / "copy"), store)) == 256
+    assert cached(start(model, store, weights="int8")) == 0
+    assert cached(start(model, store, cache="f32")) == 0
+    assert [cached(start(model, store), salt=salt) for salt in ("a", "", "a")] == [0, 0, 256]
+    assert cached(start(write_llama(tmp_path / "rope", rope_theta=123.0), store)) == 0
+
+    before = (weights := model / "model.safetensors").stat()
+    weights.write_bytes((write_llama(tmp_path / "next", seed=1) / weights.name).read_bytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cached(start(model, store)) == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data: data[: len(data) // 2],
+        lambda data: data + b"\0",
+        lambda data: data[:8] + b"\2" + data[9:],
+        lambda data: b"",
+    ],
+    ids=["a bit", "cut", "longer", "another version", "empty"],
+)
+def test_damaged_files_are_dropped_and_written_again(damage, tmp_path, caplog):
+    model, store = write_qwen3_5(tmp_path / "model"), tmp_path / "store"
+    cold = ask(start(model, store))
+    newest_first = sorted(files(store), key=lambda path: -path.stat().st_mtime_ns)
+    # Six pages and a snapshot lead to the end of the system prompt.
+    for damaged, left in (newest_first[7:], 192), (newest_first[2:], 0):
+        for path in damaged:
+            path.write_bytes(damage(path.read_bytes()))
+        out = ask(start(model, store))
+        assert (out.stats.cached_tokens, outcome(out)) == (left, outcome(cold))
+        assert cached(start(model, store)) == 256
+    assert "damaged" in caplog.text
+
+
+def test_a_file_under_another_name_is_not_used(tiny_llama, tmp_path):
+    cold = ask(start(tiny_llama, tmp_path))
+    shutil.copy(*sorted(files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)[2:4])
+    out = ask(start(tiny_llama, tmp_path))
+    assert (out.stats.cached_tokens, outcome(out)) == (96, outcome(cold))
+
+
+def test_the_limit_holds_and_the_ends_of_the_oldest_go_first(tiny_llama, tmp_path):
+    (tmp_path / "notes.prefix").write_text("the user's own")
+    ask(start(tiny_llama, tmp_path))
+    store = tmp_path / "prefixes-v1"
+    page = -(-files(store)[0].stat().st_size // 4096) * 4096
+    assert len(files(store)) == 8
+    limited = partial(start, tiny_llama, tmp_path, limit=11 * page + 4096)
+    ask(limited(), salt="next")
+    assert len(files(store)) == 11
+    assert [cached(limited(), salt=salt) for salt in ("next", None)] == [256, 96]
+
+    small = partial(start, tiny_llama, tmp_path, limit=2 * page + 4096)
+    small()
+    assert len(files(store)) == 2
+    assert [cached(small(), salt="long"), cached(small(), salt="long")] == [0, 64]
+    assert sum(path.stat().st_size for path in store.rglob("*.prefix")) <= 2 * page + 4096
+    assert (tmp_path / "notes.prefix").exists()
+
+
+def test_the_next_turn_writes_only_its_own_pages(tiny_llama, tmp_path):
+    engine = start(tiny_llama, tmp_path, limits=BatchLimits(prefix_memory=0))
+    ask(engine)
+    before = {path: path.stat().st_ino for path in files(tmp_path)}
+    assert cached(engine, [*PROMPT, *WORDS[:64]]) == 256
+    after = {path: path.stat().st_ino for path in files(tmp_path)}
+    assert (before.items() <= after.items(), len(after) - len(before)) == (True, 2)
+
+
+@pytest.mark.parametrize("kind", ["some windows", "recurrent"])
+def test_a_cache_may_be_overwritten_while_its_files_wait_for_the_disk(kind, tmp_path):
+    model, store = WRITERS[kind](tmp_path / "model"), tmp_path / "store"
+    engine = start(model, store, limits=BatchLimits(prefix_memory=None))
+    with engine.scheduler.store._files._lock:
+        for prompt in PROMPT, OTHER, [*WORDS[:40], *WORDS[:200]]:
+            engine.submit(prompt, max_tokens=40, min_tokens=40)
+            engine.drain()
+    engine.scheduler.store.flush()
+    for prompt, length in (PROMPT, 256), (OTHER, 288):
+        out = ask(start(model, store), prompt)
+        assert (out.stats.cached_tokens, outcome(out)) == (
+            length,
+            outcome(ask(start(model), prompt)),
+        )
+
+
+def test_a_prefill_that_was_cut_short_is_kept(tiny_llama, tmp_path):
+    engine = start(tiny_llama, tmp_path)
+    sequence = engine.submit(PROMPT)
+    engine.advance()
+    engine.abort(sequence)
+    engine.scheduler.store.flush()
+    out = ask(start(tiny_llama, tmp_path))
+    assert (out.stats.cached_tokens, outcome(out)) == (128, outcome(ask(start(tiny_llama))))
+
+
+def test_only_the_owner_can_read_it(tiny_llama, tmp_path):
+    (store := tmp_path / "prefixes-v1").mkdir(0o755)
+    ask(start(tiny_llama, tmp_path))
+    assert files(store)
+    assert {path.stat().st_mode & 0o077 for path in (store, *store.rglob("*"))} == {0}
+
+
+def test_a_full_disk_fails_no_request_and_leaves_no_part_of_a_file(
+    tiny_llama, tmp_path, monkeypatch, caplog
+):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    engine = start(tiny_llama, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(stored_files, "_header", full)
+        for salt in "abcdef":
+            ask(engine, salt=salt)
+    assert caplog.text.count("No space left") == 1
+    assert [*files(tmp_path), *tmp_path.rglob("*.tmp")] == []
+    shutil.rmtree(tmp_path / "prefixes-v1")  # as an operator might, to make room
+    ask(engine)
+    assert cached(start(tiny_llama, tmp_path)) == 256
+
+
+def test_what_cannot_be_stored_is_refused(tiny_pairs, tmp_path):
+    with pytest.raises(LeadoutError, match="without an encoder"):
+        start(tiny_pairs["t5"][0], tmp_path)
+    with pytest.raises(LeadoutError, match="on the native backend"):
+        start(tiny_pairs["llama"][0], tmp_path, backend="torch")
+    (tmp_path / "file").touch()
+    with pytest.raises(LeadoutError, match="it is a file; choose another --prefix-store"):
+        start(tiny_pairs["llama"][0], tmp_path / "file")
