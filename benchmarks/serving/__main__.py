@@ -8,12 +8,15 @@ from pathlib import Path
 from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report, progress
 from benchmarks.serving.load import beside_the_library, in_a_crowd
+from benchmarks.serving.prefixes import after_a_restart, in_a_conversation
 from benchmarks.serving.soak import soak
 from leadout.machine import default_threads
 
 PARTS = {
     "library": beside_the_library,
     "clients": in_a_crowd,
+    "restart": after_a_restart,
+    "conversation": in_a_conversation,
     "soak": soak,
 }
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +39,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--longest-prompt", type=int, default=40, help="in tokens, before the chat template")
     add("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="the sizes of the crowd")
     add("--temperature", type=float, default=0.7, help="of every second request in a crowd")
+    add("--stored-tokens", type=int, default=4000, help="in the system prompt before a restart")
+    add("--agent-model", default="HuggingFaceTB/SmolLM3-3B", help="the conversation's; it thinks")
+    add("--agent-template", type=Path, help="in place of that model's own")
+    add("--result-tokens", type=int, default=300, help="in each of the conversation's results")
     add("--soak-model", default=SMALL_MODEL, help="the soak's target")
     add("--soak-requests", type=int, default=1000, help="good, bad and abandoned")
     add("--threads", type=int, default=default_threads(), help="for every engine")
