@@ -14,7 +14,7 @@ from leadout.checkpoints.gguf_rope import rope_scaling
 from leadout.checkpoints.gguf_search import part_names
 from leadout.checkpoints.gguf_tensors import renamed, restored
 from leadout.checkpoints.ollama import completed_metadata, ollama_parameters
-from leadout.checkpoints.tensors import TensorEntry
+from leadout.checkpoints.tensors import INTEGERS, TensorEntry
 from leadout.errors import LeadoutError
 
 if TYPE_CHECKING:
@@ -55,7 +55,8 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def is_quantized(self) -> bool:
-        return any(entry.type not in ("F32", "F16", "BF16") for entry in self._table.values())
+        exact = "F32", "F16", "BF16", *INTEGERS
+        return any(entry.type not in exact for entry in self._table.values())
 
     @property
     def sampling_config(self) -> Mapping[str, Any]:

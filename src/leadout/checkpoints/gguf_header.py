@@ -12,6 +12,7 @@ from typing import Any
 from leadout.checkpoints.files import damaged, quoted, reading
 from leadout.checkpoints.tensors import (
     BLOCKS,
+    INTEGERS,
     TensorEntry,
     check_layout,
     stored_size,
@@ -117,7 +118,7 @@ class _Parser:
             raise self._absurd(f"{rank} dimensions for tensor {quoted(name)}")
         *dimensions, code, offset = self._unpack(f"{rank}QIQ")
         tensor_type = _TENSOR_TYPES.get(code, f"number {code}")
-        if tensor_type not in BLOCKS:
+        if tensor_type not in BLOCKS and not (name == "d2t" and tensor_type in INTEGERS):
             raise unsupported_type(self._path, name, tensor_type)
         return name, tensor_type, tuple(reversed(dimensions)), offset
 

@@ -44,6 +44,8 @@ BLOCKS = MappingProxyType(
         "TQ1_0": (256, 54),
     }
 )
+# Bytes per value. Only a head's table of token ids has one of these types.
+INTEGERS = MappingProxyType({"I64": 8, "I32": 4})
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +120,7 @@ class TensorEntry:
         return StoredTensor(self.name, self.file, self.type, self.shape, data, mapping)
 
     def integers(self) -> NDArray[np.int64]:
-        width = {"I64": 8, "I32": 4}.get(self.type)
+        width = INTEGERS.get(self.type)
         if not width or not 0 < self.size == width * math.prod(self.shape):
             raise damaged(self.file, f"tensor {quoted(self.name)} is not a list of integers")
         return self._map()[1].copy().view(f"<i{width}").astype(np.int64)
@@ -148,7 +150,7 @@ def check_layout(entries: Iterable[TensorEntry], file_size: int) -> None:
 
 def stored_size(tensor_type: str, shape: tuple[int, ...]) -> int | None:
     """Bytes on disk, or None if a row is not a whole number of blocks."""
-    values, size = BLOCKS[tensor_type]
+    values, size = BLOCKS.get(tensor_type) or (1, INTEGERS[tensor_type])
     return None if shape and shape[-1] % values else math.prod(shape) // values * size
 
 

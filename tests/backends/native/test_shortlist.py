@@ -38,9 +38,9 @@ def pair(request, tmp_path_factory):
     return write_llama(root / "target", num_hidden_layers=8), root / "head"
 
 
-def rows_seen(pair, prompt):
+def rows_seen(pair, prompt, **settings):
     watch = Watch(*pair, draft_weights="int8")
-    out = watch.generate(prompt, max_tokens=8, min_tokens=8, draft_length=1)
+    out = watch.generate(prompt, max_tokens=8, min_tokens=8, draft_length=1, **settings)
     return out.token_ids, {tuple(seen.text): seen.logits for seen in watch.head.seen}
 
 
@@ -62,6 +62,15 @@ def test_a_text_of_mostly_rare_tokens_gets_the_whole_vocabulary(pair, trim):
     _, rows = rows_seen(pair, RARE)
     assert rows
     assert all(np.isfinite(row).all() for row in rows.values())
+
+
+def test_a_rule_that_reads_the_drafts_distribution_gets_the_very_same_bits(pair, trim):
+    settings = {"rule": "rejection", "temperature": 1, "seed": 0}
+    _, whole = rows_seen(pair, PROMPT, **settings)
+    trim()
+    _, trimmed = rows_seen(pair, PROMPT, **settings)
+    assert whole
+    np.testing.assert_equal(trimmed, whole)
 
 
 @pytest.mark.parametrize("rule", ["coupled", "rejection", "block"])
