@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from leadout.backends.native.heads.base import MAX_PADDING
 from leadout.backends.torch.model import TorchModel, steady_context
 from leadout.backends.torch.passes import CACHE_NAMES
 from leadout.backends.torch.traits import Traits
 from leadout.engine.llm_engine import LLMEngine
 from leadout.errors import LeadoutError
 from leadout.integrations.lookahead import logits_engine
-from leadout.loading.drafts import MAX_PADDING
 from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
 from leadout.speculation.drafters.protocol import DeclaredDrafter

@@ -53,7 +53,7 @@ class AssistantDrafter(DeclaredDrafter):
             paths = [split_drafts(queries[index])[1] for index in group]
             sequences.append((queries[group[0]], [p for p in paths if len(p) < MAX_DEPTH]))
             _follow(queries[group[0]])
-        while levels := [level for each in sequences if (level := self._next_level(*each))]:
+        while levels := [due for each in sequences if (due := self._next_level(*each))]:
             logits, outputs = self._head.forward([level for level, _ in levels])
             scored = zip(outputs, logits, strict=True)
             for level, paths in levels:

@@ -31,7 +31,8 @@ MAX_ROWS = 256  # of drafts, which pile up while no token is committed, as under
 
 
 class Head(Protocol):
-    cache_bytes_per_token: int
+    @property
+    def cache_bytes_per_token(self) -> int: ...
 
     def new_cache(self) -> Cache: ...
 

@@ -50,3 +50,12 @@ def test_rejection_sampling_with_it_keeps_the_distribution(headed, kind):
     llm = leadout.load(*headed[kind], threads=1)
     report = leadout.check(llm=llm, prompt=LONG_PROMPT[:8], samples=50, top_k=0, temperature=3)
     assert report.exact, report
+
+
+def test_quantized_it_drafts_for_beams_and_long_fixed_chains(headed, kind):
+    llm = leadout.load(*headed[kind], threads=1, draft_weights="int4")
+    for settings in {"num_beams": 3, "draft_length": 2}, {"draft_length": 30}:
+        out = llm.generate(LONG_PROMPT[:30], max_tokens=34, **settings)
+        plain = llm.generate(LONG_PROMPT[:30], max_tokens=34, **settings, speculate=False)
+        assert out.token_ids == plain.token_ids
+        assert out.stats.drafted
