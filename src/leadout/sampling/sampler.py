@@ -67,6 +67,13 @@ class Sampler:
     def distribution(self, tokens: Sequence[int], logits: Floats) -> Floats:
         return self.truncated(self.adjusted(tokens, logits))
 
+    def likeliest(self, tokens: Sequence[int], logits: Floats) -> int:
+        """The greedy token. A tie goes to the lower id."""
+        logits = self.adjusted(tokens, logits) if self.adjusts(len(tokens)) else logits
+        if not math.isfinite(logits[token := int(logits.argmax())]):  # argmax finds any NaN
+            raise NoTokenError
+        return token
+
     def truncated(self, logits: Floats) -> Floats:
         """Temperature, top-k, top-p and min-p, in that order."""
         cuts = self.settings

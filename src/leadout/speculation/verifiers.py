@@ -82,6 +82,8 @@ class TreeVerifier(Verifier):
     def _sample(self, tree: Tree, node: Node) -> int:
         if node.choice is not None:
             return node.choice
+        if self._sampler.settings.temperature == 0 and node.logits is not None:
+            return self._sampler.likeliest(tree.text_at(node), node.logits)
         return tree.noise.choose(self._target_probs(tree, node), len(node.path))
 
 

@@ -19,6 +19,7 @@ LEAST_SLOPE = 0.01
 NOISE = 0.06  # of one timing
 LEVEL_DRIFT = 0.015  # per pass, as the context grows and neighbours come and go
 SLOPE_DRIFT = 0.005
+MAX_SKIPPED = 3  # timings in a row that only confirm the last
 
 
 class RowCosts:
@@ -27,6 +28,7 @@ class RowCosts:
 
     def __init__(self) -> None:
         self.known = False
+        self._last_rows = self._skipped = 0
         self._state = np.array([0.0, *FIRST_SLOPES])
         # Neighbouring slopes are alike: a machine that pays for row 3 will pay for row 5.
         index = np.arange(len(FIRST_SLOPES))
@@ -41,6 +43,13 @@ class RowCosts:
         return self._seconds[rows] if rows <= MAX_ROWS else self._seconds[-1] * rows / MAX_ROWS
 
     def observe(self, rows: int, seconds: float) -> None:
+        # An update costs about 1% of a small model's pass, so most that would change nothing are
+        # skipped.
+        is_expected = rows == self._last_rows and abs(seconds - self(rows)) < NOISE * seconds
+        if is_expected and self._skipped < MAX_SKIPPED:
+            self._skipped += 1
+            return
+        self._last_rows, self._skipped = rows, 0
         basis = BASIS[min(rows, MAX_ROWS)]
         measured = math.log(max(seconds, 1e-9) / max(1, rows / MAX_ROWS))
         if not self.known:
