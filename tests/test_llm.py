@@ -171,6 +171,6 @@ def test_smollm2_answers_the_same_with_and_without_drafts():
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {line}"}]
     out = llm.chat(messages, max_tokens=24, draft_length=4, logprobs=1, prediction=guess)
     assert outcome(out) == outcome(llm.chat(messages, max_tokens=24, speculate=False, logprobs=1))
-    assert llm.draft == "lookup"
+    assert llm.draft == "token recycling and lookup"
     assert "quick brown fox" in out.text
     assert_mixed(out)

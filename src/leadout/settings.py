@@ -214,6 +214,12 @@ class Settings:
     def acceptance_rule(self) -> rules.AcceptanceRule:
         return rules.resolve(self.rule, self.lenience)
 
+    @property
+    def drafts_decide_text(self) -> bool:
+        """Whether a seed gives one text, but another with other drafts. They must then be the same
+        in every release."""
+        return self.draft_length is not None and not self.acceptance_rule.keeps_text
+
     def _check_collections(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(s, str) and s for s in stop):

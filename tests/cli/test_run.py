@@ -222,7 +222,7 @@ def test_a_closed_pipe_ends_quietly(spawn, tiny_flags):
     os.close(reader)
     child = spawn("run", "hello", *tiny_flags, stdout=writer)
     os.close(writer)
-    assert child.communicate()[1].split() == [b"draft:", b"lookup"]
+    assert child.communicate()[1] == b"draft: token recycling and lookup\n"
     assert child.returncode == 141
 
 

@@ -151,7 +151,7 @@ def test_an_automatic_draft_with_other_tokens_gives_way_to_lookup(
 ):
     other = write_llama(tmp_path, vocab_size=280)
     monkeypatch.setattr(families, "FAMILIES", [Family({}, str(other), 1)])
-    assert leadout.load(tiny_llama, threads=1).draft == "lookup"
+    assert leadout.load(tiny_llama, threads=1).draft == "token recycling and lookup"
     assert "other tokens" in caplog.text
     assert "through text" in leadout.load(tiny_llama, other, threads=1).draft
 

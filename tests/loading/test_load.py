@@ -13,6 +13,7 @@ from leadout.loading.families import Family, sibling_for
 from leadout.text import Tokenizer
 from tests.engine.rig import PROMPT, Rig, assert_mixed, outcome
 from tests.gguf_files import write_gguf
+from tests.speculation.drafters.test_bridge import renumbered
 from tests.tiny_models import write_llama
 
 
@@ -105,6 +106,9 @@ def test_a_quantized_file_that_does_not_fit_is_not_told_to_quantize(tmp_path, mo
         leadout.load(file, threads=1)
 
 
+FREE = "token recycling and lookup"
+
+
 @pytest.fixture
 def sibling(tiny_pairs, monkeypatch):
     folder = str(tiny_pairs["llama"][1])
@@ -118,7 +122,7 @@ def test_the_automatic_draft_is_the_sibling_until_memory_is_short(
     assert sibling in leadout.load(tiny_llama, threads=1).draft
     readings = iter([2**40, 0] * 2)
     monkeypatch.setattr(memory, "available_memory", lambda: next(readings))
-    assert leadout.load(tiny_llama, threads=1).draft == "lookup"
+    assert leadout.load(tiny_llama, threads=1).draft == FREE
     assert "of memory" in caplog.text
     with pytest.raises(LeadoutError, match="of memory"):
         leadout.load(tiny_llama, Path(sibling), threads=1)
@@ -131,15 +135,32 @@ def test_a_local_model_downloads_no_draft_and_names_the_flag(tiny_llama, monkeyp
 
     monkeypatch.setattr(families, "FAMILIES", [Family({}, "example/not-cached", 1)])
     monkeypatch.setattr(drafts, "open_checkpoint", opening)
-    assert leadout.load(tiny_llama, threads=1).draft == "lookup"
+    assert leadout.load(tiny_llama, threads=1).draft == FREE
     assert "--draft example/not-cached" in caplog.text
 
 
-def test_a_model_of_no_known_family_drafts_by_lookup(tiny_llama, caplog):
-    assert leadout.load(tiny_llama, threads=1).draft == "lookup"
+def test_a_small_model_of_no_known_family_needs_no_draft_model(tiny_llama, caplog):
+    assert leadout.load(tiny_llama, threads=1).draft == FREE
     assert not caplog.text
     leadout.load(tiny_llama, threads=1, draft_weights="int4")
     assert "draft_weights" in caplog.text
+
+
+def test_a_large_one_gets_the_general_model_except_where_drafts_decide_the_text(
+    tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        families, "GENERAL_DRAFT", str(renumbered(write_llama(tmp_path, noise=0.05)))
+    )
+    monkeypatch.setattr(families, "GENERAL_FROM_PARAMETERS", 1)
+    llm, lookup = (leadout.load(tiny_llama, draft, threads=1) for draft in ("auto", "lookup"))
+    assert "through text" in llm.draft
+    asked = {"prompt": "the rain, the rain", "max_tokens": 40, "temperature": 1, "seed": 0}
+    ours, theirs = (each.generate(draft_length=2, **asked) for each in (llm, lookup))
+    assert ours.token_ids == theirs.token_ids
+    assert ours.stats.accepted > theirs.stats.accepted
+    ours, theirs = (each.generate(draft_length=2, rule="block", **asked) for each in (llm, lookup))
+    assert (ours.token_ids, ours.stats.drafted) == (theirs.token_ids, theirs.stats.drafted)
 
 
 @pytest.mark.parametrize(

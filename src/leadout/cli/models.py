@@ -100,7 +100,7 @@ def _fetch(checkpoint: Checkpoint) -> None:
 
 
 def _model_row(model: StoredModel) -> tuple[str, ...]:
-    drafter = "lookup" if model.runs in ("native", "torch") else "-"
+    drafter = {"native": "recycling and lookup", "torch": "lookup"}.get(model.runs, "-")
     if model.drafter:
         drafter = model.drafter + " (not fetched)" * (not model.drafter_on_disk)
     return model.name, format_bytes(model.bytes), _RUNS[model.runs], drafter

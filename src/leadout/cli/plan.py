@@ -77,7 +77,7 @@ def plan(
     target, loader = load_target(model, loading)
     require_rollback(target)
     candidates = {name: loader.load(choice) for name, choice in choices.items()}
-    if not draft and candidates["auto"].description == "lookup":
+    if not draft and not candidates["auto"].weight_bytes:  # its chains are lookup's
         del candidates["auto"]
     raw = Framing(raw).for_model(target.tokenizer).raw
     chosen = fitting(target, chosen, raw)

@@ -19,7 +19,10 @@ class BatchProposer:
         """A tree for each decoding sequence, but for those that fail."""
         for sequence, drafter in batch.drafter_prefills.items():
             with isolated(sequence):
-                sequence.proposer.prefill(drafter, _new_tree(sequence), sequence.caches)
+                start, proposer = self._clock(), sequence.proposer
+                if tokens := proposer.prefill(drafter, _new_tree(sequence), sequence.caches):
+                    costs = proposer.planner.drafters[drafter].prefill_costs
+                    costs.observe(tokens, self._clock() - start)
         for sequence in batch.decoding:
             planner = sequence.proposer.planner
             planner.batch_size, planner.beside_prefill = len(batch.decoding), bool(batch.prefilling)
@@ -60,8 +63,11 @@ class BatchProposer:
         drafts = first.drafters[index].propose(queries)
         for (sequence, node), draft in zip(places, drafts, strict=True):
             sequence.proposer.add(trees[sequence], call[sequence], node, draft)
-        if all(sequence.proposer.planner.drafters[index].warm for sequence in call):
-            first.planner.drafters[index].costs.observe(len(places), self._clock() - start)
+        records = [sequence.proposer.planner.drafters[index] for sequence in call]
+        if all(record.warm for record in records):
+            records[0].costs.observe(len(places), self._clock() - start)
+        elif prefilled := sum(record.missing for record in records):
+            records[0].prefill_costs.observe(prefilled, self._clock() - start)
         for sequence, expansion in call.items():
             sequence.proposer.planner.record_queries(index, len(expansion.nodes))
 

@@ -152,8 +152,11 @@ class InputProcessor:
             kind = settings.temperature == 0, keeps_text, *map(type, own_drafters)
             planner = self._estimates.planner(kind, len(source) + len(prompt), len(own_drafters))
         # A chain comes from the sequence's own drafters first, and then from the model's best.
-        for_chains = range(len(drafters) - 1, max(shared - 2, -1), -1)
-        is_fixed = settings.draft_length is not None
+        fit = [
+            i for i, d in enumerate(drafters) if not (d.optional and settings.drafts_decide_text)
+        ]
+        for_chains = [i for i in fit if i >= shared][::-1] + [i for i in fit if i < shared][-1:]
+        is_fixed, queried = settings.draft_length is not None, for_chains
 
         verifier: Verifier = TreeVerifier(sampler) if keeps_text else ChainVerifier(sampler)
         strategy: Strategy
@@ -161,11 +164,11 @@ class InputProcessor:
             verifier = BeamSearch(sampler, planner)
             strategy = DraftBeams(verifier, for_chains, is_fixed)
         elif of_backend := self._runner.strategy(sampler, for_chains):
-            strategy = of_backend
+            strategy, queried = of_backend, for_chains if is_fixed else fit
         elif is_fixed:
             strategy = FixedChain(for_chains)
         elif keeps_text and self._takes_trees:
-            strategy = PlannedTree(range(len(drafters)))
+            strategy, queried = PlannedTree(fit), fit
         else:
             strategy = PlannedChain(for_chains)
 
@@ -177,7 +180,7 @@ class InputProcessor:
             seed,
             choice,
             SequenceCaches(source, _message_boundaries(prompt, self._target.rules.end)),
-            Proposer(sampler, drafters, planner, strategy),
+            Proposer(sampler, drafters, planner, strategy, queried),
             verifier,
             output,
             unprefilled=len(prompt),

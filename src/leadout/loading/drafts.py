@@ -20,7 +20,7 @@ from leadout.errors import LeadoutError
 from leadout.kernels import Cpu
 from leadout.loading import backends
 from leadout.loading.automatic import OWN_HEAD, heads_for, ships_head
-from leadout.loading.families import sibling_for
+from leadout.loading.families import general_draft_for, sibling_for
 from leadout.loading.heads import attach_head
 from leadout.loading.memory import require_memory
 from leadout.model import Model, abilities
@@ -30,6 +30,7 @@ from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
 from leadout.speculation.drafters.ngram import is_table, load_table
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafter, Drafts, UserDrafter
+from leadout.speculation.drafters.recycling import RecyclingDrafter
 from leadout.text import Tokenizer
 
 DraftChoice = str | os.PathLike[str] | Drafter | Model | Any | None  # Any: a transformers model
@@ -118,9 +119,17 @@ class DraftLoader:
 
     def _without_model(self) -> Drafts:
         """What drafts for a target that has neither a head nor a small relative."""
-        return self.load("lookup")
+        target = self.target
+        # On a GPU, neither a draft on the CPU nor copying every row's logits would pay.
+        if target is None or not isinstance(target.loaded.model, NativeModel):
+            return self.load("lookup")
+        general = general_draft_for(target.config, target.parameters)
+        if general and (drafts := self._candidate(general, target, bridged=True)):
+            drafts.drafters[-1].optional = True
+            return drafts
+        return Drafts([RecyclingDrafter(), LookupDrafter()], "token recycling and lookup")
 
-    def _candidate(self, name: str, target: TargetFacts) -> Drafts | None:
+    def _candidate(self, name: str, target: TargetFacts, bridged: bool = False) -> Drafts | None:
         try:
             if name == OWN_HEAD and target.checkpoint:
                 return self._from_head(MtpPart(target.checkpoint), "its own MTP head")
@@ -133,7 +142,7 @@ class DraftLoader:
                 return None
             if is_head(checkpoint):
                 return self._from_head(checkpoint)
-            if not self.tokenizer.same_tokens(tokenizer := checkpoint.tokenizer()):
+            if not (self.tokenizer.same_tokens(tokenizer := checkpoint.tokenizer()) or bridged):
                 raise LeadoutError("its tokenizer has other tokens")
             return self._from_checkpoint(checkpoint, tokenizer)
         except LeadoutError as error:
@@ -249,7 +258,7 @@ def _with_lookup(
     model: Model, name: str, weight_bytes: int = 0, trimmed: ShortlistedModel | None = None
 ) -> Drafts:
     _require_rollback(model, name)
-    drafter = ModelDrafter(model, trimmed)
+    drafter = ModelDrafter(model, trimmed, whole_text=not isinstance(model, NativeModel))
     return Drafts([LookupDrafter(), drafter], f"{name} and lookup", weight_bytes)
 
 

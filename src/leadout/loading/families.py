@@ -50,6 +50,10 @@ FAMILIES = (
     ),
     Family({"model_type": "t5", "vocab_size": 32128}, "google-t5/t5-small", 61_000_000),
 )
+# A model with no drafter of its own gets this one, through text. It pays only beside a target that
+# is about ten times its size.
+GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERAL_FROM_PARAMETERS = 1_500_000_000
 # By the model's width.
 GEMMA4_SIZES = MappingProxyType(
     {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
@@ -63,6 +67,11 @@ def sibling_for(config: Mapping[str, Any], parameters: int, weight_bytes: int) -
             small = family.sibling_parameters < min(0.8 * parameters, 0.4 * weight_bytes)
             return family.sibling if small else None
     return None
+
+
+def general_draft_for(config: Mapping[str, Any], parameters: int) -> str | None:
+    is_large = parameters >= GENERAL_FROM_PARAMETERS
+    return GENERAL_DRAFT if is_large and not config.get("is_encoder_decoder") else None
 
 
 def assistant_for(text_config: Mapping[str, Any]) -> str | None:

@@ -15,7 +15,7 @@ from leadout.checkpoints.ollama import find_ollama_model, installed_ollama_model
 from leadout.errors import LeadoutError
 from leadout.loading.automatic import OWN_HEAD, heads_for
 from leadout.loading.backends import is_native
-from leadout.loading.families import sibling_for
+from leadout.loading.families import general_draft_for, sibling_for
 from leadout.settings import WEIGHTS, LoadSettings
 
 # How transformers names the classes that write text.
@@ -66,10 +66,11 @@ def drafter_of(
 ) -> str | None:
     """What draft="auto" would try first for this model: OWN_HEAD, or a checkpoint's name."""
     heads = heads_for(checkpoint, download)
-    if is_native(checkpoint, LoadSettings()) and (head := next(heads, None)):
+    if (native := is_native(checkpoint, LoadSettings())) and (head := next(heads, None)):
         return head
-    size = estimate_bytes(checkpoint, weights)
-    return sibling_for(checkpoint.config, checkpoint.parameter_count, size)
+    config, parameters = checkpoint.config, checkpoint.parameter_count
+    sibling = sibling_for(config, parameters, estimate_bytes(checkpoint, weights))
+    return sibling or (general_draft_for(config, parameters) if native else None)
 
 
 def packed_weights() -> Iterator[PackedWeights]:

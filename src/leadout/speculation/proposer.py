@@ -12,6 +12,7 @@ from leadout.cache.tokens import Path, Tokens
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 from leadout.speculation.drafts import attach, drawn_draft, ranked_draft
+from leadout.speculation.excerpt import Excerpt
 from leadout.speculation.planner.planner import Planner
 from leadout.speculation.strategies import Expansion, Proposal, Strategy
 from leadout.speculation.tree import Node, Tree
@@ -24,7 +25,9 @@ class Proposer:
     drafters: Sequence[DeclaredDrafter]  # cheapest first; none for plain decoding
     planner: Planner
     strategy: Strategy
+    queried: Sequence[int]  # those of the drafters that the strategy may query
     _stalled: set[int] = field(default_factory=set)  # drafters that a prefill got no further
+    _excerpt: Excerpt = field(default_factory=Excerpt)
 
     def depth(self, generated: int) -> int:
         """The most drafts in a row. The first token needs no pass of its own, so it has none, and
@@ -35,11 +38,10 @@ class Proposer:
         return max(room if length is None else min(length, room), 0)
 
     def propose(self, tree: Tree, caches: SequenceCaches, generated: int) -> Proposal:
+        self._tell_planner(tree.tokens, caches, generated)
         self.planner.begin_step(len(tree.roots))
         if not (depth := self.depth(generated)):
             return tree.roots
-        for index, record in enumerate(self.planner.drafters):
-            record.prefilled = not self._needs_prefill(index, tree.tokens, caches)
         return (yield from self.strategy.propose(tree, self.planner, depth))
 
     def drafter_to_prefill(
@@ -47,21 +49,24 @@ class Proposer:
     ) -> int | None:
         """A drafter that the next step would query, and that lacks more than a chunk of the text.
         A drafter that does not pay is never prefilled."""
+        if not self.depth(generated):
+            return None
+        self._tell_planner(tokens, caches, generated)
         is_fixed = self.sampler.settings.draft_length is not None
-        for index in range(len(self.drafters) if self.depth(generated) else 0):
-            if self._needs_prefill(index, tokens, caches) and (
+        for index in self.queried:
+            if not self.planner.drafters[index].prefilled and (
                 is_fixed or self.planner.would_query(index)
             ):
                 return index
         return None
 
-    def prefill(self, index: int, tree: Tree, caches: SequenceCaches) -> None:
-        """One chunk of a drafter's prefill."""
-        drafter, state = self.drafters[index], caches.drafter_state(index)
-        missing = drafter.missing(tree.tokens, state) if state else None
-        drafter.prefill(self.query(tree, caches, Expansion(index, (), 1), Node()))
-        if drafter.missing(tree.tokens, state) == missing or not state:
+    def prefill(self, index: int, tree: Tree, caches: SequenceCaches) -> int:
+        """One chunk of a drafter's prefill. Returns its tokens, or 0 if they are not known."""
+        before = self._missing(index, tree.tokens, caches)
+        self.drafters[index].prefill(self.query(tree, caches, Expansion(index, (), 1), Node()))
+        if (after := self._missing(index, tree.tokens, caches)) == before:
             self._stalled.add(index)
+        return PREFILL_ROWS if before - after == PREFILL_ROWS else 0
 
     def query(self, tree: Tree, caches: SequenceCaches, expansion: Expansion, node: Node) -> Query:
         tokens, sampler, depth = tree.text_at(node), self.sampler, len(node.path)
@@ -75,7 +80,7 @@ class Proposer:
 
         reads = self.drafters[expansion.drafter].reads
         return Query(
-            tokens=tokens,
+            tokens=self._text_for(expansion.drafter, tree.tokens).with_drafts(node.path),
             drafted=depth,
             prompt_length=sampler.prompt_length,
             limit=expansion.limit,
@@ -99,13 +104,25 @@ class Proposer:
             for index, proposed in node.votes.items():
                 self.planner.drafters[index].record_outcome(token in proposed)
         self.planner.end_step(tree.drafted, len(verdict.nodes) or 1 + verdict.accepted_levels)
-        for index, drafter in enumerate(self.drafters):
-            if drafter.reads.logits:
-                drafter.observe(tree, caches.drafter_state(index))
+        for index in self.queried:
+            if self.drafters[index].reads.logits:
+                self.drafters[index].observe(tree, caches.drafter_state(index))
 
-    def _needs_prefill(self, index: int, tokens: Tokens, caches: SequenceCaches) -> bool:
-        missing = self.drafters[index].missing(tokens, caches.drafter_state(index))
-        return missing > PREFILL_ROWS and index not in self._stalled
+    def _tell_planner(self, tokens: Tokens, caches: SequenceCaches, generated: int) -> None:
+        self.planner.tokens_left = self.sampler.max_tokens - generated
+        for index in self.queried:
+            record = self.planner.drafters[index]
+            record.missing = self._missing(index, tokens, caches)
+            record.prefilled = record.missing <= PREFILL_ROWS or index in self._stalled
+
+    def _missing(self, index: int, tokens: Tokens, caches: SequenceCaches) -> int:
+        text = self._text_for(index, tokens)
+        return self.drafters[index].missing(text, caches.drafter_state(index))
+
+    def _text_for(self, index: int, tokens: Tokens) -> Tokens:
+        if self.drafters[index].reads.whole_text or self.sampler.settings.drafts_decide_text:
+            return tokens
+        return self._excerpt.of(tokens)
 
     def _prune(self, tree: Tree, node: Node, drafter: int) -> None:
         """Spend no rows on drafts that the grammar forbids. A draft model's logits are masked

@@ -1,5 +1,6 @@
 """The logits of a drafter that scores only part of the vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +12,15 @@ from leadout.kernels import Floats
 
 @dataclass(frozen=True)
 class SparseLogits:
-    """As an array, it is the whole row, with minus infinity for the tokens that were not scored."""
+    """As an array, it is the whole row: `whole()`, or else minus infinity for the other tokens."""
 
     ids: NDArray[np.int64]
     values: Floats
     size: int  # of the whole row
+    whole: Callable[[], Floats] | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
-        return self.spread(self.values, -np.inf)
+        return self.whole() if self.whole else self.spread(self.values, -np.inf)
 
     def spread(self, values: Floats, otherwise: float) -> Floats:
         """A whole row, from a value for each scored token."""

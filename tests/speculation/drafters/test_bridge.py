@@ -152,7 +152,8 @@ def test_a_number_that_is_one_token_to_the_draft_is_guessed_by_the_digit(real):
 
     for written, following in [(" ", "1"), (" 19", "8"), (" 1984", ",")]:
         last, target_last = draft.encode(written)[-1], target.encode(written)[-1]
-        logits = translation.logits(last, target_last, sure_of(" 1984"), sure_of(","))
-        assert target.decode([logits.argmax()]) == following
+        logits = translation.likeliest(last, target_last, sure_of(" 1984"), sure_of(","))
+        assert target.decode([np.asarray(logits).argmax()]) == following
+        assert target.decode([logits.ids[logits.values.argmax()]]) == following
     end = translation.logits(13, 30, sure_of("."), sure_of("<|endoftext|>"))
     assert end.argmax() == target.eos_id

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from leadout import LLM, Draft
+from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.llm import Target
 from leadout.sampling.token_rules import TokenRules
 from leadout.speculation.drafters.protocol import Drafts, UserDrafter
@@ -68,12 +69,18 @@ def speedup(tmp_path_factory):
     write_tokenizer(folder)
     tokenizer = Tokenizer.from_folder(folder)
 
-    def run(machine, answers=1, **settings):
+    def run(machine, answers=1, drafter=None, prompt_length=1, **settings):
         target = Target("simulated", machine, tokenizer, TokenRules())
-        llm = LLM(target, Drafts([UserDrafter(machine)], "simulated"), lambda: machine.now)
+        llm = LLM(
+            target, Drafts([drafter or UserDrafter(machine)], "simulated"), lambda: machine.now
+        )
         length = TOKENS // answers
-        outs = [llm.generate([5], max_tokens=length, **settings) for _ in range(answers)]
-        assert outs[-1].token_ids == [right_token(p) for p in range(1, length + 1)]
+        outs = [
+            llm.generate([5] * prompt_length, max_tokens=length, **settings) for _ in range(answers)
+        ]
+        assert outs[-1].token_ids == [
+            right_token(p) for p in range(prompt_length, prompt_length + length)
+        ]
         seconds = sum(out.stats.decode_seconds for out in outs)
         return (TOKENS - answers) * machine.pass_cost(1) / seconds
 
@@ -123,3 +130,29 @@ def test_a_tree_beats_any_chain_when_the_second_guess_is_often_right(speedup):
     machine = Machine(flat, 0.03, lambda position: 0.5, second_guess=0.35)
     best = max(speedup(machine, draft_length=length) for length in (2, 3, 4, 6))
     assert speedup(machine) > 1.2 * best
+
+
+class WithPrefill(UserDrafter):
+    """It takes a tenth of a pass for each token that it has not seen."""
+
+    def missing(self, text, state):
+        return len(text) - 1 - state.get("seen", 0)
+
+    def prefill(self, query, most=PREFILL_ROWS):
+        tokens = min(self.missing(query.tokens, query.state), most)
+        query.state["seen"] = query.state.get("seen", 0) + tokens
+        self._drafter.now += 0.1 * max(tokens, 0)
+
+    def propose(self, queries):
+        self.prefill(queries[0], 10_000)
+        return super().propose(queries)
+
+
+def test_a_long_prompt_is_prefilled_only_for_an_answer_that_can_repay_it(speedup):
+    def after_a_long_prompt(answers):
+        machine = Machine(flat, 0.02, lambda position: 0.8)
+        return speedup(machine, answers, WithPrefill(machine), prompt_length=300)
+
+    # Were it prefilled each time, ten tokens would take three times as long as without drafts.
+    assert after_a_long_prompt(answers=60) > 0.93
+    assert after_a_long_prompt(answers=3) > 1.6

@@ -1,5 +1,6 @@
 """A draft model with another tokenizer than the target's, bridged through text."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
     Query,
+    Reads,
     by_sequence,
     split_drafts,
 )
@@ -67,6 +69,7 @@ class BridgeDrafter(DeclaredDrafter):
     apply to its drafts as to any draft model's."""
 
     model: Model
+    reads = Reads(whole_text=False)
 
     def __init__(
         self,
@@ -92,11 +95,9 @@ class BridgeDrafter(DeclaredDrafter):
         logits = [row for rows in score_together(self.model, jobs) for row in rows] if jobs else []
         for (index, last), before, after in zip(asked, logits[::2], logits[1::2], strict=True):
             query = queries[index]
-            try:
-                translated = self._translation.logits(last, query.tokens[-1], before, after)
-            except ValueError:  # the draft's logits are not finite
-                continue
-            drafts[index] = query.guess(translated)
+            if math.isfinite(before.max() + after.max()):
+                translated = self._translation.likeliest(last, query.tokens[-1], before, after)
+                drafts[index] = query.guess(translated) if len(translated.ids) else Draft()
         return drafts
 
     def missing(self, text: Tokens, state: dict[str, Any]) -> int:

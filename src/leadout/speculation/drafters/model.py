@@ -13,6 +13,7 @@ from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
     Query,
+    Reads,
     by_sequence,
     split_drafts,
 )
@@ -28,8 +29,10 @@ class TrimmedModel(Protocol):
 class ModelDrafter(DeclaredDrafter):
     model: Model
 
-    def __init__(self, model: Model, trimmed: TrimmedModel | None = None) -> None:
-        self.model, self._trimmed = model, trimmed
+    def __init__(
+        self, model: Model, trimmed: TrimmedModel | None = None, whole_text: bool = True
+    ) -> None:
+        self.model, self._trimmed, self.reads = model, trimmed, Reads(whole_text=whole_text)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         jobs, asked = [], list[int]()

@@ -79,6 +79,7 @@ class Reads:
     logits: bool = False  # of every scored row, through `observe`
     hidden_layers: Sequence[int] = ()  # the inputs of these layers, through a query
     keys_and_values: bool = False  # through a query
+    whole_text: bool = True  # if not, its queries hold only an excerpt of a long text
 
 
 class DeclaredDrafter(ABC):
@@ -88,6 +89,7 @@ class DeclaredDrafter(ABC):
     reads = Reads()
     block = 1  # above 1, a call drafts this many tokens, and only after the committed text
     model: Model | None = None  # the draft model that it runs, if any
+    optional = False  # loaded only if it is at hand, so a seed's text must not depend on it
 
     @abstractmethod
     def propose(self, queries: Sequence[Query]) -> Sequence[Draft]: ...

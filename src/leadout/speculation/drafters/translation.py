@@ -1,16 +1,21 @@
 """Carries a text from the target's tokens to a draft's, and the draft's next token back."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from leadout.kernels import Floats, distribution
+from leadout.kernels import Floats, distribution, top
+from leadout.speculation.sparse_logits import SparseLogits
 from leadout.text import Tokenizer
 from leadout.text.spelling import Speller
 
 LONGEST_WORD = 16  # target tokens; text without spaces is cut here
 RIVALS = 32  # longer tokens that are weighed against the draft's last
+LEAST_RIVAL = 0.002  # of the probability of the draft's last token
+LIKELIEST = 24  # of the draft's next tokens; the others hardly ever decide a draft
 
 
 class Translation:
@@ -61,13 +66,41 @@ class Translation:
         weights = np.asarray(sums[: self._target_size], np.float64)
         if piece := self._draft.pieces[last]:
             weights *= float(earlier[last]) + 1e-30
-            for rival in self._rivals(piece, earlier):
-                token = self._target.first(self._draft.pieces[rival][len(piece) :])
-                joined = self._piece(target_last) + self._target.pieces[token]
-                # Had the target meant two tokens that it has one for, it would have taken that.
-                if token < self._target_size and joined not in self._target.ids:
-                    weights[token] += earlier[rival]
+            for rival, token in self._continuations(
+                self._rivals(piece, earlier), piece, target_last
+            ):
+                weights[token] += earlier[rival]
         return np.asarray(np.log(weights / (weights.sum() + 1e-300) + 1e-30), np.float32)
+
+    def likeliest(self, last: int, target_last: int, before: Floats, after: Floats) -> SparseLogits:
+        """As `logits`, from the draft's likeliest tokens. A whole row can take a fifth as long as
+        the draft's pass, and is worked out only if the request's settings need it."""
+        ids, scores = top(after[: self._size], LIKELIEST)
+        later = np.exp(np.array(scores) - scores[0])
+        weights: dict[int, float] = {}
+        for token, weight in zip(self._firsts[ids].tolist(), later / later.sum(), strict=True):
+            weights[token] = weights.get(token, 0) + weight
+        if piece := self._draft.pieces[last]:
+            least = before[last] + math.log(LEAST_RIVAL)
+            rivals = [rival for rival in self._rivals(piece, before) if before[rival] > least]
+            for rival, token in self._continuations(rivals, piece, target_last):
+                odds = math.exp(min(before[rival] - before[last], 60))
+                weights[token] = weights.get(token, 0) + odds
+        weights.pop(self._target_size, None)  # draft tokens that stand for no text
+        values = np.log(np.array([*weights.values()]) + 1e-30).astype(np.float32)
+        whole = partial(self.logits, last, target_last, before, after)
+        return SparseLogits(np.array([*weights], np.int64), values, self._target_size, whole)
+
+    def _continuations(
+        self, rivals: Sequence[int], piece: bytes, target_last: int
+    ) -> Iterator[tuple[int, int]]:
+        """Each rival, and the target token that starts what it has beyond `piece`."""
+        for rival in rivals:
+            token = self._target.first(self._draft.pieces[rival][len(piece) :])
+            joined = self._piece(target_last) + self._target.pieces[token]
+            # Had the target meant two tokens that it has one for, it would have taken that.
+            if token < self._target_size and joined not in self._target.ids:
+                yield rival, token
 
     def _rivals(self, piece: bytes, probs: Floats) -> list[int]:
         low = bisect_right(self._sorted_pieces, piece)

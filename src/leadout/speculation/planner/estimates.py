@@ -23,7 +23,7 @@ class Estimates:
         if kind in self._records:
             shared = [record.for_new_sequence(prompt_tokens) for record in self._records[kind]]
         else:
-            shared = [DrafterRecord(record.costs, record.block) for record in self._unused]
+            shared = [record.with_only_costs() for record in self._unused]
         calibration = self._calibrations.get(kind, Calibration()).for_new_sequence()
         self._records[kind], self._calibrations[kind] = shared, calibration
         own = [DrafterRecord() for _ in range(own_drafters)]

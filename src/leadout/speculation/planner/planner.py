@@ -24,6 +24,7 @@ ROW_PROBE = 48  # steps between passes that try more rows than seem to pay
 THIN_GAIN = 1.5  # below this speed-up, an occasional plain step loses little
 WARM = 8  # a query that must catch up on more tokens than this is too slow to learn costs from
 DEAR_ROW = 0.8  # in a batch, no draft pays for a row that costs this share of a plain token
+EXPECTED_TOKENS = 128  # still to come in an answer, unless max_tokens allows fewer
 MAX_QUERIES = 8  # from one sequence, in one call of a drafter
 
 
@@ -33,20 +34,29 @@ class DrafterRecord:
 
     costs: RowCosts = field(default_factory=RowCosts)  # by the number of queries in a call
     block: int = 1  # tokens that one query drafts
+    prefill_costs: RowCosts = field(default_factory=RowCosts)  # by the number of tokens
     hit_rate: float = 0.75  # how often it proposed the token that the target chose
     idle: int = 0  # steps since it was last queried
     probe_interval: int = FIRST_PROBE
     behind: int = WARM + 1  # tokens that it has not seen
     affordable: bool = True  # whether catching up on those would be cheap enough for a probe
+    missing: int = 0  # tokens that it must prefill before it can draft
     prefilled: bool = True  # False while the scheduler has yet to prefill it
 
     def for_new_sequence(self, prompt_tokens: int) -> "DrafterRecord":
         """A drafter starts afresh, unless its probes were failing: otherwise every short answer
         would pay to find that out again."""
         failing = self.probe_interval > FIRST_PROBE
-        record = self if failing else DrafterRecord(self.costs, self.block)
+        record = self if failing else self.with_only_costs()
         interval = min(record.probe_interval, THRIFTY_PROBE)
         return replace(record, behind=WARM + prompt_tokens, probe_interval=interval)
+
+    def with_only_costs(self) -> "DrafterRecord":
+        return DrafterRecord(self.costs, self.block, self.prefill_costs)
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self.prefill_costs(self.missing) if self.missing > WARM else 0.0
 
     @property
     def warm(self) -> bool:
@@ -59,7 +69,7 @@ class DrafterRecord:
     def record_query(self) -> None:
         doubled = min(2 * self.probe_interval, LAST_PROBE)
         self.probe_interval = doubled if self.probe_due else FIRST_PROBE
-        self.idle = self.behind = 0
+        self.idle = self.behind = self.missing = 0
 
     def record_outcome(self, hit: bool) -> None:
         was_probe = self.probe_interval > FIRST_PROBE
@@ -79,6 +89,7 @@ class Planner:
         self.batch_size = 1  # sequences that decode in the target's pass
         self.still_drafting = 1  # those of them whose trees are not finished
         self.beside_prefill = False  # whether a prefill has taken the pass's cheap rows
+        self.tokens_left = EXPECTED_TOKENS
         self._roots = 1
         self._tokens, self._time = 2.6, 1.3  # running averages per step; time is in plain passes
         self._draft_seconds = 0.0
@@ -91,7 +102,10 @@ class Planner:
             record.idle += 1
             budget = PROBE_SHARE * record.idle * self._target(1)
             thrifty = record.probe_interval >= THRIFTY_PROBE
-            record.affordable = not thrifty or record.costs(record.behind) <= budget
+            if thrifty or record.prefill_seconds > self._target(1):
+                record.affordable = record.costs(1) + record.prefill_seconds <= budget
+            else:
+                record.affordable = True
 
     def record_queries(self, drafter: int, queries: int) -> None:
         self.drafters[drafter].record_query()
@@ -149,9 +163,10 @@ class Planner:
         record = self.drafters[drafter]
         if not record.prefilled:
             return 0
-        if self.query_seconds(drafter, 1) < FREE * self._pass(0) and record.costs.known:
+        seconds = self.query_seconds(drafter, 1) + record.prefill_seconds
+        if seconds < FREE * self._pass(0) and record.costs.known:
             return sum(miss > min(2 * row_price, 0.9) for miss in misses[:MAX_QUERIES])
-        best, best_profit, tokens = 0, 0.0, 0.0
+        best, best_profit, tokens = 0, self._prefill_price(record), 0.0
         for count, miss in enumerate(misses[: MAX_QUERIES if record.costs.known else 1], 1):
             tokens += miss * record.hit_rate - row_price
             for depth in range(2, record.block + 1):  # a later token gets a row only if it pays
@@ -167,6 +182,11 @@ class Planner:
         return self.may_draft and (
             record.probe_due or self.nodes_to_expand(drafter, [1.0], self.row_price(0)) > 0
         )
+
+    def _prefill_price(self, record: DrafterRecord) -> float:
+        """What a query must gain for the drafter's prefill to be repaid before the answer ends.
+        There is about one query for each token."""
+        return self.rate * record.prefill_seconds / min(self.tokens_left, EXPECTED_TOKENS)
 
     def _pass(self, drafts: int) -> float:
         """This sequence's share of the seconds that the target's pass takes."""

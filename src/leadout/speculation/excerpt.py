@@ -1,0 +1,28 @@
+"""The part of a long text that a draft model reads."""
+
+from leadout.cache.tokens import Tokens
+
+OPENING = 64  # a model attends to its first tokens whatever they are, and fails without them
+RECENT = 768  # with 384, a draft of a summary is accepted a quarter less often
+JUMP = 512  # the recent part is prefilled again each time that its start moves
+
+
+class Excerpt:
+    """The opening of one sequence, and its end. Reading all of a long prompt would delay the
+    second token, and attending to it would cost a draft model more than its weights do."""
+
+    def __init__(self) -> None:
+        self._start = 0
+        self._text = self._excerpt = Tokens.of(())
+
+    def of(self, text: Tokens) -> Tokens:
+        """The same array is extended while the start stays, so that a step copies nothing."""
+        start = (len(text) - RECENT) // JUMP * JUMP
+        if start <= OPENING:
+            return text
+        if start == self._start and text.shared_length(self._text) == len(self._text):
+            self._excerpt = self._excerpt.extended(text[len(self._text) :])
+        else:
+            self._excerpt = Tokens.of(text[:OPENING] + text[start:])
+        self._start, self._text = start, text
+        return self._excerpt
