@@ -84,10 +84,13 @@ void bind_storage(nb::module_& module) {
           nb::rv_policy::reference_internal)
       .def(
           "pack",
-          [](Matrix& self, Cpu& cpu, Format stored, const StoredRows& rows, size_t first) {
-            return self.pack(cpu, stored, rows.data(), rows.shape(1), first, rows.shape(0));
+          [](Matrix& self, Cpu& cpu, Format stored, const StoredRows& rows, size_t first,
+             bool requantizing) {
+            return self.pack(cpu, stored, rows.data(), rows.shape(1), first, rows.shape(0),
+                             requantizing);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0, Unlocked());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0, nb::arg("requantizing") = false,
+          Unlocked());
   nb::class_<CacheShape>(module, "CacheShape")
       .def("__init__",
            [](CacheShape* self, int layers, int heads, int head_size, int element_bytes) {

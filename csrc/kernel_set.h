@@ -53,7 +53,9 @@ struct KernelSet {
   void (*quantize_rows)(Rows in, QuantizedBlock* out, int first_block, int last_block);
   void (*read_row)(const Weights&, int output, Rows out, int row);
   // Codes and f16 scales for a block of weights; `values` and `codes` are [input][output].
-  void (*quantize_weights)(const float* values, int zero, uint8_t* codes, uint16_t* scales);
+  // It tries `tries` scales for each output.
+  void (*quantize_weights)(const float* values, int zero, int tries, uint8_t* codes,
+                           uint16_t* scales);
   void (*widen_halves)(const uint16_t* halves, float* out, int count);
 
   void (*normalize)(Rows in, Rows out, int row, const float* weight, const float* bias,

@@ -110,6 +110,13 @@ LEADOUT_INLINE constexpr Layout layout_of(Format format) {
   return {0};
 }
 
+// Calls visit<format>(), which turns a format into a template argument.
+template <int kIndex = 0, class Visitor>
+LEADOUT_INLINE void with_format(Format format, Visitor visit) {
+  if (format == Format(kIndex)) return visit.template operator()<Format(kIndex)>();
+  if constexpr (kIndex + 1 < kFormats) with_format<kIndex + 1>(format, visit);
+}
+
 struct Weights {
   Format format;
   int outputs, inputs;

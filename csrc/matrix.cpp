@@ -57,14 +57,8 @@ bool copy_floats(const Source& source, int block, uint8_t* to) {
 
 using Codes = uint32_t[kGroups][kBlock];
 
-template <int kBits = 8>
-void write_codes(int bits, const Codes& codes, uint8_t* to) {
-  if (bits == kBits) return write_planes<kBits>(codes, to);
-  if constexpr (kBits > 2) write_codes<kBits == 8 ? 6 : kBits - 1>(bits, codes, to);
-}
-
 bool quantize(const KernelSet& kernels, const Source& source, int block, Layout layout,
-              uint8_t* to) {
+              bool requantizing, uint8_t* to) {
   uint32_t bits[kBlock * kBlock];
   float values[kBlock * kBlock];
   uint16_t narrow[kBlock * kBlock];
@@ -80,18 +74,24 @@ bool quantize(const KernelSet& kernels, const Source& source, int block, Layout 
   }
   uint8_t by_input[kBlock][kBlock];
   Codes codes;
-  kernels.quantize_weights(values, layout.zero, by_input[0],
+  // Weights that were quantized before lie on a grid of their own, which a wider search finds.
+  kernels.quantize_weights(values, layout.zero, requantizing ? layout.zero / 2 : 2, by_input[0],
                            reinterpret_cast<uint16_t*>(to + layout.code_bytes()));
   auto* bytes = reinterpret_cast<uint8_t (*)[kPlaneBytes]>(codes);
   for (int group = 0; group < kGroups; ++group)
     for (int output = 0; output < kBlock; ++output)
       for (int i = 0; i < 4; ++i) bytes[group][4 * output + i] = by_input[4 * group + i][output];
-  write_codes(layout.bits, codes, to);
+  layout.bits == 8   ? write_planes<8>(codes, to)
+  : layout.bits == 6 ? write_planes<6>(codes, to)
+  : layout.bits == 5 ? write_planes<5>(codes, to)
+                     : write_planes<4>(codes, to);
   return true;
 }
 
-bool copy_integers(const Source& source, int block, uint8_t* panel) {
-  Layout layout = layout_of(source.format);
+// Compiled for each format, so that loading does not branch on it for every block.
+template <Format kFormat>
+[[gnu::flatten]] bool copy_integers(const Source& source, int block, uint8_t* panel) {
+  constexpr Layout layout = layout_of(kFormat);
   uint8_t* to = panel + layout.block_offset(block);
   uint8_t* scales = to + layout.code_bytes();
   uint8_t* factors = layout.two_level ? panel + block / kRun * layout.run_bytes() : scales;
@@ -99,8 +99,7 @@ bool copy_integers(const Source& source, int block, uint8_t* panel) {
   int multiples = layout.two_level || !factor_count ? layout.scale_bytes() : 0;
   Codes codes = {};
   for (int output = 0; output < source.outputs; ++output) {
-    StoredBlock stored =
-        read_stored_block(source.format, source.rows + output * source.row_bytes, block);
+    StoredBlock stored = read_stored_block(kFormat, source.rows + output * source.row_bytes, block);
     if (!stored.is_finite()) return false;
     for (int group = 0; group < kGroups; ++group)
       std::memcpy(&codes[group][output], stored.codes + 4 * group, 4);
@@ -109,8 +108,17 @@ bool copy_integers(const Source& source, int block, uint8_t* panel) {
     for (int which = 0; which < multiples; ++which)
       scales[kBlock * which + output] = stored.multiples[which];
   }
-  write_codes(layout.bits, codes, to);
+  write_planes<layout.bits>(codes, to);
   return true;
+}
+
+bool copy_integers(const Source& source, int block, uint8_t* panel) {
+  bool finite = true;
+  with_format(source.format, [&]<Format kFormat>() {
+    if constexpr (layout_of(kFormat).integer())
+      finite = copy_integers<kFormat>(source, block, panel);
+  });
+  return finite;
 }
 
 }  // namespace
@@ -125,7 +133,7 @@ Matrix::Matrix(Arena& arena, Format format, int outputs, int inputs) {
 }
 
 bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes, size_t first,
-                  size_t count) {
+                  size_t count, bool requantizing) {
   size_t outputs = weights_.outputs;
   if (first % kBlock || first > outputs || count > outputs - first ||
       (count % kBlock && first + count != outputs))
@@ -144,7 +152,7 @@ bool Matrix::pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes
     uint8_t* panel = weights_.data + (first / kBlock + index) * weights_.panel_bytes;
     for (int block = 0; block < blocks_in(weights_.inputs); ++block) {
       uint8_t* to = panel + layout.block_offset(block);
-      if (!(quantizing         ? quantize(cpu.kernels, source, block, layout, to)
+      if (!(quantizing         ? quantize(cpu.kernels, source, block, layout, requantizing, to)
             : layout.integer() ? copy_integers(source, block, panel)
                                : copy_floats(source, block, to)))
         finite = false;

@@ -13,9 +13,10 @@ class Matrix {
 
   // Fills `count` outputs from output `first`, which must be whole panels. `rows` is
   // [count][row_bytes] in the format `stored`: this matrix's own, or floats to quantize. Returns
-  // false if it holds NaN or infinity.
+  // false if it holds NaN or infinity. `requantizing` says that the floats come from a quantized
+  // type.
   bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes, size_t first,
-            size_t count);
+            size_t count, bool requantizing = false);
   bool pack(Cpu& cpu, Format stored, const uint8_t* rows, size_t row_bytes) {
     return pack(cpu, stored, rows, row_bytes, 0, weights_.outputs);
   }

@@ -12,12 +12,6 @@ constexpr int kManyRows = 32;
 // sums fit a second-level cache of 256 KB. The rows are a multiple of every tile's.
 constexpr int kChunkRows = 132, kChunkPanels = 8;
 
-template <int kIndex = 0, class Visitor>
-LEADOUT_INLINE void with_format(Format format, Visitor visit) {
-  if (format == Format(kIndex)) return visit.template operator()<Format(kIndex)>();
-  if constexpr (kIndex + 1 < kFormats) with_format<kIndex + 1>(format, visit);
-}
-
 // Panels [first, last) of one product.
 template <Format kFormat>
 struct Panels {

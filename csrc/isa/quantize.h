@@ -88,10 +88,10 @@ void quantize_rows(Rows in, QuantizedBlock* out, int first_block, int last_block
   }
 }
 
-// The largest weight is kept exact, as the lowest code or the next, whichever leaves the least
+// The largest weight is kept exact, as whichever of the lowest `tries` codes leaves the least
 // squared error. A free search finds less error still, but by clipping the outliers that a model
 // leans on: SmolLM2-1.7B's KL divergence in four bits is then up to a quarter higher.
-void quantize_weights(const float* values, int zero, uint8_t* codes, uint16_t* scales) {
+void quantize_weights(const float* values, int zero, int tries, uint8_t* codes, uint16_t* scales) {
   Floats lowest = splat(float(-zero)), highest = splat(float(zero - 1));
   auto code_of = [&](Floats x) { return nearest(smaller(larger(x, lowest), highest)); };
   for (int j = 0; j < kBlock; j += kLanes) {
@@ -101,7 +101,7 @@ void quantize_weights(const float* values, int zero, uint8_t* codes, uint16_t* s
       extreme = magnitude(x[k]) > magnitude(extreme) ? x[k] : extreme;
     }
     Floats least_error{}, best_scale{};
-    for (int steps = zero; steps >= zero - 1; --steps) {
+    for (int steps = zero; steps > zero - tries; --steps) {
       // The error is judged at the scale as it will be stored.
       Halves rounded = to_halves(extreme / float(-steps));
       Floats scale = load_halves(&rounded), error{};

@@ -55,7 +55,13 @@ class Matrix:
     def view(self) -> NDArray[np.uint8]: ...
     def tasks(self, rows: int, /) -> int: ...
     def pack(
-        self, cpu: Cpu, stored: Format, rows: NDArray[np.uint8], /, first: int = 0
+        self,
+        cpu: Cpu,
+        stored: Format,
+        rows: NDArray[np.uint8],
+        /,
+        first: int = 0,
+        requantizing: bool = False,
     ) -> bool: ...
 
 class CacheShape:

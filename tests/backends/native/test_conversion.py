@@ -50,7 +50,8 @@ def test_values_stay_close_and_the_note_gives_the_cost(kind, tmp_path, caplog):
     matrix = Weights(checkpoint, cpu, None, False).table("model.embed_tokens", 64, 256)
     values = gguf.dequantize(rows, Type[kind])
     errors = np.linalg.norm(run(cpu, matrix) - values, axis=1) / np.linalg.norm(values, axis=1)
-    assert errors.mean() < ERRORS[CONVERTED[kind]]
+    # IQ3_S's levels are among Q5_0's, so only its scales are rounded.
+    assert errors.mean() < (0.001 if kind == "IQ3_S" else ERRORS[CONVERTED[kind]])
     assert estimate_bytes(checkpoint, None) == matrix.nbytes
     assert f"{kind} to {CONVERTED[kind].name}" in caplog.text
     assert f"({matrix.nbytes / rows.nbytes - 1:.0%}) more memory" in caplog.text

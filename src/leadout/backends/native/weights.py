@@ -184,7 +184,7 @@ class Weights:
         for first in range(0, matrix.outputs, step):
             rows = np.ascontiguousarray(read(slice(first, first + step)))
             packable = conversion.dequantized(rows, tensor.type) if converts else rows
-            if not matrix.pack(self._cpu, stored, packable, first):
+            if not matrix.pack(self._cpu, stored, packable, first, requantizing=converts):
                 raise LeadoutError(
                     f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
                     "download or convert the model again"
