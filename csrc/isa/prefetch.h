@@ -86,8 +86,9 @@ struct Stream {
   template <int kBytes, int kShares>
   LEADOUT_INLINE void fetch_share(int share) const {
     constexpr int kLines = (kBytes + 63) / 64;
+    int first = share * kLines / kShares, last = (share + 1) * kLines / kShares;
 #pragma GCC unroll 8
-    for (int line = share * kLines / kShares; line < (share + 1) * kLines / kShares; ++line)
+    for (int line = first; line < last; ++line)
       __builtin_prefetch(reinterpret_cast<const void*>(position + 64 * line));
   }
 

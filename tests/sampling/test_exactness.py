@@ -43,10 +43,10 @@ def test_planned_lengths_vary_with_the_drawn_tokens():
 
     def watched(drafts, draft_probs, target_probs, noise):
         if drafts:
-            lengths[bool(draft_probs[0][drafts[0]] > 0.4)].append(len(drafts))
+            lengths[bool(draft_probs[0][drafts[0]] > 0.05)].append(len(drafts))
         return rules.block(drafts, draft_probs, target_probs, noise)
 
     assert check(rule=watched, samples=300, draft_length=None, max_tokens=24).exact
     sure, unsure = (sum(lengths[key]) / len(lengths[key]) for key in (True, False))
     assert len(set(lengths[True] + lengths[False])) >= 3
-    assert abs(sure - unsure) > 0.1
+    assert sure > unsure + 1

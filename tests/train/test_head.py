@@ -27,6 +27,7 @@ def test_later_steps_in_training_are_what_the_drafter_computes(tiny_llama, tmp_p
     states = hidden_states_of(target.model, text)
 
     def guess(logits):
+        logits = np.asarray(logits)
         seen.append(logits[np.isfinite(logits)])
         return Draft()
 

@@ -44,7 +44,7 @@ class PagedCache(BoundedCache):
         self._link(span.parents)
         pages, source = self._pages, self.source
         encoded = source._pages if source else []
-        recurrent = self.recurrent and self.recurrent.for_kernels(start, end, self._trunk)
+        recurrent = self.recurrent.for_kernels(start, end, self._trunk) if self.recurrent else None
         return KernelSpan(
             span.tokens,
             span.scored,

@@ -70,7 +70,7 @@ class Row(Output):
             self.ahead.clear()
             self._misses += 1
             if self._misses > max(MOST_MISSES, MISS_SHARE * sequence.generated):
-                sequence.proposer = replace(sequence.proposer, drafters=())
+                sequence.proposer = replace(sequence.proposer, drafters=(), queried=())
 
 
 def look_ahead(engine: LLMEngine, rows: Sequence[Row]) -> None:

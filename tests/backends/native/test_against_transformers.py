@@ -71,7 +71,7 @@ TINY = {
         write_t5,
         {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 20},
     ),
-    **{name: (write, {}) for name, write in RECENT.items()},
+    **{name: (write, {}) for name, write in RECENT.items() if "mxfp4" not in name},
     "granitemoe-one": (RECENT["granitemoe"], {"num_experts_per_tok": 1, "intermediate_size": 44}),
     "qwen3_moe-mixed": (
         RECENT["qwen3_moe"],
@@ -141,6 +141,16 @@ def test_tiny_models_as_written_and_as_transformers_saves_them_in_shards(case, t
     for name in (folder, tmp_path / "saved"):
         # 150 tokens reach past T5's last bucket of distances.
         assert_matches(name, oracle, TOKENS[50:], TOKENS[:150], tolerance=3e-4)
+
+
+def test_experts_in_mxfp4_differ_only_by_the_rounding_of_their_activations(tmp_path):
+    folder = RECENT["gpt_oss_mxfp4"](tmp_path)
+    model, tokens = load(folder, cache="f32"), TOKENS[:150]
+    rows = model.forward([chain(model.new_cache(()), tokens)])
+    expected = load_oracle(folder)(torch.tensor([tokens])).logits[0].numpy()
+    errors = np.linalg.norm(rows - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors) < 0.02
+    assert errors.max() < 0.06
 
 
 @pytest.mark.parametrize("write", [write_llama, write_gpt2, write_t5])
