@@ -13,7 +13,6 @@ from types import MappingProxyType
 import gguf
 import numpy as np
 
-from benchmarks.limits import LLAMA_3_8B
 from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report
 from leadout.backends.native.model import NativeModel
@@ -27,6 +26,17 @@ from tests.gguf_files import write_random_gguf
 from tests.tiny_models import write_llama
 
 FORMATS = ("BF16", "Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K")
+LLAMA_3_8B = MappingProxyType(
+    {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 128256,
+        "tie_word_embeddings": False,
+    }
+)
 # The outputs of the matrices that share one round of the threads, and their inputs.
 ROUNDS = MappingProxyType(
     {

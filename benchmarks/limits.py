@@ -1,4 +1,4 @@
-"""leadout at its edges: its best case, its worst, long texts, a large model and a busy machine."""
+"""leadout at its edges: its best case, its worst, long texts and a busy machine."""
 
 import argparse
 import difflib
@@ -20,7 +20,6 @@ from typing import cast
 import psutil
 
 import leadout
-from benchmarks.peers import passes
 from benchmarks.peers.conversion import DEFAULT_WORK, model_folder
 from benchmarks.peers.report import Report, progress
 from leadout.backends.native.model import NativeModel
@@ -28,9 +27,7 @@ from leadout.bench.costs import pass_costs
 from leadout.bench.prompts import BUILT_IN, WARM_UP
 from leadout.bench.runs import Pair, Run, timed_pair, timed_run
 from leadout.bench.summary import speedup
-from leadout.checkpoints import open_checkpoint
 from leadout.files import Prompt
-from leadout.kernels import open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
 from leadout.loading.load import load_target
 from leadout.machine import default_threads
@@ -103,17 +100,6 @@ def receipt(items, code=None):
 EDIT_REQUEST = (
     f"```python\n{EDITED_FILE}```\n\nRename the function `{OLD_NAME}` to `{NEW_NAME}` everywhere "
     "in this file. Change nothing else. Reply with the complete updated file only."
-)
-LLAMA_3_8B = MappingProxyType(
-    {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "vocab_size": 128256,
-        "tie_word_embeddings": False,
-    }
 )
 # Runs in a fresh interpreter, and prints the seconds that each stage took.
 START_UP = """
@@ -290,30 +276,6 @@ def creep(arguments: argparse.Namespace, report: Report) -> None:
     )
 
 
-def shape8b(arguments: argparse.Namespace, report: Report) -> None:
-    from benchmarks.peers.llama_cpp_model import LlamaCppModel
-
-    threads, layers, length = arguments.threads, arguments.shape8b_layers, 16
-    with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
-        file, source = Path(folder) / "random.gguf", model_folder(arguments.small_model)
-        write_random_gguf(source, file, "Q4_K_M", num_hidden_layers=layers, **LLAMA_3_8B)
-        with file.open("rb") as written:
-            os.fsync(written.fileno())  # or the disk would be written while passes are timed
-        model, size = NativeModel(open_checkpoint(file), open_cpu(threads)), file.stat().st_size
-        scorers: dict[str, passes.Scorer] = {
-            "leadout": passes.LeadoutScorer(model),
-            "llama.cpp": LlamaCppModel(file, threads, 2 * length, flash_attention=True),
-        }
-        costs = passes.pass_seconds(scorers, arguments.repeats, (1, 2, 4, 8, 12, 16), length)
-    report.table(
-        f"Milliseconds a pass: random weights shaped like Llama 3 8B ({layers} layers), Q4_K_M",
-        [{"Engine": name} | passes.in_milliseconds(seconds) for name, seconds in costs.items()],
-        f"Medians of {arguments.repeats}, after {length} tokens. The file is {size / 1e9:.2f} GB; "
-        f"leadout holds {model.weight_bytes / 1e9:.2f} GB, and reads "
-        f"{model.pass_bytes / costs['leadout'][1] / 1e9:.1f} GB/s in a pass of one row.",
-    )
-
-
 def neighbour(arguments: argparse.Namespace, report: Report) -> None:
     many, count = arguments.threads, arguments.neighbour_tokens
     llms = {n: leadout.load(arguments.small_model, None, threads=n) for n in {1, many}}
@@ -392,7 +354,7 @@ def end_to_end(pairs: Sequence[Pair]) -> str:
 
 
 PARTS = MappingProxyType(
-    {part.__name__: part for part in (edit, worst, context, creep, shape8b, neighbour, startup)}
+    {part.__name__: part for part in (edit, worst, context, creep, neighbour, startup)}
 )
 
 
@@ -414,9 +376,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--context-tokens", type=int, default=4000, help="the long context")
     add("--context-new-tokens", type=int, default=32, help="timed after it")
     add("--creep-tokens", type=int, default=2000, help="the long answer")
-    add("--shape8b-layers", type=int, default=32, help="32 need 5 GB of disk and 15 of memory")
     add("--neighbour-tokens", type=int, default=96, help="in each answer")
-    add("--repeats", type=int, default=3, help="for shape8b, neighbour and startup")
+    add("--repeats", type=int, default=3, help="for neighbour and startup")
     add("--threads", type=int, default=default_threads(), help="for every part")
     add("--work", type=Path, default=DEFAULT_WORK, help="for temporary models")
     add("--json", type=Path, help="or else limits.json in the work folder")

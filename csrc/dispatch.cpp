@@ -38,8 +38,12 @@ std::vector<const KernelSet*> runnable_kernel_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+#if defined(LEADOUT_WITH_AVX512)
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&avx512::kernels);
+#endif
+#if defined(LEADOUT_WITH_AVX512BW)
     sets.push_back(&avx512bw::kernels);
+#endif
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // all such have F16C
 #if defined(LEADOUT_WITH_AVXVNNI)

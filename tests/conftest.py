@@ -1,7 +1,13 @@
+import signal
+
 import pytest
 
 from tests.engine.rig import Rig
 from tests.tiny_models import write_gpt2, write_llama, write_t5
+
+# A shell starts a background job with Ctrl-C ignored. Our child processes would inherit that, and
+# the tests that interrupt one would wait forever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

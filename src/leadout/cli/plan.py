@@ -97,7 +97,7 @@ def plan(
     )
     closing = [*_advice([*candidates], found), *_caveats(found, settings, len(chosen))]
     if any(each.drafters[-1].reads.hidden_layers for each in drafts):
-        closing.append("A head's later guesses are worse than its first, so expect less of it.")
+        closing.append("A head's later drafts are worse than its first, so expect less of it.")
     closing += _poor_heads(drafts, found)
     parts = [one_line(opening), *map(format_table, _tables(drafts, found))]
     write("\n\n".join([*parts, "\n".join(map(one_line, closing))]) + "\n")
