@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -89,21 +90,30 @@ def product_seconds(cpu: Cpu, matrices: Sequence[Matrix], rows: int, repeats: in
 
 
 def products(arguments: argparse.Namespace, report: Report) -> None:
-    cpu, side, table = open_cpu(arguments.threads), arguments.side, []
-    bandwidth = read_bandwidth(cpu)
-    peaks = {integer: multiply_peak(cpu, integer) for integer in (False, True)}
+    cpu, side = open_cpu(arguments.threads), arguments.side
+    bandwidths, peaks = [], {False: 0.0, True: 0.0}
+    rates: dict[str, dict[int, tuple[float, float]]] = {}  # bytes and multiply-adds a second
     for name in arguments.formats:
-        matrices = random_matrices(cpu, name, side, arguments.megabytes << 20)
-        line = {"Format": name}
+        # The limits are probed throughout, since one probe may fall in a slow moment.
+        bandwidths.append(read_bandwidth(cpu))
+        peaks = {kind: max(peak, multiply_peak(cpu, kind)) for kind, peak in peaks.items()}
+        matrices, rates[name] = random_matrices(cpu, name, side, arguments.megabytes << 20), {}
         for rows in arguments.rows:
             # Many rows are bound by arithmetic, so fewer matrices do.
             chain = matrices[: max(len(matrices) * 16 // rows, 2)]
             seconds = product_seconds(cpu, chain, rows, arguments.repeats)
-            read = matrices[0].nbytes / seconds / bandwidth
-            multiplied = rows * side * side / seconds / peaks[name != "BF16"]
-            line[f"{rows} row{'s' * (rows > 1)}"] = f"{read:.0%} / {multiplied:.0%}"
-        table.append(line)
+            rates[name][rows] = matrices[0].nbytes / seconds, rows * side * side / seconds
         del matrices, chain
+    bandwidth = statistics.median(bandwidths)
+    table = [
+        {"Format": name}
+        | {
+            f"{rows} row{'s' * (rows > 1)}": f"{read / bandwidth:.0%} / "
+            f"{multiplied / peaks[name != 'BF16']:.0%}"
+            for rows, (read, multiplied) in by_rows.items()
+        }
+        for name, by_rows in rates.items()
+    ]
     report.table(
         "Share of the read bandwidth / of the multipliers' peak",
         table,
