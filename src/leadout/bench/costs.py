@@ -10,6 +10,7 @@ from typing import Any
 from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock, alternate
 from leadout.cache.cached_tokens import PREFILL_ROWS
+from leadout.cache.protocol import BoundedCache
 from leadout.model import Model, Span
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 
@@ -80,7 +81,11 @@ def _passes(
         cache.keep(len(context))
 
     for start in range(0, len(context), PREFILL_ROWS):
-        read(start, context[start : start + PREFILL_ROWS], 0)
+        chunk = context[start : start + PREFILL_ROWS]
+        if isinstance(cache, BoundedCache):
+            # A recurrent layer replays every uncommitted token in each pass.
+            cache.commit(start + len(chunk))
+        read(start, chunk, 0)
     one_pass(counts[-1])  # the first one maps pages
     return {count: partial(one_pass, count) for count in counts}
 
