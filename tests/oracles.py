@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT_PARTS = ("convert_hf_to_gguf.py", "models", "build/bin")
+NOT_APPLICABLE = "not applicable"  # in a skip's reason, says that nothing is missing
 
 
 def pytest_addoption(parser):
@@ -24,6 +25,8 @@ def pytest_runtest_makereport(item):
     report = yield
     required = item.config.getoption("--require-oracles") and item.get_closest_marker("oracle")
     if required and report.skipped and not hasattr(report, "wasxfail"):
+        if NOT_APPLICABLE in report.longrepr[-1]:
+            return report
         report.outcome = "failed"
         report.longrepr = f"An oracle is missing. {report.longrepr[-1]}"
     return report

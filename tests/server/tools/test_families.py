@@ -133,7 +133,7 @@ def test_properties_may_come_through_combinators(model, schema):
 def test_a_required_call_is_made_even_by_a_random_model(model):
     fields = {"chat_template_kwargs": {"enable_thinking": False}}
     if model.family.form in ("Harmony", "Mistral") and model.family.thought:
-        pytest.skip("a random model's thought would never end")
+        pytest.skip("not applicable: a random model's thought would never end")
     named = {"type": "function", "function": {"name": "clock"}}
     assert model.ask(tool_choice=named, **fields) == ("", "", [("clock", {})], "tool_calls")
     calls = model.ask(tools=[WEATHER], tool_choice="required", parallel_tool_calls=False, **fields)
@@ -161,7 +161,7 @@ def test_with_a_response_format_the_model_may_call_or_answer(model):
 def test_a_model_thinks_before_a_constraint_and_past_a_stop_string(model):
     family = model.family
     if not family.thought:
-        pytest.skip("it does not think")
+        pytest.skip("not applicable: it does not think")
     thought, expected = family.thought.format("Oslo? STOP <b>"), "Oslo? STOP <b>"
     words = thought + family.header
     assert model.ask(words + "Yes STOP", stop=" STOP", **THINK) == (expected, "Yes", [], "stop")
