@@ -29,3 +29,20 @@ def tiny_llama(tiny_pairs):
 @pytest.fixture
 def rig(tiny_pairs):
     return Rig(*tiny_pairs["llama"])
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch):
+    """An empty cache, and no network. Gives the folder in that cache for a repository."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+
+    def snapshot(repo):
+        home = tmp_path / "hub" / f"models--{repo.replace('/', '--')}"
+        (home / "refs").mkdir(parents=True)
+        (home / "refs/main").write_text("0" * 40)
+        (folder := home / "snapshots" / ("0" * 40)).mkdir(parents=True)
+        return folder
+
+    return snapshot

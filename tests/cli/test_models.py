@@ -12,24 +12,13 @@ from tests.tiny_models import write_llama
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(offline_hub, tmp_path, monkeypatch):
     """Empty stores of every kind. Gives the folder in the hub's cache for a repository."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setenv("LEADOUT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(packed_store, "MIN_STORED_BYTES", 0)
     family = families.Family({"model_type": "llama", "num_hidden_layers": 3}, "me/small", 1)
     monkeypatch.setattr(families, "FAMILIES", (family,))
-
-    def snapshot(repo):
-        home = tmp_path / "hub" / f"models--{repo.replace('/', '--')}"
-        (home / "refs").mkdir(parents=True)
-        (home / "refs/main").write_text("0" * 40)
-        (folder := home / "snapshots" / ("0" * 40)).mkdir(parents=True)
-        return folder
-
-    return snapshot
+    return offline_hub
 
 
 def change_config(folder, **changes):

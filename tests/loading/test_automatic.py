@@ -20,21 +20,9 @@ HEAD_BLOCK = "blk.4."
 
 
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    """An empty cache, and no network. Gives the folder in that cache for a repository."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+def hub(offline_hub, monkeypatch):
     monkeypatch.setattr(families, "GEMMA4_SIZES", {64: "tiny"})
-
-    def snapshot(repo):
-        home = tmp_path / "hub" / f"models--{repo.replace('/', '--')}"
-        (home / "refs").mkdir(parents=True)
-        (home / "refs/main").write_text("0" * 40)
-        (folder := home / "snapshots" / ("0" * 40)).mkdir(parents=True)
-        return folder
-
-    return snapshot
+    return offline_hub
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ class CachedTokens:
         """A span whose logits follow `text` plus each path, and the scored row for each."""
         base, last = Tokens.of(text).prefix(len(text) - 1), text[-1]
         walks = [(last, *path) for path in paths]
-        same_text = len(base) == len(self._trunk) == self._trunk.shared_length(base)
+        same_text = self._trunk.equals(base)
         if not self._abilities.trees:  # a token that is scored again must replace its old slot
             self._keep(base, [min(walks, key=len)])
         elif not same_text or self._length > self._live + MAX_DEAD_SLOTS:

@@ -95,6 +95,9 @@ class Tokens(Sequence[int]):
         store.counted = self._committed
         return store.distinct.union(self._drafts)
 
+    def equals(self, other: "Tokens") -> bool:
+        return len(self) == len(other) == self.shared_length(other)
+
     def shared_length(self, other: "Tokens") -> int:
         """The length of the longest common prefix."""
         shared = min(self._committed, other._committed)

@@ -85,5 +85,5 @@ def _follow(query: Query) -> None:
     """Rows are kept for as long as the committed text stays the same."""
     text, state = split_drafts(query)[0], query.state
     before = state.get("text", Tokens.of(()))
-    if not len(text) == len(before) == text.shared_length(before) or len(state["rows"]) > MAX_ROWS:
+    if not text.equals(before) or len(state["rows"]) > MAX_ROWS:
         state.update(text=text, rows={})

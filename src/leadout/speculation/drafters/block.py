@@ -69,8 +69,7 @@ class _BlockCache(DrafterCache):
         return max(len(text) - 1 - min(len(self.cache), text.shared_length(self.text)), 0)
 
     def follow(self, text: Tokens, needs_probs: bool) -> None:
-        same_text = len(text) == len(self.text) == text.shared_length(self.text)
-        if not same_text or needs_probs != self._needs_probs:
+        if not text.equals(self.text) or needs_probs != self._needs_probs:
             self.cache.keep(len(text) - 1 - self.missing(text))
             self.text, self.block, self._needs_probs = text, None, needs_probs
 

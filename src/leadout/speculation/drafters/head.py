@@ -91,7 +91,7 @@ class HeadCache(DrafterCache):
 
     def follow(self, text: Tokens, needs_probs: bool) -> None:
         """Even accepted drafts are dropped: the target's states are better than the head's."""
-        same_text = len(text) == len(self._text) == text.shared_length(self._text)
+        same_text = text.equals(self._text)
         if not same_text or needs_probs != self._needs_probs or not 0 < len(self.rows) <= MAX_ROWS:
             self._prefilled = self._slots = max(len(text) - 1 - max(self.missing(text), 1), 0)
             self._cache.keep(self._prefilled)
