@@ -1,0 +1,21 @@
+"""A release's prefix store is still read, and gives the bits of a cold run."""
+
+import shutil
+
+import pytest
+
+from tests.engine.rig import outcome
+from tests.engine.test_prefix_store import files, start
+from tests.released.stored_prefixes import CASES, STORES, answer
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_prefix_store_is_read(name, tmp_path, caplog):
+    model, options = CASES[name](tmp_path)
+    store = shutil.copytree(STORES / name, tmp_path / "store")
+    released = {path: path.read_bytes() for path in files(store)}
+    warm, cold = answer(start(model, store, **options)), answer(start(model, **options))
+    assert (warm.stats.cached_tokens, outcome(warm)) == (64, outcome(cold))
+    assert "damaged" not in caplog.text
+    # A model that had not found its files, be it the draft, would have written others.
+    assert {path: path.read_bytes() for path in files(store)} == released
