@@ -74,4 +74,10 @@ else()
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION leadout/kernels)
+
+  # Draft trees, the planner's arithmetic and the drafters that need no model.
+  file(GLOB DRAFTING_SOURCES CONFIGURE_DEPENDS csrc/drafting/*.cpp)
+  nanobind_add_module(_drafting NOMINSIZE NB_SUPPRESS_WARNINGS ${DRAFTING_SOURCES})
+  target_link_libraries(_drafting PRIVATE strict)
+  install(TARGETS _drafting LIBRARY DESTINATION leadout/speculation)
 endif()
