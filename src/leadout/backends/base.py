@@ -12,10 +12,6 @@ class BackendModel(Abilities):
     weight_bytes = 0
     pass_bytes: int | None = None  # of weights that a pass of one row reads
 
-    def for_heads(self) -> Model | None:
-        """Another form of this model, if this one cannot give a head its hidden states."""
-        return None
-
 
 def describe(model: Model) -> BackendModel:
     return model if isinstance(model, BackendModel) else BackendModel()

@@ -138,12 +138,6 @@ class CachedTokens:
             self._keep(text, ())
         return self._cache if len(self._trunk) == len(text) else None
 
-    def drew(self, tokens: Sequence[int]) -> None:
-        """The backend itself has sampled these tokens, and added them after the last span's end."""
-        for slot, token in enumerate(tokens, self._length):
-            self._branches[slot - 1, token] = slot
-        self._length += len(tokens)
-
     def _commit(self, trunk: Tokens) -> None:
         self._trunk = trunk
         if isinstance(self._cache, BoundedCache):

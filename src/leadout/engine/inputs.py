@@ -14,7 +14,6 @@ from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.constraint import Constraint
 from leadout.constraints.syntax import constraint_name
 from leadout.engine.output import Output
-from leadout.engine.runner import Runner
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.model import Model, abilities
@@ -54,14 +53,10 @@ class InputProcessor:
     """Any thread may use it. `choice` tells apart several answers with one seed."""
 
     def __init__(
-        self,
-        target: Target,
-        drafters: abc.Sequence[DeclaredDrafter],
-        estimates: Estimates,
-        runner: Runner,
+        self, target: Target, drafters: abc.Sequence[DeclaredDrafter], estimates: Estimates
     ) -> None:
         self._target, self.drafters = target, drafters
-        self._estimates, self._runner = estimates, runner
+        self._estimates = estimates
         models = target.model, *(drafter.model for drafter in drafters if drafter.model)
         self._takes_trees = all(abilities(model).trees for model in models)
         self.context = target.model.context_length
@@ -163,8 +158,6 @@ class InputProcessor:
         if settings.num_beams > 1:
             verifier = BeamSearch(sampler, planner)
             strategy = DraftBeams(verifier, for_chains, is_fixed)
-        elif of_backend := self._runner.strategy(sampler, for_chains):
-            strategy, queried = of_backend, for_chains if is_fixed else fit
         elif is_fixed:
             strategy = FixedChain(for_chains)
         elif keeps_text and self._takes_trees:

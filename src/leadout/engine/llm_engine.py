@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from leadout.engine.batch_proposer import BatchProposer
 from leadout.engine.inputs import InputProcessor, Target
 from leadout.engine.results import Chunk
-from leadout.engine.runner import ForwardRunner, HasRunner, Runner
+from leadout.engine.runner import Runner
 from leadout.engine.scheduler import Batch, Scheduler
 from leadout.engine.sequence import Sequence
 from leadout.engine.step import step
@@ -48,10 +48,8 @@ class LLMEngine:
         drafters = [*([self._history] if self._history else []), *drafts.drafters]
         estimates = Estimates(drafters)
         self._proposer = BatchProposer(clock)
-        self._runner: Runner = ForwardRunner(model, estimates.target_costs, clock)
-        if isinstance(model, HasRunner):
-            self._runner = model.runner(drafters, estimates.target_costs, clock)
-        self.inputs = InputProcessor(target, drafters, estimates, self._runner)
+        self._runner = Runner(model, estimates.target_costs, clock)
+        self.inputs = InputProcessor(target, drafters, estimates)
         sizes = [abilities(model).cache_bytes, *(drafter.cache_bytes for drafter in drafters)]
         self.scheduler = Scheduler(model, limits, lambda n: sum(size(n) for size in sizes))
         self._listeners: dict[Sequence, Listener] = {}

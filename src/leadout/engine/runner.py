@@ -3,38 +3,17 @@
 from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Protocol, runtime_checkable
 
 from leadout.cache.cached_tokens import Job, score_together
 from leadout.engine.scheduler import Batch
 from leadout.engine.sequence import Sequence, isolated
 from leadout.kernels import Floats
 from leadout.model import Model
-from leadout.sampling.sampler import Sampler
-from leadout.speculation.drafters.protocol import DeclaredDrafter
 from leadout.speculation.planner.costs import RowCosts
-from leadout.speculation.strategies import Strategy
 from leadout.speculation.tree import Tree
 
 
-class Runner(Protocol):
-    def score(self, batch: Batch, trees: Mapping[Sequence, Tree]) -> None:
-        """Run the batch's prefills, and give every node of the trees its logits or its choice."""
-
-    def strategy(self, sampler: Sampler, chain_drafters: abc.Sequence[int]) -> Strategy | None:
-        """A way to draft for a new sequence that suits this backend better than the usual ones."""
-
-
-@runtime_checkable
-class HasRunner(Protocol):
-    """A model whose backend brings its own runner."""
-
-    def runner(
-        self, drafters: abc.Sequence[DeclaredDrafter], costs: RowCosts, clock: Callable[[], float]
-    ) -> Runner: ...
-
-
-class ForwardRunner:
+class Runner:
     """Runs any `Model`, through its `forward`. It adds the times of its passes to `costs`."""
 
     def __init__(self, model: Model, costs: RowCosts, clock: Callable[[], float]) -> None:
@@ -53,9 +32,6 @@ class ForwardRunner:
         if batch.only_decodes:
             count = sum(len(span.tokens) for span, _ in jobs.values())
             self._costs.observe(count, self._clock() - start)
-
-    def strategy(self, sampler: Sampler, chain_drafters: abc.Sequence[int]) -> None:
-        return None
 
 
 def target_jobs(batch: Batch, trees: Mapping[Sequence, Tree]) -> dict[Sequence, Job]:

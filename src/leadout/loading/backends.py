@@ -93,15 +93,10 @@ def open_on_torch(checkpoint: Checkpoint, device_name: str | None, float32: bool
 
 
 def adapt(module: Any, context: int | None = None) -> Model:
-    """A transformers model as a Model: with a static cache, where its device and it allow one."""
+    """A transformers model as a Model."""
     from leadout.backends.torch.model import TorchModel
 
-    general = TorchModel(module, context)
-    if not (names_gpu(general.device) and general.rolls_back):
-        return general
-    from leadout.backends.torch.static_model import static_model
-
-    return static_model(general) or general
+    return TorchModel(module, context)
 
 
 def set_torch_threads(threads: int | None) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from leadout.backends.base import describe
 from leadout.backends.native.heads import head_kind
 from leadout.backends.native.heads.base import HeadTarget
 from leadout.backends.native.heads.eagle3 import Eagle3Head, HeadShape
@@ -30,8 +29,7 @@ class AttachedHead:
 
 
 def tappable(target: Target) -> Tappable:
-    """A recorded graph gives no hidden states, so on a GPU the target does without from here on."""
-    target.model = model = describe(target.model).for_heads() or target.model
+    model = target.model
     if not (isinstance(model, Tappable) and model.layers):
         raise LeadoutError(
             f"{target.name} cannot take a head, which needs a decoder-only model that can verify "

@@ -46,11 +46,6 @@ class Noise:
         return reduce(mix, (_FRESH, self._position, self._draws), self._key)
 
 
-def position_key(noise: Noise, offset: int) -> int:
-    """The key of the noise that `choose` uses, for a device that draws it itself."""
-    return noise._key_at(offset)
-
-
 def contenders(
     noise: Noise, probs: ArrayLike, offset: int, count: int
 ) -> tuple[list[int], list[float]]:

@@ -18,11 +18,10 @@ class Node:
     path_acceptance: float = 1.0  # the same for the whole path from the root
     draft_probs: Floats | None = None  # q, if the token was drawn from a distribution
     logits: Floats | None = None  # the target's, for the token after this one
-    choice: int | None = None  # in their place, the token that the backend sampled from them
 
     @property
     def scored(self) -> bool:
-        return self.logits is not None or self.choice is not None
+        return self.logits is not None
 
     def child(self, token: int) -> "Node":
         if token not in self.children:

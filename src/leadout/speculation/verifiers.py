@@ -37,11 +37,6 @@ class Verifier(ABC):
         """Where the next draft tree starts."""
         return [Node()]
 
-    def needs_logits(self, length: int) -> bool:
-        """True if verification after `length` tokens needs the full logits. If not, the backend may
-        return only the chosen token."""
-        return True
-
     @abstractmethod
     def verify(self, tree: Tree) -> Verdict: ...
 
@@ -67,9 +62,6 @@ class TreeVerifier(Verifier):
     """The coupled rule. The target samples each token as it would in plain decoding, and a draft is
     accepted if it is that token."""
 
-    def needs_logits(self, length: int) -> bool:
-        return self._sampler.settings.logprobs is not None or self._sampler.adjusts(length)
-
     def verify(self, tree: Tree) -> Verdict:
         tokens = [self._sample(tree, node := tree.root)]
         while (child := node.scored_child(tokens[-1])) and not tree.ends_at(child):
@@ -80,8 +72,6 @@ class TreeVerifier(Verifier):
         return self._verdict(tree, tokens)
 
     def _sample(self, tree: Tree, node: Node) -> int:
-        if node.choice is not None:
-            return node.choice
         if self._sampler.settings.temperature == 0 and node.logits is not None:
             return self._sampler.likeliest(tree.text_at(node), node.logits)
         return tree.noise.choose(self._target_probs(tree, node), len(node.path))

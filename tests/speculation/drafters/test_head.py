@@ -7,13 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 import leadout
 from leadout import Draft, LeadoutError
-from leadout.backends.torch.static_model import StaticModel
 from leadout.cache.cached_tokens import hidden_states_of
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Reads
 from tests.engine.rig import PROMPT
-from tests.gpu_stand_in import Recorder
 from tests.tiny_heads import WIDTH, write_head
 from tests.tiny_models import write_llama
 
@@ -52,16 +50,6 @@ def test_the_states_handed_to_a_drafter_follow_the_accepted_path(tiny_pairs, bac
     assert outs[1].stats.cached_tokens
     for text, states in handed[::3]:
         np.testing.assert_allclose(states, hidden_states_of(target.model, text), atol=1e-3)
-
-
-def test_a_static_model_gives_way_to_one_that_a_head_can_read(deep, tmp_path):
-    write_head(tmp_path)
-    target, loader = load_target(deep, LoadSettings(backend="torch", threads=1))
-    expected = leadout.LLM(target, loader.load(None)).generate(PROMPT, max_tokens=12)
-    target.model = StaticModel(target.model, Recorder())
-    out = leadout.LLM(target, loader.load(tmp_path)).generate(PROMPT, max_tokens=12, draft_length=2)
-    assert out.token_ids == expected.token_ids
-    assert out.stats.drafted >= 12
 
 
 @pytest.mark.parametrize(
