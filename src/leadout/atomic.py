@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,16 +15,19 @@ _TEMPORARY = ".leadout-{}.tmp"
 
 
 @contextmanager
-def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` once the block ends without an error."""
+def atomic_write(path: Path, sync: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block ends without an error.
+
+    Only its owner may read a `private` file. Any other keeps the mode of the one it replaces.
+    """
     with _reporting(path):
         if _is_stream(path):
             # Appending keeps what is already in a file that stdout was redirected to.
             with path.open("ab") as stream:
                 yield stream
             return
-        with _temporary_for(path) as (file, target):
-            if target.exists():
+        with _temporary_for(path, 0o600 if private else 0o666) as (file, target):
+            if target.exists() and not private:
                 os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()
@@ -67,7 +71,7 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def _temporary_for(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
+def _temporary_for(path: Path, mode: int = 0o666) -> Iterator[tuple[BinaryIO, Path]]:
     target = path.resolve()  # write through a symbolic link, not over it
     if target.exists() and not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -75,7 +79,7 @@ def _temporary_for(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
     while True:
         temporary = target.with_name(_TEMPORARY.format(os.urandom(6).hex()))
         try:
-            with temporary.open("xb") as file:
+            with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
                 with suppress(OSError):  # some network file systems have no locks
                     _lock(file, blocking=True)
                 if temporary.exists():  # another writer may have removed it before it was locked

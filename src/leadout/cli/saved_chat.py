@@ -33,7 +33,7 @@ def save_chat(path: Path, chat: SavedChat) -> None:
         "messages": [*system, *chat.history],
     }
     text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-    with atomic_write(path) as file:
+    with atomic_write(path, private=True) as file:
         file.write(text.encode(errors="backslashreplace"))  # which is JSON's escape too
 
 
