@@ -13,6 +13,10 @@ class NotNativeError(LeadoutError):
     """The kernels do not implement this model, though the torch backend may."""
 
 
+class SchemaError(LeadoutError):
+    """A finished answer breaks a part of its JSON schema that no grammar can enforce."""
+
+
 def missing_extra(what: str, extra: str) -> LeadoutError:
     return LeadoutError(
         f"{what} needs the {extra} extra; in leadout's folder, run: pip install '.[{extra}]'"

@@ -1,6 +1,7 @@
 """What a caller can set, declared and checked once for the library and the command."""
 
 import difflib
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -147,6 +148,10 @@ class Settings:
         Write on past the model's end tokens, until max_tokens or a stop string.
     prompt_logprobs
         Report each prompt token's log-probability, and this many of the likeliest tokens'.
+    choice
+        Which of a seed's answers to write. A request for n answers gets 0 to n - 1.
+    receipt
+        Add a receipt, with which anyone can verify the answer. It holds the prompt.
     """
 
     max_tokens: int | None = None
@@ -175,6 +180,8 @@ class Settings:
     prediction: str | None = None
     ignore_eos: bool = False
     prompt_logprobs: int | None = None
+    choice: int = 0
+    receipt: bool = False
 
     def __post_init__(self) -> None:
         _whole(self, "prompt_logprobs", 0, 2**31 - 1, optional=True)
@@ -183,6 +190,7 @@ class Settings:
         _whole(self, "min_tokens", 0, 2**31 - 1 if self.max_tokens is None else self.max_tokens)
         _whole(self, "top_k", 0, 2**31 - 1)
         _whole(self, "seed", -(2**63), 2**64 - 1, optional=True)
+        _whole(self, "choice", 0, 2**32 - 1)
         _whole(self, "logprobs", 0, 2**31 - 1, optional=True)
         _whole(self, "num_beams", 1, MAX_BEAMS)
         _whole(self, "draft_length", 0, MAX_DRAFT_LENGTH, optional=True)
@@ -196,6 +204,7 @@ class Settings:
         _number(self, "lenience", 0, 1, above=True)
         _one_of(self, "speculate", (True, False))
         _one_of(self, "ignore_eos", (True, False))
+        _one_of(self, "receipt", (True, False))
         if not callable(self.rule):
             _one_of(self, "rule", RULES)
         for name in ("prediction", "regex", "grammar"):
@@ -277,6 +286,15 @@ def from_keywords(kind: type[T], keywords: Mapping[str, Any]) -> T:
             advice = f"did you mean {close[0]}?" if close else f"use {', '.join(names)}"
             raise LeadoutError(f"there is no option {name!r}; {advice}")
     return kind(**{name: value for name, value in keywords.items() if value is not None})
+
+
+def derived_seed(seed: int, index: int) -> int:
+    """The seed for item `index` of a job, so that its items do not share their random draws.
+
+    It is below 2⁵³, so any JSON reader keeps it exact. Users' texts depend on it: never change it.
+    """
+    digest = hashlib.sha256(f"{seed % 2**64} {index}".encode()).digest()
+    return int.from_bytes(digest[:8], "big") >> 11
 
 
 def _refuse(settings: object, name: str, wanted: str) -> NoReturn:
