@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from leadout.server.bodies import UnknownFields, parse_body
+from leadout.server.bodies import json_object
 from leadout.server.protocols.completions.bodies import ChatBody, CompletionBody
 from leadout.server.refusals import Refusal
 from leadout.server.settings import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_CHARS
@@ -148,7 +148,7 @@ def test_a_body_that_would_take_long_to_parse_is_refused_unparsed(monkeypatch, m
     body = json.dumps({"metadata": metadata}, separators=(",", ":")).encode()
     monkeypatch.setattr(json, "loads", None)
     with pytest.raises(Refusal, match=limit):
-        parse_body(ChatBody, body, UnknownFields(strict=False))
+        json_object(body)
 
 
 def test_punctuation_in_a_string_counts_toward_no_limit():

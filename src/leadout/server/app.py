@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -20,7 +20,9 @@ from leadout.engine.prefix_store import PrefixStore
 from leadout.engine.scheduler import MEGABYTE
 from leadout.loading.load import load_target
 from leadout.model import Model
+from leadout.sampling.recommended import recommended_sampling
 from leadout.server.async_engine import AsyncEngine
+from leadout.server.defaults import Defaults
 from leadout.server.guard import Guard
 from leadout.server.metrics import CountResponses
 from leadout.server.page import page
@@ -36,10 +38,16 @@ def create_app(settings: ServerSettings) -> FastAPI:
     target, loader = load_target(settings.model, settings.loading)
     drafts = loader.load(settings.draft)
     log.info("draft: %s", drafts.description)
-    return app_for(LLMEngine(target, drafts, limits=settings.batch), settings)
+    checkpoint = loader.target and loader.target.checkpoint
+    recommended = recommended_sampling(checkpoint.sampling_config) if checkpoint else {}
+    return app_for(LLMEngine(target, drafts, limits=settings.batch), settings, recommended)
 
 
-def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
+def app_for(
+    engine: LLMEngine, settings: ServerSettings, recommended: Mapping[str, Any] | None = None
+) -> FastAPI:
+    """`recommended` holds the publisher's sampling settings."""
+    defaults = Defaults(settings, recommended or {})
     async_engine = AsyncEngine(engine, settings.batch.max_batch + settings.max_queue)
     target = engine.target
     if folder := settings.prefix_store:
@@ -47,13 +55,16 @@ def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
         drafters = engine.inputs.drafters
         engine.scheduler.store = PrefixStore(folder, size * MEGABYTE, target, drafters)
         log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
-    served = Served(settings.served_name, _fingerprint(target.model, settings), target.tokenizer)
+    served = Served(
+        settings.served_name, None, _fingerprint(target.model, settings), target.tokenizer
+    )
     card = {
         "id": served.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "leadout",
         "max_model_len": target.model.context_length,
+        "default_sampling": defaults.chat_sampling,
     }
 
     @asynccontextmanager
@@ -64,7 +75,7 @@ def app_for(engine: LLMEngine, settings: ServerSettings) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.async_engine = async_engine
     app.get("/")(page)
-    add_protocols(app, async_engine, served, settings)
+    add_protocols(app, async_engine, served, defaults)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

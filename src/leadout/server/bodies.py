@@ -61,7 +61,7 @@ class UnknownFields:
             log.warning("ignoring the field %a; --strict-fields would refuse it", name)
 
 
-def parse_body(schema: type[T], body: bytes, unknown: UnknownFields) -> T:
+def json_object(body: bytes) -> dict[str, Any]:
     try:
         data = strict_json(body)
     except TooLargeError as error:
@@ -70,6 +70,10 @@ def parse_body(schema: type[T], body: bytes, unknown: UnknownFields) -> T:
         raise Refusal(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise Refusal("the body must be a JSON object")
+    return data
+
+
+def validated(schema: type[T], data: dict[str, Any], unknown: UnknownFields) -> T:
     try:
         parsed = schema.model_validate(data)
     except ValidationError as error:

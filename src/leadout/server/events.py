@@ -23,6 +23,7 @@ class Echo:
 
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprob]  # from the second token on, if they were asked for
+    ranks: Sequence[int]  # of the same tokens, where the likeliest has rank 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Ending:
     completion: Completion
     stop_string: str | None
     thought_tokens: int
+    prompt: Echo
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Delta:
 
     index: int  # of the answer: n in a row for each prompt
     parts: list[Part]
-    logprobs: list[TokenLogprob]  # without the end token's
+    token_ids: list[int]  # with the end token
+    logprobs: list[TokenLogprob]  # with the end token's only if the request asks for token ids
     trace: list[Piece]
     echo: Echo | None  # comes with the first
     ending: Ending | None  # comes with the last
@@ -53,6 +56,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
     return replace(
         deltas[0],
         parts=[part for delta in deltas for part in delta.parts],
+        token_ids=[token for delta in deltas for token in delta.token_ids],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         trace=[piece for delta in deltas for piece in delta.trace],
         ending=deltas[-1].ending,

@@ -91,7 +91,7 @@ async def _events(
             text = _server_sent(reply.events(generation.delta(update))) if update else ""
             # The stream is silent during a prefill, in the queue, and while a thought is hidden.
             if text or not update or time.monotonic() - last_sent > KEEP_ALIVE_SECONDS:
-                yield text or KEEP_ALIVE
+                yield text or _server_sent(reply.keep_alive()) or KEEP_ALIVE
                 last_sent = time.monotonic()
         yield _server_sent(reply.closing())
     except Exception as error:

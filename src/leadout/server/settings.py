@@ -2,13 +2,15 @@
 
 import ipaddress
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from leadout.errors import LeadoutError
 from leadout.loading.drafts import DraftChoice
-from leadout.settings import BatchLimits, LoadSettings
+from leadout.settings import BatchLimits, LoadSettings, Settings
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 64
@@ -25,9 +27,9 @@ MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_STORED_RESPONSES = 1000  # for previous_response_id, in memory
 MAX_STORED_RESPONSE_BYTES = 64 * 2**20
-KEEP_ALIVE_SECONDS = 5  # of silence in a stream, before a comment is sent
+KEEP_ALIVE_SECONDS = 5  # of silence in a stream, before something is sent to keep it open
 PREFIX_STORE_MEGABYTES = 10_000
-STALL_SECONDS = 60  # for a client to send its body, or to take one more piece of a stream
+STALL_SECONDS = 60  # for a client to send its headers or its body, or to read more of a reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,44 @@ class Access:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SamplingDefaults:
+    """The sampling of a request that leaves these fields out.
+
+    Parameters
+    ----------
+    temperature
+        0 is greedy. By default 1, or what the publisher recommends for a chat that sets nothing.
+    top_k
+        Keep the k likeliest tokens. 0 keeps all.
+    top_p
+        Keep the fewest likeliest tokens that hold this share of the probability.
+    min_p
+        Drop tokens less likely than this share of the likeliest.
+    repetition_penalty
+        Above 1, discourages tokens that are in the prompt or the answer.
+    presence_penalty
+        Taken from the logit of each token that is in the answer.
+    frequency_penalty
+        The same, once for each time that it is there.
+    """
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        Settings(**self.given)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     """All that it takes to build the app, in another process too."""
 
@@ -92,7 +132,11 @@ class ServerSettings:
     batch: BatchLimits = field(default_factory=BatchLimits)
     access: Access = field(default_factory=Access)
     name: str | None = None
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    max_tokens: int | None = None  # of an answer to a chat that sets no limit
     chat_template: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    thinking: bool = True  # False turns it off for requests that do not mention it
     max_queue: int = 256
     drain_seconds: float = 30
     strict_fields: bool = False
@@ -100,6 +144,9 @@ class ServerSettings:
     prefix_store_size: int | None = None  # in megabytes
 
     def __post_init__(self) -> None:
+        Settings(max_tokens=self.max_tokens)
+        if not self.thinking and self.template_kwargs.get("enable_thinking"):
+            raise LeadoutError("--no-thinking and enable_thinking disagree; give one")
         if self.max_queue < 0:
             raise LeadoutError(f"--max-queue must be 0 or more, not {self.max_queue}")
         if not 0 <= self.drain_seconds <= 86400:

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from leadout.server import settings as limits
 from leadout.server.refusals import Refusal
+from leadout.server.requests import Conversation, RawPrompts, Request
 from leadout.settings import Settings
 
 Json = dict[str, Any]
@@ -80,6 +81,7 @@ class SamplingFields(Fields):
     top_k: int = Field(0, ge=-1)
     min_p: float = 0
     seed: int | None = None
+    choice: int = Field(0, ge=0, lt=2**31)  # with a seed, repeats one of a request's n answers
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = 1
@@ -91,6 +93,8 @@ class SamplingFields(Fields):
     speculate: bool = True
     draft_length: int | None = None
     cache_salt: str | None = None
+    return_token_ids: bool = False
+    prompt_logprobs: TopLogprobs | None = None
 
     # The library's, which a client may not choose.
     chat_template: Unsupported = None
@@ -98,8 +102,18 @@ class SamplingFields(Fields):
     lenience: Unsupported = None
     num_beams: Unsupported = None
 
-    def settings(self, **own: Any) -> Settings:
+    def request_for(self, prompt: Conversation | RawPrompts, **own: Any) -> Request:
         """`own` holds the settings that each protocol spells in its own way."""
+        return Request(
+            prompt,
+            self.settings(**{"prompt_logprobs": self.prompt_logprobs} | own),
+            cache_salt=self.cache_salt,
+            first_choice=self.choice,
+            returns_token_ids=self.return_token_ids,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+    def settings(self, **own: Any) -> Settings:
         return Settings(
             **{name: vars(self)[name] for name in _AS_THEY_ARE},
             # Drawn here, so that the one seed reported repeats all n answers.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leadout.sampling.logprobs import TokenLogprob
-from leadout.server.events import Delta
+from leadout.server.events import Delta, Echo, Ending
 from leadout.server.protocols.fields import Json
 from leadout.server.refusals import Refusal
 from leadout.server.requests import Request
@@ -21,8 +21,13 @@ class Served:
     """The model, as replies speak of it."""
 
     name: str
+    digest: str | None
     fingerprint: str
     tokenizer: Tokenizer
+
+    @property
+    def identity(self) -> Json:
+        return {"system_fingerprint": self.fingerprint, "model_digest": self.digest}
 
 
 class Reply(ABC):
@@ -41,12 +46,43 @@ class Reply(ABC):
     @abstractmethod
     def events(self, delta: Delta) -> list[Event]: ...
 
+    def keep_alive(self) -> list[Event]:
+        """Sent while the stream is silent. With no events, a comment is sent."""
+        return []
+
     def closing(self) -> list[Event]:
         return []
 
     @abstractmethod
     def failure(self, refusal: Refusal) -> list[Event]:
         """Ends a stream in place of `closing`."""
+
+
+def result_fields(request: Request, served: Served, ending: Ending) -> Json:
+    """Our additions to the finished reply of a protocol that gives one answer."""
+    ids = {"token_ids": ending.completion.token_ids} if request.returns_token_ids else {}
+    return served.identity | prompt_fields(request, ending.prompt, served.tokenizer) | ids
+
+
+def prompt_fields(request: Request, prompt: Echo, tokenizer: Tokenizer) -> Json:
+    """The prompt's tokens and log-probabilities in vLLM's form, as far as the request asks."""
+    fields: Json = {"prompt_token_ids": [*prompt.token_ids]} if request.returns_token_ids else {}
+    if (count := request.prompt_logprobs) is None:
+        return fields
+
+    def by_token(entry: TokenLogprob, own_rank: int) -> Json:
+        ranked = [(own_rank, (entry.token_id, entry.logprob)), *enumerate(entry.top[:count], 1)]
+        return {
+            str(token): {
+                "logprob": max(logprob, LEAST_LOGPROB),
+                "rank": rank,
+                "decoded_token": tokenizer.token_text(token),
+            }
+            for rank, (token, logprob) in ranked
+        }
+
+    # Nothing precedes the first token, so it has no probability.
+    return fields | {"prompt_logprobs": [None, *map(by_token, prompt.logprobs, prompt.ranks)]}
 
 
 def token_logprobs(entries: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:

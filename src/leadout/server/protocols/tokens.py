@@ -4,7 +4,7 @@ from pydantic import AliasChoices, Field
 
 from leadout.engine.llm_engine import LLMEngine
 from leadout.server import settings as limits
-from leadout.server.chat_format import ChatFormat
+from leadout.server.generation import Generator
 from leadout.server.protocols.completions.bodies import ChatBody, Message
 from leadout.server.protocols.fields import Fields, Json, TokenIds
 from leadout.server.refusals import Refusal
@@ -28,7 +28,7 @@ class DetokenizeBody(Fields):
     tokens: TokenIds
 
 
-def tokenize(body: TokenizeBody, engine: LLMEngine, chat_format: ChatFormat) -> Json:
+def tokenize(body: TokenizeBody, engine: LLMEngine, generator: Generator) -> Json:
     tokenizer, context = engine.target.tokenizer, engine.inputs.context
     texts = [text for text in (body.prompt, body.content) if text is not None]
     if len(texts) + bool(body.messages) != 1:
@@ -44,7 +44,7 @@ def tokenize(body: TokenizeBody, engine: LLMEngine, chat_format: ChatFormat) -> 
             "the chat template adds a chat's special tokens; leave out add_special_tokens"
         )
     else:
-        tokens = chat_format.prompt(body.conversation()).tokens
+        tokens = generator.prompt(body.conversation()).tokens
     names = {"token_strs": [*map(tokenizer.token_text, tokens)]} if body.return_token_strs else {}
     return {"tokens": tokens, "count": len(tokens), "max_model_len": context, **names}
 

@@ -1,5 +1,6 @@
 """The request bodies."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -166,13 +167,14 @@ class Body(SamplingFields):
             raise Refusal(
                 "stream_options needs stream; set it, or leave them out", "stream_options"
             )
-        settings = self.settings(
+        request = self.request_for(
+            prompt,
             stop=self.stop,
             json_schema=self.response_format and self.response_format.definition(),
             prediction=self.prediction and text_of(self.prediction.content),
             **own,
         )
-        return Request(prompt, settings, self.n, self.cache_salt, self.trace)
+        return replace(request, n=self.n, trace=self.trace)
 
 
 class ChatBody(Body):
@@ -250,20 +252,25 @@ class CompletionBody(Body):
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int = 1
+    add_special_tokens: Literal[True] = True
 
     def request(self) -> Request:
         if self.best_of not in (1, self.n):
             raise Refusal("best_of is not supported; ask for n answers with logprobs", "best_of")
         if self.echo and self.suffix:
             raise Refusal("echo cannot be combined with suffix; leave out one of them", "echo")
-        scores_prompt = self.echo and self.logprobs is not None
-        if not (self.max_tokens or scores_prompt):
-            raise Refusal("max_tokens may be 0 only with echo and logprobs; raise it", "max_tokens")
+        counts = self.prompt_logprobs, self.logprobs if self.echo else None
+        prompt_logprobs = max((count for count in counts if count is not None), default=None)
+        if self.max_tokens == 0 and prompt_logprobs is None:
+            raise Refusal(
+                "max_tokens may be 0 only with prompt_logprobs, or echo and logprobs; raise it",
+                "max_tokens",
+            )
         return self._request(
             RawPrompts(self.prompts, self.suffix),
             max_tokens=self.max_tokens,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if scores_prompt else None,
+            prompt_logprobs=prompt_logprobs,
         )
 
     @property

@@ -12,6 +12,7 @@ from leadout.server.protocols.reply import Served, token_logprobs
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prompt_in_choice = False
 
     def __init__(self, body: ChatBody, served: Served) -> None:
         super().__init__(body, served)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from leadout.server.events import Delta, Ending, Usage, joined
 from leadout.server.protocols.completions.bodies import Body
 from leadout.server.protocols.fields import Json
-from leadout.server.protocols.reply import Event, Reply, Served
+from leadout.server.protocols.reply import Event, Reply, Served, prompt_fields
 from leadout.server.refusals import Refusal
 
 
@@ -17,31 +17,29 @@ class ChoicesReply(Reply):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    prompt_in_choice: bool  # whether the prompt's fields go in each choice, or once at the top
 
     def __init__(self, body: Body, served: Served) -> None:
         self.streams, self._tokenizer = body.stream, served.tokenizer
         self._with_stats, self._endings = body.stats, dict[int, Ending]()
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._has_begun = False
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": served.name,
-            "system_fingerprint": served.fingerprint,
+            **served.identity,
         }
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        choices = [
-            self._choice(joined([delta for delta in deltas if delta.index == index]))
+        answers = [
+            joined([delta for delta in deltas if delta.index == index])
             for index in range(self.request.answers)
         ]
-        return self._head | {
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-        }
+        return self._chunk(self.whole_object, answers) | {"usage": self._usage()}
 
     def events(self, delta: Delta) -> list[Event]:
-        chunk = self._head | {"object": self.chunk_object, "choices": [self._choice(delta)]}
+        chunk = self._chunk(self.chunk_object, [delta])
         return [chunk | {"usage": None} if self._streams_usage else chunk]
 
     def closing(self) -> list[Event]:
@@ -55,16 +53,32 @@ class ChoicesReply(Reply):
     def _content(self, delta: Delta) -> Json:
         """The fields of a choice that differ between the routes."""
 
+    def _chunk(self, kind: str, deltas: Sequence[Delta]) -> Json:
+        chunk = self._head | {"object": kind, "choices": [*map(self._choice, deltas)]}
+        if not self.prompt_in_choice and not self._has_begun:
+            chunk |= self._prompt_fields(deltas[0])
+        self._has_begun = True
+        return chunk
+
+    def _prompt_fields(self, delta: Delta) -> Json:
+        return prompt_fields(self.request, delta.echo, self._tokenizer) if delta.echo else {}
+
     def _choice(self, delta: Delta) -> Json:
         ending = delta.ending
         choice = {"index": delta.index, "finish_reason": ending and ending.reason, "logprobs": None}
         choice |= self._content(delta)
-        extra: Json = {}
+        extra = self._prompt_fields(delta) if self.prompt_in_choice else {}
+        if self.request.returns_token_ids:
+            extra["token_ids"] = delta.token_ids
         if self.request.trace:
             extra["trace"] = [{"kind": kind, "text": text} for kind, text in delta.trace]
         if ending:
             self._endings[delta.index], completion = ending, ending.completion
-            counts = {"completion_tokens": len(completion.token_ids), "seed": completion.seed}
+            counts = {
+                "completion_tokens": len(completion.token_ids),
+                "seed": completion.seed,
+                "choice": self.request.first_choice + delta.index % self.request.n,
+            }
             extra |= {"stats": asdict(completion.stats) | counts} if self._with_stats else {}
         return choice | extra
 

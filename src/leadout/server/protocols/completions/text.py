@@ -13,6 +13,7 @@ from leadout.server.protocols.reply import LEAST_LOGPROB, Served
 
 class TextReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    prompt_in_choice = True
 
     def __init__(self, body: CompletionBody, served: Served) -> None:
         super().__init__(body, served)
@@ -28,7 +29,7 @@ class TextReply(ChoicesReply):
             given = self._prompts[index // self.request.n]
             prompt = given if isinstance(given, str) else self._tokenizer.decode(given)
             text = prompt + text if self._echoes else text
-            if self.request.settings.prompt_logprobs is not None:
+            if self._echoes and self.request.settings.logprobs is not None:
                 # Nothing precedes the first token, so it has no probability.
                 tokens, entries = [*delta.echo.token_ids], [None, *delta.echo.logprobs]
                 offsets = self._prompt_offsets(tokens, prompt)
@@ -62,7 +63,7 @@ class TextReply(ChoicesReply):
         return offsets
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
-        pairs = (*entry.top, (entry.token_id, entry.logprob))
+        pairs = (*entry.top[: self.request.settings.logprobs], (entry.token_id, entry.logprob))
         return {self._name(token): max(logprob, LEAST_LOGPROB) for token, logprob in pairs}
 
     def _name(self, token: int) -> str:
