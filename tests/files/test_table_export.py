@@ -31,12 +31,13 @@ def exported(tmp_path):
 
 def test_the_table_keeps_its_columns_separator_and_every_row(exported):
     text = (
-        'Survey;;\r\nNr;Prompt;Answer\r\n007;"é;\nb";-1,5\r\n;;\r\n2;;x\r\n3;c;y;stray\r\n4;d;\r\n'
+        'Survey;;\r\nNr;Prompt;Answer\r\n007;"Ein schöner Käse;\nb";-1,5\r\n'
+        ";;\r\n2;;x\r\n3;c;y;stray\r\n4;d;\r\n"
     )
     assert exported(text, encoding="cp1252").split("\r\n") == [
         "Survey;;",
         "Nr;Prompt;Answer;;new_answer;finish_reason;error",
-        '007;"é;\nb";-1,5;;"É;\nB";stop;',
+        '007;"Ein schöner Käse;\nb";-1,5;;"EIN SCHÖNER KÄSE;\nB";stop;',
         ";;;;;;",
         "2;;x;;;;bad",
         "3;c;y;stray;;;bad",

@@ -30,7 +30,8 @@ def test_every_unicode_encoding_gives_the_same_text(read, encoding, mark, text, 
 
 
 @pytest.mark.parametrize(
-    "text", ["```\n", "½", "°C", "### Top-nσ Sampling\n", "a\x1b[2Jb", "# coding: cp1252\né"]
+    "text",
+    ["```\n", "½", "°C", "### Top-nσ Sampling\n", "a\x1b[2Jb", "\x1b[1mé", "# coding: cp1252\né"],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_untidy_unicode_is_never_taken_for_another_encoding(read, caplog, text, encoding):
@@ -41,21 +42,27 @@ def test_untidy_unicode_is_never_taken_for_another_encoding(read, caplog, text, 
 @pytest.mark.parametrize("text", ["It’s “größer” – a café, 5 €, informação", "Äpfel\n", "“ok”"])
 def test_windows_1252_is_read_with_a_warning(read, caplog, text):
     assert read(text.encode("cp1252")) == text
-    assert "Windows-1252" in caplog.text
+    assert "is read as Windows" in caplog.text
 
 
+@pytest.mark.parametrize("english_rows", [0, 5000])
 @pytest.mark.parametrize(
-    "data",
+    ("text", "encoding"),
     [
-        "Привет, мир".encode("cp1251"),
-        "a café for Müller".encode("mac-roman"),
-        "日本語で答えてください".encode("shift-jis"),
-        "café ".encode() + "café".encode("cp1252"),
+        ("Почему небо голубое?", "cp1251"),
+        ("Dlaczego niebo jest błękitne?", "cp1250"),
+        ("Proč je nebe modré?", "cp1250"),
+        ("Warum ist der Himmel schön blau?", "cp1252"),
+        ("Γιατί ο ουρανός είναι μπλε;", "cp1253"),
+        ("天空为什么是蓝色的？", "gbk"),
+        ("日本語で答えてください", "shift-jis"),
+        ("하늘은 왜 파란가요?", "cp949"),
     ],
 )
-def test_other_code_pages_are_never_read_silently(read, caplog, data):
-    read(b"first\n" + data)
-    assert "save it as UTF-8" in caplog.text
+def test_the_code_pages_that_excel_saves_in_are_read(read, caplog, text, encoding, english_rows):
+    whole = "prompt\n" + "Why is the sky blue, and what makes a sunset red?\n" * english_rows + text
+    assert read(whole.encode(encoding), limit=10**6) == whole
+    assert text in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Bytes to text, in whichever encoding an editor or a spreadsheet saved them."""
 
+import io
 import logging
-import math
 import re
 import sys
 from pathlib import Path
@@ -21,9 +21,12 @@ _SIGNATURES = (
     (b"{\\rtf", "rich text (RTF): save it as plain text"),
     (b"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
 )
-# In order of preference. "utf_32" and "utf_16" match only after a byte-order mark.
-_PREFERRED = ["utf_8", "utf_32", "utf_16", "cp1252"]
-_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    # The code pages that Excel and Notepad save in. Rarer candidates would only add wrong guesses.
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("gb18030", "big5hkscs", "cp932", "cp949"),
+)
 # Bell, backspace, form feed and escape are left out: they occur in logs and source code.
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
@@ -61,26 +64,27 @@ def display_name(path: Path | None) -> str:
 
 
 def _decode(data: bytes, name: str) -> str:
-    from charset_normalizer import from_bytes  # slow to import, and most commands read no file
+    import chardet  # most commands read no file
 
     for signature, description in _SIGNATURES:
         if data.startswith(signature):
             raise LeadoutError(f"{name} is {description}")
-    # The library's own ranking reads some valid UTF-8, such as Markdown tables, as Windows-1252.
-    # So no match is dropped for looking untidy, and the ranking only settles the unmarked ones.
-    matches = from_bytes(
-        data, cp_isolation=_PREFERRED + _UNMARKED, threshold=math.inf, preemptive_behaviour=False
+    # Lines of plain ASCII are left out, since many English rows would outvote a few Polish ones.
+    sample = b"".join(line for line in io.BytesIO(data) if b"\0" in line or not line.isascii())
+    found = chardet.detect(
+        sample, include_encodings=_ENCODINGS, no_match_encoding=None, max_bytes=len(sample) + 1
     )
-    ranked = [encoding for match in matches for encoding in match.could_be_from_charset]
-    if not ranked:
-        raise _not_text(name)
-    preferred = (item for item in _PREFERRED if item in ranked and "\0" not in data.decode(item))
-    text = data.decode(encoding := next(preferred, ranked[0]))
-    if encoding in ("cp1252", *_UNMARKED) and "\0" not in text:
+    encoding = found["encoding"] or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeError:
+        raise _not_text(name) from None
+    if not encoding.lower().startswith("utf"):
         logging.getLogger(__name__).warning(
-            "%s is not UTF-8, so it is read as %s; if that garbles it, save it as UTF-8",
+            "%s is read as %s, as in %r; if that is wrong, save it as UTF-8",
             name,
-            encoding.replace("cp", "Windows-").replace("_", "-").replace("utf", "UTF"),
+            encoding,
+            sample.partition(b"\n")[0].decode(encoding, "replace").strip()[:60],
         )
     return text
 
