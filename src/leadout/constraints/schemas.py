@@ -31,6 +31,15 @@ _HOLDS_SCHEMAS = (
     *("allOf", "anyOf", "oneOf"),
 )
 _HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# The keywords that a grammar enforces in full, and those that assert nothing.
+_ENFORCED = frozenset(
+    {
+        *("type", "enum", "const", "anyOf", "allOf", "$ref", "$defs", "definitions", *_BOUNDS),
+        *("properties", "required", "additionalProperties", "minLength", "maxLength"),
+        *("items", "prefixItems", "minItems", "maxItems"),
+        *("title", "description", "default", "examples", "$schema", "$comment", "x-guidance"),
+    }
+)
 
 log = logging.getLogger("leadout")
 
@@ -38,6 +47,21 @@ log = logging.getLogger("leadout")
 def expressible(schema: Mapping[str, Any], relax: bool = True) -> Schema:
     """With `relax`, a pattern that no grammar can express is dropped, with a warning."""
     return _rewritten(schema, schema, relax)
+
+
+def is_fully_enforced(schema: object) -> bool:
+    """True if every text that the schema's grammar allows is certain to fit the schema."""
+    if isinstance(schema, list):
+        return all(map(is_fully_enforced, schema))
+    if not isinstance(schema, Mapping):
+        return True
+    for key, value in schema.items():
+        if key not in _ENFORCED and not (key == "pattern" and is_regular(str(value))):
+            return False
+        parts = [*value.values()] if key in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict) else []
+        if not is_fully_enforced(value if key in _HOLDS_SCHEMAS else parts):
+            return False
+    return True
 
 
 def resolved(reference: str, root: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -80,7 +104,7 @@ def is_regular(pattern: str) -> bool:
 
 @lru_cache(maxsize=256)  # an agent sends the same schemas with every request
 def warn_relaxed(what: str) -> None:
-    log.warning("part of a JSON schema is not enforced: %s", what)
+    log.warning("part of a JSON schema cannot guide the model, so an answer may fail it: %s", what)
 
 
 def _narrow_bound(schema: Schema, key: str) -> None:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from leadout.constraints.validation import check_answer
+from leadout.engine.receipt import receipt_for
 from leadout.engine.results import Chunk, Completion, FinishReason, Stats
 from leadout.kernels import Floats
 from leadout.sampling.logprobs import TokenLogprob, token_logprob
@@ -13,8 +16,18 @@ from leadout.text import TextStream
 
 
 class Output:
-    def __init__(self, sampler: Sampler, seed: int, text: TextStream, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        seed: int,
+        text: TextStream,
+        prompt_tokens: int,
+        choice: int = 0,
+        request: dict[str, Any] | None = None,
+    ) -> None:
+        """`request` is the start of a receipt, if one is wanted."""
         self._sampler, self._seed, self.text = sampler, seed, text
+        self._choice, self._request = choice, request
         self.stats = Stats(prompt_tokens)
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -22,6 +35,7 @@ class Output:
         self.prediction_drafter: int | None = None  # its drafts are also counted apart
         self.unsent: Chunk | None = None  # what the current step added
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.prompt_ranks: list[int] = []  # of each prompt token among the likeliest, from 1
         self._logprobs: list[TokenLogprob] = []
 
     @property
@@ -33,10 +47,15 @@ class Output:
     def add_prompt_logits(self, prompt: Sequence[int], end: int, rows: Sequence[Floats]) -> None:
         """`rows` are the logits after each token of a prefill chunk, which ends at `end`."""
         alternatives = self._sampler.settings.prompt_logprobs or 0
-        del self.prompt_logprobs[end - len(rows) :]  # a preempted prefill starts again
-        for token, logits in zip(prompt[end - len(rows) + 1 : end + 1], rows, strict=True):
-            entry = token_logprob(token, log_probabilities(logits), alternatives)
-            self.prompt_logprobs.append(entry)
+        start = end - len(rows)
+        del self.prompt_logprobs[start:], self.prompt_ranks[start:]  # a preempted prefill restarts
+        for token, logits in zip(prompt[start + 1 : end + 1], rows, strict=True):
+            logprobs = log_probabilities(logits)
+            self.prompt_logprobs.append(token_logprob(token, logprobs, alternatives))
+            own = logprobs[token]  # a tie goes to the lower id
+            self.prompt_ranks.append(
+                1 + int((logprobs > own).sum() + (logprobs[:token] == own).sum())
+            )
 
     def add(self, tree: Tree, verdict: Verdict) -> Verdict:
         """Returns the part of the verdict that comes before any stop condition."""
@@ -76,7 +95,7 @@ class Output:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         settings = self._sampler.settings
-        return Completion(
+        answer = Completion(
             text=self.text.text,
             token_ids=self.token_ids,
             logprobs=None if settings.logprobs is None else self._logprobs,
@@ -85,7 +104,11 @@ class Output:
             lossy=settings.lossy,
             stats=self.stats,
             prompt_logprobs=None if settings.prompt_logprobs is None else self.prompt_logprobs,
+            choice=self._choice,
         )
+        if self._request is None:
+            return answer
+        return replace(answer, receipt=receipt_for(self._request, answer))
 
     def _add_token(self, token: int) -> str:
         """Checks the stop conditions, and returns the text that can now be shown."""
@@ -101,6 +124,8 @@ class Output:
             piece += self.text.flush()
         if self.text.stopped:
             self.finish_reason = "stop"
+        elif token in sampler.rules.end and (schema := sampler.settings.json_schema) is not None:
+            check_answer(schema, self.text.text)
         return piece
 
     def _count_predicted(self, tree: Tree, verdict: Verdict, drafter: int) -> None:

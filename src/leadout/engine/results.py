@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from leadout.sampling.logprobs import TokenLogprob
 
@@ -43,3 +43,5 @@ class Completion:
     lossy: bool  # whether `lenience` changed the distribution
     stats: Stats
     prompt_logprobs: list[TokenLogprob] | None = None  # from the prompt's second token on
+    choice: int = 0  # tells apart the answers that share a seed
+    receipt: dict[str, Any] | None = None  # plain JSON data, for `leadout.verify`
