@@ -160,7 +160,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_ends_the_stream(cause):
     assert streamer.log[-1] == "end"
 
 
-def test_stop_strings_work_with_a_tokenizer_or_as_a_criterion(tiny_llama):
+def test_stop_strings_are_refused_with_the_criterion_that_works(tiny_llama):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
     inputs = padded(PROMPTS[:1]) | {"max_new_tokens": 40, "do_sample": False}
@@ -171,6 +171,9 @@ def test_stop_strings_work_with_a_tokenizer_or_as_a_criterion(tiny_llama):
     stops = {"stop_strings": [stop], "tokenizer": tokenizer}
     expected = model.generate(**inputs, **stops)
     assert expected.shape[1] < len(whole)
-    for way in stops, {"stopping_criteria": [transformers.StopStringCriteria(tokenizer, [stop])]}:
-        ours = model.generate(**inputs, **way, custom_generate=leadout.custom_generate)
-        assert ours.equal(expected)
+    ours = inputs | {"custom_generate": leadout.custom_generate}
+    with pytest.raises(LeadoutError) as refusal:
+        model.generate(**ours, **stops)
+    assert f"[transformers.StopStringCriteria(tokenizer, {[stop]})]" in str(refusal.value)
+    criteria = [transformers.StopStringCriteria(tokenizer, [stop])]
+    assert model.generate(**ours, stopping_criteria=criteria).equal(expected)

@@ -1,40 +1,12 @@
 """Speculation for transformers' `generate`, as its `custom_generate=`."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import update_wrapper
-from typing import Any, Generic, ParamSpec
+from collections.abc import Mapping
+from typing import Any
 
 from leadout.errors import LeadoutError
 
-P = ParamSpec("P")
 
-
-class _KeepsTokenizer(Generic[P]):
-    """Lets `generate(stop_strings=..., tokenizer=...)` work with the function that it wraps.
-
-    `generate` takes `tokenizer` out of its keywords, and then keeps only those of the remaining
-    keywords that a custom function's signature names. So it loses the tokenizer, and fails before
-    it calls the function. Its look at the signature is the one moment to put the keyword back.
-    """
-
-    def __init__(self, function: Callable[P, Any]) -> None:
-        self._function = function
-        update_wrapper(self, function)
-
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> Any:
-        return self._function(*arguments, **keywords)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        caller = _locals_of("_extract_generation_mode_kwargs")
-        tokenizer = caller.get("generation_mode_kwargs", {}).get("tokenizer")
-        if tokenizer is not None and "kwargs" in caller:
-            caller["kwargs"]["tokenizer"] = tokenizer
-        return inspect.signature(self._function)
-
-
-@_KeepsTokenizer
 def custom_generate(
     model: Any,
     input_ids: Any,
@@ -44,7 +16,7 @@ def custom_generate(
     *,
     draft_length: int | None = None,
     inputs_tensor: Any = None,
-    tokenizer: Any = None,  # `generate` builds the criterion for stop_strings with it
+    stop_strings: Any = None,
     **model_kwargs: Any,
 ) -> Any:
     """Use as `model.generate(**inputs, custom_generate=leadout.custom_generate)`.
@@ -54,16 +26,23 @@ def custom_generate(
     """
     from leadout.integrations.generate_loop import generate
 
-    # `generate` hands a custom function neither its streamer nor its assistant, whatever that
-    # function's signature. They can only be read from the call itself.
-    withheld = _locals_of("generate")
+    # `generate` passes these three arguments to no custom function, whatever its signature.
+    given = _arguments_of_generate()
     streamer, assistant, synced = (
-        model_kwargs.pop(name, withheld.get(name))
+        model_kwargs.pop(name, given.get(name))
         for name in ("streamer", "assistant_model", "synced_gpus")
     )
     try:
         if synced:
             raise LeadoutError("leadout.custom_generate cannot take synced_gpus; leave it out")
+        # Naming `stop_strings` in the signature brings it here. Otherwise `generate` would ask for
+        # the `tokenizer` that the caller did pass, and that it dropped itself.
+        if stop_strings:
+            raise LeadoutError(
+                "leadout.custom_generate cannot take stop_strings, because transformers withholds "
+                "the tokenizer; pass stopping_criteria=[transformers.StopStringCriteria(tokenizer, "
+                f"{stop_strings!r})] in place of stop_strings and tokenizer"
+            )
         return generate(
             model,
             assistant,
@@ -81,9 +60,12 @@ def custom_generate(
             streamer.end()
 
 
-def _locals_of(method: str) -> Mapping[str, Any]:
-    """The variables of the nearest running call of that method of transformers' GenerationMixin."""
+def _arguments_of_generate() -> Mapping[str, Any]:
+    """A copy of the public arguments of the `generate` call that is running."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_qualname != f"GenerationMixin.{method}":
+    while frame is not None and frame.f_code.co_qualname != "GenerationMixin.generate":
         frame = frame.f_back
-    return {} if frame is None else dict(frame.f_locals)
+    if frame is None:
+        return {}
+    call = inspect.getargvalues(frame)
+    return {name: call.locals[name] for name in call.args}

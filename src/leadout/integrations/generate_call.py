@@ -40,7 +40,7 @@ HARMLESS_INPUTS = frozenset({"use_cache", "logits_to_keep"})
 
 log = logging.getLogger("leadout")
 
-# A memo, since a trial takes four passes and `generate` has no place to keep its result.
+# Finding what a model can do takes four trial passes, so the result is kept between calls.
 _TRAITS: WeakKeyDictionary[Any, dict[object, Traits]] = WeakKeyDictionary()
 
 

@@ -1,7 +1,7 @@
-"""transformers' own choice of each token, on logits that the engine has ready.
+"""The drop-in's loop: the engine supplies logits, and each token is chosen as transformers does.
 
-Its processors, stopping criteria, streamer and random numbers see the whole batch, one position
-at a time, and never a draft. So they may keep state, and they behave as they do in `generate`.
+Logits processors, stopping criteria, the streamer and the random numbers see the whole batch, one
+position at a time, and never a draft. So they may keep state, and behave as they do in `generate`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -83,8 +83,11 @@ def generate(
 
 
 class Draws:
-    """torch samples by dividing probabilities by exponential noise. A copy of its generator shows
-    that noise in advance, so drafts can be drawn with it, as under the coupled rule."""
+    """Chooses tokens as `generate` does, and predicts its random choices.
+
+    torch samples by dividing probabilities by exponential noise. A copy of its generator gives
+    that noise in advance, so drafts can be drawn with it, as under the coupled rule.
+    """
 
     def __init__(self, config: Any, shape: tuple[int, int], device: torch.device) -> None:
         self._config, self._shape, self._device = config, shape, device
@@ -127,7 +130,7 @@ def _forecast(
     room: int,
     draft_length: int | None,
 ) -> Sampler:
-    """The commoner settings of a generation config, in the engine's terms."""
+    """A sampler that predicts which token `generate` will choose, from the common settings."""
 
     def sampled(tokens: Sequence[int], logits: Floats) -> Floats:
         try:

@@ -1,7 +1,8 @@
 """The engine as a source of logits, for a caller that chooses each token itself.
 
-Each row runs ahead on a forecast of that choice, and keeps the target's logits along the way.
-Where the caller chooses otherwise, the row goes back. So a forecast affects only the speed.
+Each row decodes ahead with a sampler that predicts the caller's choices, and keeps the target's
+logits along the way. Where the caller chooses another token, the row is cut back to that position.
+So a wrong prediction costs only speed.
 """
 
 from collections import deque
@@ -23,8 +24,8 @@ from leadout.speculation.verifiers import Verdict
 from leadout.text import TextStream, Tokenizer
 from leadout.text.vocabulary import TokenizerParts, Vocabulary
 
-AHEAD = 8  # a row that is this many tokens ahead does not join the pass that another needs
-# Drafts are wasted work once the forecast has missed this often, and this share of the time.
+AHEAD = 8  # a row that is this many tokens ahead of the caller sits out of the next pass
+# A row stops drafting once this many of its predictions, and this share of them, were wrong.
 MOST_MISSES, MISS_SHARE = 8, 0.4
 
 
