@@ -24,7 +24,7 @@ class Outcome:
         assert self.status != 0
         assert self.out == ""
         *notes, line = self.err.splitlines()
-        assert all(note.startswith("draft: ") for note in notes)
+        assert all(note.startswith(("model: ", "draft: ")) for note in notes)
         assert line.startswith("leadout: ")
         return line
 

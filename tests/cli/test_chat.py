@@ -113,3 +113,10 @@ def test_only_a_terminal_samples_as_the_model_recommends(terminal, command, tmp_
     assert json.loads(chat.until(', "logprobs"')) == sampled.token_ids
     (piped,) = answers(command(*flags, stdin=b"hello").out)
     assert piped["token_ids"] == llm.chat(hello, max_tokens=12).token_ids != sampled.token_ids
+
+
+def test_the_banner_names_the_model_its_device_and_its_context(command, tiny_flags, tiny_target):
+    outcome = command("chat", *tiny_flags, "--weights", "int8", "--context", 256)
+    assert outcome.err.startswith(
+        f"model: {tiny_target} (Q8_0) on cpu, with a context of 256 tokens\ndraft: "
+    )

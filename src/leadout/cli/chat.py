@@ -36,7 +36,7 @@ def chat(
     """
     output.check(settings)
     framing, keyboard = Framing.from_flags(template), Keyboard(COMMANDS)
-    loaded = start_up(model, resolve_draft(draft), loading, settings)
+    loaded = start_up(model, resolve_draft(draft), loading, settings, name_model=True)
     if framing.lacks_template(loaded.tokenizer):
         raise LeadoutError(
             "this model has no chat template; give --chat-template, or use `leadout run`"
