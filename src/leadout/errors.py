@@ -8,6 +8,11 @@ class LeadoutError(Exception):
 class PromptTooLongError(LeadoutError):
     """The prompt leaves no room in the context."""
 
+    def __init__(self, message: str, tokens: int | None = None) -> None:
+        """`tokens` is the prompt's length. It is None if counting stopped at the limit."""
+        super().__init__(message)
+        self.tokens = tokens
+
 
 class NotNativeError(LeadoutError):
     """The kernels do not implement this model, though the torch backend may."""

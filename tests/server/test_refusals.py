@@ -166,7 +166,9 @@ def test_the_limit_that_was_passed_is_named(served):
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_numbers(served):
-    with pytest.raises(openai.BadRequestError, match=r"262145 tokens.* 262144") as raised:
+    with pytest.raises(
+        openai.BadRequestError, match="maximum context length is 262144 tokens"
+    ) as raised:
         served.client.post("/completions", body={"prompt": [5] * (2**18 + 1)}, cast_to=object)
     assert raised.value.code == "context_length_exceeded"
 
@@ -181,6 +183,16 @@ def test_a_request_loads_nothing_that_it_names(served, tiny_pairs, tmp_path):
 
 
 def test_other_routes_and_types_get_openais_shape(served):
-    assert "/v1/embeddings" in refusal(served.http.post("/v1/embeddings", json={}), 404).message
+    for path, advice in (
+        ("/v1/embeddings", "use a server that has a model for embeddings"),
+        ("/api/chat", "OpenAI-compatible provider"),
+        ("/lora-adapters", "merge yours into the model"),
+        ("/chat/completions", "the route is /v1/chat/completions"),
+        ("/v1/v1/messages", "the route is /v1/messages"),
+        ("/v2/chat", "POST to /v1/chat/completions"),
+    ):
+        message = refusal(served.http.post(path, json={}), 404).message
+        assert (path in message, advice in message) == (True, True), message
+    served.logged("POST /api/chat 404")
     assert "GET /v1/completions" in refusal(served.http.get(TEXT), 405).message
     assert "application/json" in refusal(served.http.post(TEXT, data={"a": "b"}), 415).message

@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 
 from leadout import __version__
 from leadout.cli.interrupts import leaving_on_interrupt
-from leadout.cli.misuse import for_extra_words, for_unknown_command
+from leadout.cli.misuse import for_extra_words, for_unknown_word
 from leadout.cli.terminal import complain, notes_on_stderr, tolerate_any_text
 from leadout.errors import LeadoutError
 
@@ -44,7 +44,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         return 2
     except CycloptsError as error:
         error.verbose = False
-        complain(for_unknown_command(arguments) or f"{str(error).strip()} See --help.")
+        complain(for_unknown_word(arguments) or f"{str(error).strip()} See --help.")
         return 2
     except LeadoutError as error:
         complain(str(error))

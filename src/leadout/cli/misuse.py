@@ -23,9 +23,14 @@ def model_flag(name: str) -> str:
     return f"--model {shlex.quote('ollama:' + name if is_ollamas else name)}"
 
 
-def for_unknown_command(arguments: Sequence[str]) -> str | None:
+def for_unknown_word(arguments: Sequence[str]) -> str | None:
     if arguments and (ours := _OTHER_VERBS.get(arguments[0])):
         return f"there is no command {arguments[0]!r}; use `{ours}`"
+    if any(argument.startswith(("--lora", "--enable-lora", "--adapter")) for argument in arguments):
+        return (
+            "leadout loads no adapters; merge yours into the model (PEFT's merge_and_unload, or "
+            "llama.cpp's llama-export-lora), and give the result as --model"
+        )
     return None
 
 

@@ -22,14 +22,16 @@ from leadout.cli.options import (
 )
 from leadout.cli.terminal import note, typed_text
 from leadout.errors import LeadoutError, missing_extra
-from leadout.server.settings import Access, ServerSettings
+from leadout.server.settings import Access, SamplingDefaults, ServerSettings
 from leadout.settings import BatchLimits
 
 KEY_VARIABLE = "LEADOUT_API_KEY"
-DEFAULT_ACCESS, DEFAULT_BATCH = Access(), BatchLimits()
+DEFAULT_ACCESS, DEFAULT_BATCH, DEFAULT_SAMPLING = Access(), BatchLimits(), SamplingDefaults()
+DEFAULTS_GROUP = Group("Defaults for requests", sort_key=3)
 
 AccessFlags = Annotated[Access, Parameter(name="*", group=Group("Access", sort_key=1))]
-BatchFlags = Annotated[BatchLimits, Parameter(name="*", group=Group("Batching", sort_key=3))]
+BatchFlags = Annotated[BatchLimits, Parameter(name="*", group=Group("Batching", sort_key=4))]
+SamplingFlags = Annotated[SamplingDefaults, Parameter(name="*", group=DEFAULTS_GROUP)]
 
 
 def serve(
@@ -47,6 +49,10 @@ def serve(
     model: ModelFlag = DEFAULT_MODEL,
     draft: DraftFlag = "auto",
     loading: LoadFlags = DEFAULT_LOADING,
+    sampling: SamplingFlags = DEFAULT_SAMPLING,
+    max_tokens: Annotated[int | None, Parameter(group=DEFAULTS_GROUP)] = None,
+    no_thinking: Annotated[bool, Parameter(group=DEFAULTS_GROUP)] = False,
+    template_kwargs: Annotated[str | None, Parameter(group=DEFAULTS_GROUP)] = None,
     batch: BatchFlags = DEFAULT_BATCH,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs.
@@ -71,6 +77,12 @@ def serve(
         Run this many copies of the model, as Ray Serve replicas.
     ray_address
         The Ray cluster for the replicas, as HOST:PORT. By default, a new one on this machine.
+    max_tokens
+        The most tokens in the answer to a chat that sets no limit. By default, the context's rest.
+    no_thinking
+        Turn thinking off, unless a request asks for it.
+    template_kwargs
+        Variables for the chat template, as a JSON object. A request's own outrank them.
     """
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise missing_extra("leadout serve", "server")
@@ -78,13 +90,19 @@ def serve(
         raise LeadoutError("--ray-address needs --replicas; say how many to run")
     if access.api_key is None:
         access = replace(access, api_key=os.environ.get(KEY_VARIABLE))
+    template = TemplateFlags(chat_template=chat_template, template_kwargs=template_kwargs)
+    framing = Framing.from_flags(template)
     settings = ServerSettings(
         model=model,
         loading=loading,
         batch=batch,
         access=access,
         name=name and typed_text(name, "--name"),
-        chat_template=Framing.from_flags(TemplateFlags(chat_template=chat_template)).chat_template,
+        sampling=sampling,
+        max_tokens=max_tokens,
+        chat_template=framing.chat_template,
+        template_kwargs=framing.template_kwargs or {},
+        thinking=not no_thinking,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
         strict_fields=strict_fields,
@@ -140,7 +158,7 @@ def _build(settings: ServerSettings, draft: str) -> Any:
 
 
 def _stderr_has_room(record: object) -> bool:
-    """A parent that has stopped reading the log must lose lines, and not stop the server."""
+    """Drops a log line if stderr is a full pipe, since writing to it would block the server."""
     try:
         return bool(select.select([], [sys.stderr], [], 0)[1])
     except (OSError, ValueError, TypeError):  # it is no file

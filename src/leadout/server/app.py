@@ -25,6 +25,7 @@ from leadout.server.async_engine import AsyncEngine
 from leadout.server.defaults import Defaults
 from leadout.server.guard import Guard
 from leadout.server.metrics import CountResponses
+from leadout.server.other_routes import add_other_routes, no_such_route
 from leadout.server.page import page
 from leadout.server.protocols.reply import Served
 from leadout.server.refusals import Refusal, log
@@ -76,6 +77,7 @@ def app_for(
     app.state.async_engine = async_engine
     app.get("/")(page)
     add_protocols(app, async_engine, served, defaults)
+    add_other_routes(app)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -123,11 +125,7 @@ def _guard(app: FastAPI, access: Access) -> None:
 async def _refused(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return Refusal.of(error).response(request.scope["path"])
-    response = Refusal(
-        f"there is no {request.method} {request.scope['path'][:80]}; "
-        "POST to /v1/chat/completions, /v1/responses, /v1/messages or /v1/completions",
-        status=error.status_code,
-    ).response(request.scope["path"])
+    response = no_such_route(request, error.status_code).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
 

@@ -1,15 +1,17 @@
 """What the server fills in where a request says nothing. Agents send no sampling settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
+from leadout.errors import LeadoutError
 from leadout.server.chat_format import THINKING_SWITCHES
 from leadout.server.protocols.completions.bodies import CompletionBody
 from leadout.server.protocols.fields import SamplingFields
 from leadout.server.requests import Conversation
 from leadout.server.settings import SamplingDefaults, ServerSettings
 from leadout.settings import Settings
+from leadout.text import Tokenizer
 
 B = TypeVar("B", bound=SamplingFields)
 
@@ -33,6 +35,24 @@ class Defaults:
     def chat_sampling(self) -> dict[str, Any]:
         """For a chat that sets no sampling field."""
         return {"temperature": 1.0, **self.recommended} | self.settings.sampling.given
+
+    def check(self, tokenizer: Tokenizer, prompt: Callable[[Conversation], object]) -> None:
+        """Tries the template's defaults, so that a fault stops the start and not every request."""
+        settings = self.settings
+        if settings.thinking and not settings.template_kwargs:
+            return
+        reads = tokenizer.template_variables(tokenizer.template(settings.chat_template, None))
+        if unread := sorted(settings.template_kwargs.keys() - reads - {"enable_thinking"}):
+            raise LeadoutError(
+                f"the chat template never reads {unread[0][:80]!r}; drop it from --template-kwargs"
+            )
+        try:
+            prompt(Conversation(turns=[{"role": "user", "content": "Hi"}]))
+        except LeadoutError as error:
+            message = str(error).replace("chat_template_kwargs.", "--template-kwargs: ")
+            raise LeadoutError(
+                message.replace("chat_template_kwargs", "--template-kwargs")
+            ) from None
 
     def for_body(self, body: B) -> B:
         # A client that sets one field has chosen its distribution. A rollout at temperature 1,

@@ -25,7 +25,8 @@ KEEP_ALIVE = ": keep-alive\n\n"  # a comment, which clients skip
 
 
 class Exchange(Response):
-    """Starlette's own responses notice a disconnect only once they have something to send."""
+    """A response that watches for a disconnect all the time. Starlette's notice one only when they
+    send, which would let a long prefill run on for nobody."""
 
     def __init__(
         self, engine: AsyncEngine, generator: Generator, parse: Callable[[], Reply]
@@ -48,6 +49,7 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         summary: Summary = scope[SCOPE_KEY]
+        reply = None
         try:
             reply = await asyncio.to_thread(self._parse)
             del self._parse  # it holds the body's bytes
@@ -66,7 +68,12 @@ class Exchange(Response):
             )
             response = Response(whole, media_type="application/json")
         except Exception as error:
-            response = Refusal.of(error).response(scope["path"])
+            refusal = Refusal.of(error)
+            response = refusal.response(scope["path"])
+            if reply and reply.streams and refusal.code in reply.codes_in_stream:
+                summary.stream_status = refusal.status
+                text = _server_sent([*reply.opening(0), *reply.failure(refusal)])
+                response = Response(text, media_type="text/event-stream")
         await response(scope, receive, send)
 
     async def _timed(
@@ -119,7 +126,7 @@ async def _stream(events: AsyncIterator[str], send: Send) -> None:
                     await send(message)
         async with asyncio.timeout(STALL_SECONDS):
             await send({"type": "http.response.body", "body": b""})
-    except OSError:  # the client is gone, or as good as gone: TimeoutError is one too
+    except OSError:  # the client has left, or has stopped reading (TimeoutError is an OSError)
         pass
 
 

@@ -13,7 +13,7 @@ from leadout.server.async_engine import AnswerUpdate
 from leadout.server.chat_format import ChatFormat
 from leadout.server.defaults import Defaults
 from leadout.server.events import Delta, Echo, Ending, Part
-from leadout.server.refusals import Refusal
+from leadout.server.refusals import Refusal, within_context
 from leadout.server.requests import Conversation, RawPrompts, Request
 from leadout.server.thinking_budget import ThinkingBudget
 from leadout.server.tools.grammar import answer_grammar
@@ -81,10 +81,11 @@ class Generator:
         prompt, started = request.prompt, list[tuple[Sequence, AnswerReader | None]]()
         choices = range(request.first_choice, request.first_choice + request.n)
         settings = self._defaults.for_settings(request.settings)
-        if isinstance(prompt, RawPrompts):
-            started += ((sequence, None) for sequence in self._for_raw(prompt, settings, choices))
-        else:
-            started += self._for_conversation(prompt, settings, choices)
+        with within_context(self._inputs.context):
+            if isinstance(prompt, RawPrompts):
+                started += ((each, None) for each in self._for_raw(prompt, settings, choices))
+            else:
+                started += self._for_conversation(prompt, settings, choices)
         answers = []
         for sequence, reader in started:
             sequence.caches.salt = request.cache_salt

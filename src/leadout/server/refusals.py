@@ -2,12 +2,14 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, Self
 
 from fastapi import Response
 
-from leadout.errors import LeadoutError, PromptTooLongError
+from leadout.errors import LeadoutError, PromptTooLongError, SchemaError
 
 ANTHROPIC_ROUTES = "/v1/messages"  # what their paths start with
 ANTHROPIC_TYPES = MappingProxyType(
@@ -31,14 +33,15 @@ class Refusal(LeadoutError):
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+        self.anthropic_message = message
 
     @classmethod
     def of(cls, error: Exception) -> Self:
         """What to tell the client. A fault of the server's own goes only to the log."""
         if isinstance(error, cls):
             return error
-        if isinstance(error, PromptTooLongError):
-            return cls(str(error), code="context_length_exceeded")
+        if isinstance(error, SchemaError):  # not a 5xx, which clients would retry with the seed
+            return cls(str(error), status=422, code="schema_violation")
         if isinstance(error, LeadoutError):
             return cls(str(error))
         if isinstance(error, MemoryError):
@@ -54,13 +57,28 @@ class Refusal(LeadoutError):
         }
 
     def anthropic_body(self) -> dict[str, Any]:
-        kind, message = ANTHROPIC_TYPES.get(self.status, "invalid_request_error"), str(self)
-        if self.code == "context_length_exceeded":  # its clients compact a conversation on this
-            message = f"prompt is too long: {message}"
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}
 
     def response(self, path: str) -> Response:
         """In the shape of the protocol that `path` belongs to."""
         body = self.anthropic_body() if path.startswith(ANTHROPIC_ROUTES) else self.body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
         return Response(json.dumps(body), self.status, headers, "application/json")
+
+
+@contextmanager
+def within_context(context: int) -> Iterator[None]:
+    """Refuses a prompt that is too long in OpenAI's and Anthropic's own words, which agents match
+    to know that they must compact their conversation."""
+    try:
+        yield
+    except PromptTooLongError as error:
+        count = error.tokens or f"more than {context}"
+        refusal = Refusal(
+            f"This model's maximum context length is {context} tokens. However, your messages "
+            f"resulted in {count} tokens, which leaves no room to answer; shorten them",
+            code="context_length_exceeded",
+        )
+        refusal.anthropic_message = f"prompt is too long: {count} tokens > {context - 1} maximum"
+        raise refusal from None

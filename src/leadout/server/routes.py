@@ -32,7 +32,7 @@ from leadout.server.protocols.tokens import (
     tokenize,
     tokenizer_info,
 )
-from leadout.server.refusals import Refusal
+from leadout.server.refusals import Refusal, within_context
 
 B = TypeVar("B", bound=BaseModel)
 S = TypeVar("S", bound=SamplingFields)
@@ -45,6 +45,7 @@ def add_protocols(
     engine, unknown = async_engine.engine, UnknownFields(settings.strict_fields)
     chat_format, store = ChatFormat(engine, settings.chat_template, unknown), ResponseStore()
     generator = Generator(engine, chat_format, defaults)
+    defaults.check(engine.target.tokenizer, generator.prompt)
 
     def generates(path: str, schema: type[S], reply: Callable[[S], Reply]) -> None:
         def parse(body: bytes) -> Reply:
@@ -60,9 +61,10 @@ def add_protocols(
         async def route(request: Request) -> Response:
             body = await receive_body(request)
             try:
-                text = await asyncio.to_thread(
-                    lambda: as_json(result(validated(schema, json_object(body), unknown)))
-                )
+                with within_context(engine.inputs.context):
+                    text = await asyncio.to_thread(
+                        lambda: as_json(result(validated(schema, json_object(body), unknown)))
+                    )
             except Exception as error:
                 raise Refusal.of(error) from None
             return Response(text, media_type="application/json")

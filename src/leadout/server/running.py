@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from leadout.errors import LeadoutError
 from leadout.server.async_engine import AsyncEngine
 from leadout.server.refusals import Refusal, log
-from leadout.server.settings import Access
+from leadout.server.settings import STALL_SECONDS, Access
 
-# Left alone, the kernel takes megabytes for a client that has stopped reading.
+# By default the kernel would buffer megabytes for a client that has stopped reading.
 SEND_BUFFER_BYTES = 2**16
-LAST_WORDS_SECONDS = 2  # after the drain, to tell the clients that are left
+GRACE_SECONDS = 2  # after the drain, to send an error to the clients that are left
 
 
 def listen(access: Access) -> socket.socket:
-    """Apart from `run`, so that a port in use is found before a model is loaded."""
+    """It is separate from `run` so that a port in use is found before a model is loaded."""
     try:
         family, _, _, _, address = socket.getaddrinfo(
             access.host, access.port, type=socket.SOCK_STREAM
@@ -41,7 +42,7 @@ def run(
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the answers under way. `ready` gets the URL."""
     server = _Server(app, drain_seconds)
-    # uvicorn sends the signal again after draining. This way, that is a clean exit.
+    # uvicorn raises the signal again after draining. With its own handler set, we still exit 0.
     signals = signal.SIGTERM, signal.SIGINT
     previous = {number: signal.signal(number, server.handle_exit) for number in signals}
     host, port = listener.getsockname()[:2]
@@ -54,18 +55,52 @@ def run(
         app.state.async_engine.close()
 
 
+class _Connection(H11Protocol):
+    """Closes a connection that is stalled while no request is being answered.
+
+    uvicorn waits for ever for a request's headers, and for a client to read the end of a reply.
+    """
+
+    _timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._watch()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _watch(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._timer = self.loop.call_later(STALL_SECONDS, self._close_if_stalled, unsent)
+
+    def _close_if_stalled(self, unsent_before: int) -> None:
+        transport, cycle = self.transport, self.cycle
+        is_answering = cycle and not cycle.response_complete and not transport.is_closing()
+        if is_answering or transport.get_write_buffer_size() < unsent_before:
+            self._watch()
+        else:
+            transport.abort()
+
+
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI, drain_seconds: float) -> None:
         config = uvicorn.Config(
             app,
-            http="h11",
+            http=_Connection,
             loop="asyncio",
             ws="none",
             log_config=None,
-            log_level="critical",  # its lines are about clients' manners; the app logs its faults
+            log_level="critical",  # it would log every malformed request; the app logs its faults
             access_log=False,
             server_header=False,
-            timeout_graceful_shutdown=int(drain_seconds) + LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=int(drain_seconds) + GRACE_SECONDS,
         )
         super().__init__(config)
         self._async_engine: AsyncEngine = app.state.async_engine

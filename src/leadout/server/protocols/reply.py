@@ -35,6 +35,8 @@ class Reply(ABC):
 
     request: Request
     streams: bool
+    # The codes of refusals that the protocol's clients look for in a stream, and not in a status.
+    codes_in_stream: tuple[str, ...] = ()
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json: ...
