@@ -62,13 +62,6 @@ def test_unaligned_values_are_handed_over_aligned(folder):
     assert stored.to_float32() == [3]
 
 
-def test_the_fingerprint_follows_the_weights(folder):
-    before = open_checkpoint(folder).fingerprint
-    assert open_checkpoint(folder / ".." / "tiny").fingerprint == before
-    os.utime(folder / "model.safetensors", (1, 1))
-    assert open_checkpoint(folder).fingerprint != before
-
-
 def test_bad_tensors_are_refused_by_file_and_name(folder):
     tensors = {"nan": np.float32([1, np.nan]), "inf": np.float16([np.inf, 1]), "int": np.arange(2)}
     save_file(tensors, folder / "model.safetensors")

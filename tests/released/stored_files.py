@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from leadout.checkpoints import Checkpoint
+from leadout.checkpoints import version1
 from leadout.cli import main
 from tests.gguf_files import write_gguf
 from tests.released.golden_models import frozen_seed
@@ -66,9 +66,10 @@ def write_inputs(folder):
 
 @contextmanager
 def inputs_as_recorded(folder):
-    """A job's hash covers the path and time of the weights, which differ in every test run. So
-    the fingerprint is checked against the released formula, and then replaced by a constant."""
-    real = Checkpoint.fingerprint.fget
+    """Version 1 of a job's hash covers the path and time of the weights, which differ in every
+    test run. So the fingerprint is checked against the released formula,
+    and then replaced by a constant."""
+    real = version1.fingerprint
 
     def fingerprint(checkpoint):
         files = [(path.resolve(), path.stat()) for path in checkpoint.weight_files]
@@ -77,7 +78,7 @@ def inputs_as_recorded(folder):
         return "recorded"
 
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Checkpoint, "fingerprint", property(fingerprint))
+        patch.setattr(version1, "fingerprint", fingerprint)
         patch.setattr("leadout.kernels.bandwidth.PROBE_BYTES", 1)
         yield
 

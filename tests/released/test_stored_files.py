@@ -77,6 +77,7 @@ def test_interrupted_training_resumes(tmp_path):
         for folder in (STORED / "head-interrupted", out)
     )
     assert (old["finished"], new["finished"]) == (False, True)
+    assert (old["format_version"], new["format_version"]) == (1, 2)
     assert new["curve"][:2] == old["curve"]
     for example in (STORED / "head-interrupted/training/examples").iterdir():
         assert (out / "training/examples" / example.name).read_bytes() == example.read_bytes()

@@ -1,17 +1,17 @@
 """What every checkpoint format offers."""
 
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leadout.checkpoints.files import quoted, reading
+from leadout.checkpoints.digest import ModelFile, digest_of
+from leadout.checkpoints.files import quoted
 from leadout.checkpoints.multimodal import unwrapped
 from leadout.checkpoints.spellings import published_config
 from leadout.checkpoints.tensors import BLOCKS, StoredTensor, TensorEntry
@@ -26,17 +26,22 @@ _COMPARED_ROWS = 1024  # at a time, so that two large tables are never in memory
 class Checkpoint(ABC):
     """A model's config, tokenizer and tensors, under Hugging Face's names.
 
-    `tensor`, `tensor_names`, `weight_files`, `fingerprint` and `in` download uncached weights.
+    `tensor`, `tensor_names`, `weight_files`, `digest` and `in` download uncached weights.
     """
 
     name: str
     is_local: bool
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
+    tokenizer_files: Sequence[ModelFile]  # all that the tokenizer and chat templates come from
     _listing: Path  # the file to blame for a missing tensor
 
     @abstractmethod
     def tokenizer(self) -> "Tokenizer": ...
+
+    @abstractmethod
+    def model_files(self) -> Sequence[ModelFile]:
+        """All that the weights, the config and the token rules come from."""
 
     @abstractmethod
     def _entries(self) -> Mapping[str, TensorEntry]: ...
@@ -94,14 +99,19 @@ class Checkpoint(ABC):
         return tuple(sorted({entry.file for entry in self._entries().values()}))
 
     @property
+    def digest(self) -> str:
+        """Identifies the model by the contents of its files. The first use reads them all."""
+        return self.compute_digest()
+
+    def compute_digest(self, afresh: bool = False) -> str:
+        """With `afresh`, no remembered hash is trusted."""
+        return digest_of([*self.model_files(), *self.tokenizer_files], afresh)
+
+    @property
     def fingerprint(self) -> str:
-        """Changes whenever the weight files do."""
-        states = []
-        for path in self.weight_files:
-            with reading(path):
-                status = path.stat()
-            states.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
-        return hashlib.sha256(repr(states).encode()).hexdigest()[:32]
+        from leadout.checkpoints import version1
+
+        return version1.fingerprint(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries()

@@ -1,10 +1,11 @@
 """A Hugging Face model folder: config.json, tokenizer files and safetensors weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.digest import ModelFile
 from leadout.checkpoints.files import damaged, quoted, read_json
 from leadout.checkpoints.heads import is_head_config
 from leadout.checkpoints.hub import HubRepo
@@ -23,14 +24,14 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER = "tokenizer.json"
-_OPTIONAL_FILES = (
-    _GENERATION_CONFIG,
+_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     _TOKENIZER,
 )
+_OPTIONAL_FILES = (_GENERATION_CONFIG, *_TOKENIZER_FILES)
 
 
 class FolderCheckpoint(Checkpoint):
@@ -42,7 +43,16 @@ class FolderCheckpoint(Checkpoint):
         self._listing = listing
         self._folder = listing.parent
         self._repo = repo
+        self._config_files = self._present(CONFIG, _GENERATION_CONFIG)
+        if listing.name == _INDEX:
+            self._config_files += self._present(_INDEX)
+        templates = sorted(self._folder.glob("additional_chat_templates/*.jinja"))
+        # The model's config names the start and end tokens where the tokenizer's does not.
+        self.tokenizer_files = self._present(
+            CONFIG, *_TOKENIZER_FILES, *(f"{path.parent.name}/{path.name}" for path in templates)
+        )
         self._shards = _shard_names(listing)
+        self._shard_files: list[ModelFile] = []
         self._table: Mapping[str, TensorEntry] | None = None
         self._download_bytes: int | None = None
         self.config = _read_config(self._folder / CONFIG)
@@ -55,6 +65,10 @@ class FolderCheckpoint(Checkpoint):
         from leadout.text import Tokenizer
 
         return Tokenizer.from_folder(self._folder)
+
+    def model_files(self) -> Sequence[ModelFile]:
+        self._entries()
+        return [*self._shard_files, *self._config_files]
 
     @property
     def stored_bytes(self) -> int:
@@ -88,6 +102,9 @@ class FolderCheckpoint(Checkpoint):
     def weights_on_disk(self) -> bool:
         return all((self._folder / shard).exists() for shard in self._shards)
 
+    def _present(self, *names: str) -> list[ModelFile]:
+        return [ModelFile(name, path) for name in names if (path := self._folder / name).exists()]
+
     def _value_bytes(self) -> int:
         # Assuming two bytes when the config is silent overestimates the memory, which is safer.
         return 4 if (self.config.get("dtype") or self.config.get("torch_dtype")) == "float32" else 2
@@ -96,6 +113,7 @@ class FolderCheckpoint(Checkpoint):
         if self._table is None:
             if self._repo is not None:
                 self._repo.fetch_large(self._shards)
+            self._shard_files = [ModelFile("weights", self._folder / s) for s in self._shards]
             table: dict[str, TensorEntry] = {}
             for shard in self._shards:
                 entries = read_entries(self._folder / shard)

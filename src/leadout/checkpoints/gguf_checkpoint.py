@@ -1,10 +1,11 @@
 """A GGUF file, whole or split, presented as if it were a Hugging Face model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.digest import ModelFile
 from leadout.checkpoints.files import damaged, quoted
 from leadout.checkpoints.gguf_architectures import Architecture, architecture_of
 from leadout.checkpoints.gguf_header import GgufHeader, read_header
@@ -36,7 +37,8 @@ class GgufCheckpoint(Checkpoint):
         self.name = name
         self.is_local = is_local
         self._listing = path
-        header = _read_all_parts(path)
+        self._parts, header = _read_all_parts(path)
+        self.tokenizer_files = self._parts[:1]
         self._metadata = completed_metadata(header.metadata)
         keys = GgufKeys(path, header.metadata)
         architecture = architecture_of(keys, HEADS)
@@ -52,6 +54,9 @@ class GgufCheckpoint(Checkpoint):
         from leadout.text import Tokenizer
 
         return Tokenizer.from_gguf(self._metadata, str(self._listing))
+
+    def model_files(self) -> Sequence[ModelFile]:
+        return self._parts
 
     @property
     def is_quantized(self) -> bool:
@@ -95,19 +100,21 @@ def _end_tokens(keys: GgufKeys, architecture: Architecture) -> list[int]:
     return [index for index in dict.fromkeys(ends) if index is not None]
 
 
-def _read_all_parts(path: Path) -> GgufHeader:
-    given = read_header(path)
+def _read_all_parts(path: Path) -> tuple[list[ModelFile], GgufHeader]:
+    whole, given = ModelFile("gguf", path), read_header(path)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):  # merging parts leaves a count of 0
-        return given
+        return [whole], given
     paths = [path.with_name(name) for name in part_names(path.name)]
     if len(paths) != count:
         raise LeadoutError(
             f"{path} is one of {quoted(count)} parts, but is not named as one; "
             "restore the parts' names, such as model-00001-of-00003.gguf"
         )
+    files = [whole if part == path else ModelFile("gguf", part) for part in paths]
     parts = [given if part == path else read_header(part) for part in paths]
     for number, (part, header) in enumerate(zip(paths, parts, strict=True)):
         if header.metadata.get("split.no") != number:
             raise damaged(part, f"it is not part {number + 1} of {count}")
-    return GgufHeader(parts[0].metadata, [entry for part in parts for entry in part.entries])
+    entries = [entry for part in parts for entry in part.entries]
+    return files, GgufHeader(parts[0].metadata, entries)

@@ -1,11 +1,12 @@
 """Tells a head from a whole model, and finds the heads that lie in a checkpoint or beside it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.digest import ModelFile
 from leadout.checkpoints.gguf_search import HEAD_PREFIXES, first_parts, is_side_file, stem_of
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.tensors import TensorEntry
@@ -52,10 +53,14 @@ class MtpPart(Checkpoint):
         self._whole, self._listing, self.is_local = whole, whole._listing, whole.is_local
         self.name = whole.name if is_mtp_head(whole) else f"{whole.name}'s own head"
         self.config, self.generation_config = whole.config, whole.generation_config
+        self.tokenizer_files = whole.tokenizer_files
         self._table = {n: entry for n, entry in whole._entries().items() if n.startswith("mtp.")}
 
     def tokenizer(self) -> "Tokenizer":
         return self._whole.tokenizer()
+
+    def model_files(self) -> Sequence[ModelFile]:
+        return self._whole.model_files()
 
     @property
     def is_quantized(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +13,6 @@ from leadout.bench.runs import messages
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
 from leadout.checkpoints.heads import is_head
-from leadout.cli.batch_job import stable_repr
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.options import (
     DEFAULT_LOADING,
@@ -160,7 +159,7 @@ def _source(flags: TrainingFlags, framing: Framing, target: Checkpoint) -> "Prom
     from leadout.train.schedule import PromptSource
 
     prompts = [row for row in rows if isinstance(row, Prompt)]
-    return PromptSource(prompts, start, stable_repr("Framing", chosen))
+    return PromptSource(prompts, start, asdict(chosen))
 
 
 def _starting_point(target: Checkpoint, name: str) -> FolderCheckpoint:

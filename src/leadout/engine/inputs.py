@@ -3,8 +3,9 @@
 import logging
 import secrets
 from collections import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -47,6 +48,22 @@ class Target:
     model: Model
     tokenizer: Tokenizer
     rules: TokenRules
+    # Hashes the model's files, trusting no remembered hash if its argument is true.
+    compute_digest: Callable[[bool], str] | None = None
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Identifies the model and its tokenizer by content. None if it came from no files, or if
+        they were replaced before they were hashed."""
+        try:
+            return self.compute_digest(False) if self.compute_digest else None
+        except LeadoutError as error:
+            log.warning("results will not name the model's digest: %s", error)
+            return None
+
+    def fresh_digest(self) -> str | None:
+        """The same, from reading every byte now. Raises if the files changed after loading."""
+        return self.compute_digest(True) if self.compute_digest else None
 
 
 class InputProcessor:

@@ -1,15 +1,18 @@
 """From a model's name to an LLM."""
 
+import hashlib
+import json
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from leadout.backends.native.model import NativeModel, read_architecture
 from leadout.backends.native.weights import estimate_bytes
-from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.checkpoints.digest import ModelFile, digest_of
 from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.provenance import signature_of
 from leadout.engine.inputs import Target
@@ -28,6 +31,15 @@ ModelChoice = str | os.PathLike[str] | Model | Any
 TokenizerChoice = str | os.PathLike[str] | Any | None
 
 log = logging.getLogger("leadout")
+
+
+@dataclass(frozen=True)
+class _ChosenTokenizer:
+    """A tokenizer, and what stands for it in the model's digest."""
+
+    tokenizer: Tokenizer
+    files: Sequence[ModelFile] = ()
+    digest_line: str = ""  # for a tokenizer that has no files
 
 
 def load(
@@ -58,10 +70,11 @@ def load_target(
     model: ModelChoice, settings: LoadSettings, tokenizer: TokenizerChoice = None
 ) -> tuple[Target, DraftLoader]:
     """The target alone, and the means to load any number of drafts for it."""
-    text, cpu = _given_tokenizer(tokenizer), open_cpu(settings.threads)
+    given, cpu = _given_tokenizer(tokenizer), open_cpu(settings.threads)
+    text = given.tokenizer if given else None
     facts: TargetFacts | None = None
     if isinstance(model, str | os.PathLike):
-        target, facts = _from_checkpoint(model, text, settings, cpu)
+        target, facts = _from_checkpoint(model, given, settings, cpu)
     elif backends.is_transformers(model, "PreTrainedModel"):
         target, facts = _from_module(model, text, settings)
     elif isinstance(model, Model):
@@ -77,13 +90,14 @@ def load_target(
 
 
 def _from_checkpoint(
-    name: str | os.PathLike[str], text: Tokenizer | None, settings: LoadSettings, cpu: Cpu
+    name: str | os.PathLike[str], given: _ChosenTokenizer | None, settings: LoadSettings, cpu: Cpu
 ) -> tuple[Target, TargetFacts]:
-    checkpoint = open_checkpoint(name, with_tokenizer=text is None)
+    checkpoint = open_checkpoint(name, with_tokenizer=given is None)
     if is_head(checkpoint):
         raise LeadoutError(f"{checkpoint.name} is a head; pass it as the draft of its target")
     backend = backends.choose_backend(checkpoint, settings)
-    text = text or checkpoint.tokenizer()
+    chosen = given or _tokenizer_of(checkpoint)
+    text = chosen.tokenizer
     configs = checkpoint.text_config, checkpoint.config, checkpoint.generation_config
     model: Model
     if backend == "native":
@@ -115,7 +129,7 @@ def _from_checkpoint(
         rolls_back=abilities(model).rolls_back,
         device=device,
         signature=partial(signature_of, checkpoint),
-        loaded=Target(checkpoint.name, model, text, rules),
+        loaded=Target(checkpoint.name, model, text, rules, partial(_digest, checkpoint, chosen)),
         checkpoint=checkpoint,
     )
     return facts.loaded, facts
@@ -168,19 +182,33 @@ def _from_own(model: Model, text: Tokenizer | None, settings: LoadSettings) -> T
     return Target(name, model, text, _rules(name, text, model.vocab_size, False))
 
 
-def _given_tokenizer(tokenizer: TokenizerChoice) -> Tokenizer | None:
+def _given_tokenizer(tokenizer: TokenizerChoice) -> _ChosenTokenizer | None:
     if tokenizer is None:
         return None
     if isinstance(tokenizer, str | os.PathLike):
-        return open_checkpoint(tokenizer).tokenizer()
+        return _tokenizer_of(open_checkpoint(tokenizer))
     if backends.is_transformers(tokenizer, "PreTrainedTokenizerBase"):
         from leadout.backends.torch.in_memory import convert_tokenizer
 
-        return convert_tokenizer(tokenizer)
+        return _in_memory(convert_tokenizer(tokenizer), tokenizer)
     raise LeadoutError(
         f"tokenizer cannot be a {type(tokenizer).__name__}; "
         "pass a model's id or folder, or a transformers tokenizer"
     )
+
+
+def _tokenizer_of(checkpoint: Checkpoint) -> _ChosenTokenizer:
+    return _ChosenTokenizer(checkpoint.tokenizer(), checkpoint.tokenizer_files)
+
+
+def _in_memory(converted: Tokenizer, original: Any) -> _ChosenTokenizer:
+    parts = original.backend_tokenizer.to_str(), original.special_tokens_map, original.chat_template
+    hashed = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+    return _ChosenTokenizer(converted, digest_line=f"transformers {hashed}\n")
+
+
+def _digest(checkpoint: Checkpoint, chosen: _ChosenTokenizer, afresh: bool) -> str:
+    return digest_of([*checkpoint.model_files(), *chosen.files], afresh, chosen.digest_line)
 
 
 def _rules(

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,8 +13,9 @@ from filelock import lock_descriptor
 from torch import Tensor
 
 from leadout.atomic import atomic_write, remove_abandoned
-from leadout.checkpoints.provenance import FORMAT_VERSION
 from leadout.errors import LeadoutError
+
+FORMAT_VERSION = 2
 
 Tensors = dict[str, Tensor]
 
@@ -35,9 +36,14 @@ class TrainerState:
 
 
 class RunFolder:
-    def __init__(self, out: Path, job: str, minutes: float) -> None:
+    def __init__(
+        self, out: Path, job: str, minutes: float, version1_job: Callable[[], str]
+    ) -> None:
+        """`version1_job` gives the same job's hash as a journal of version 1 has it."""
         self.out, self.work = out, out / "training"
         self.state = self._read_state() or TrainerState(job, minutes)
+        if self.state.format_version == 1 and self.state.job == version1_job():
+            self.state.job, self.state.format_version = job, FORMAT_VERSION
         if self.state.job != job:
             raise LeadoutError(
                 f"{out} holds a run with another model, data or flags; repeat those, or choose "
@@ -65,7 +71,7 @@ class RunFolder:
         path = self.work / "journal.json"
         try:
             values = json.loads(path.read_bytes())
-            if values["format_version"] != FORMAT_VERSION:
+            if values["format_version"] not in (1, FORMAT_VERSION):
                 raise LeadoutError(f"{path} is of another format; upgrade leadout")
             return TrainerState(**values)
         except FileNotFoundError:

@@ -1,20 +1,22 @@
 """The training schedule: collect a dataset, train, save, and time the new draft against auto."""
 
 import hashlib
+import json
 import logging
 import random
 import shutil
 from collections import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from leadout.backends.native.heads.eagle3 import usual_layers
 from leadout.backends.torch.model import memory_errors
 from leadout.backends.torch.opening import open_device
-from leadout.checkpoints import Checkpoint
+from leadout.checkpoints import Checkpoint, version1
 from leadout.checkpoints.folder import FolderCheckpoint
 from leadout.checkpoints.provenance import signature_of, stamp
 from leadout.engine.inputs import InputProcessor, Target
@@ -49,7 +51,7 @@ log = logging.getLogger("leadout")
 class PromptSource:
     prompts: abc.Sequence[Prompt]
     start: Callable[[InputProcessor, Prompt, Settings], Sequence]
-    framing: str  # describes the template and flags, which also decide the prompts' tokens
+    framing: Mapping[str, Any]  # the template and flags, which also decide the prompts' tokens
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,26 @@ class TrainingJob:
     @property
     def digest(self) -> str:
         """Stored with a run, which resumes only if it matches. Releases must agree on it."""
+        data: object = self.source
+        if isinstance(data, PromptSource):
+            # Flags that are not set are left out, so that a new flag changes no stored digest.
+            flags = sorted(
+                (name, value) for name, value in data.framing.items() if value is not None
+            )
+            data = [(prompt.text, prompt.messages) for prompt in data.prompts], flags
+        models = self.model.digest, self.draft and self.draft.digest, self.loading.weights
+        parts = models, data, float(self.temperature), self.max_tokens
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    def version1_digest(self) -> str:
+        """What a journal of version 1 holds in place of `digest`."""
         data = self.source
         if isinstance(data, PromptSource):
-            data = ascii(([(p.text, p.messages) for p in data.prompts], data.framing))
-        models = self.model.fingerprint, self.draft and self.draft.fingerprint, self.loading.weights
+            names = "raw", "system", "chat_template", "template_kwargs", "tools"
+            flags = ", ".join(f"{name}={data.framing[name]!a}" for name in names)
+            data = ascii(([(p.text, p.messages) for p in data.prompts], f"Framing({flags})"))
+        draft = self.draft and version1.fingerprint(self.draft)
+        models = version1.fingerprint(self.model), draft, self.loading.weights
         parts = models, data, self.temperature, self.max_tokens
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
@@ -94,7 +112,7 @@ def run_schedule(job: TrainingJob, out: Path, minutes: float, progress: Progress
     columns = [] if job.draft else tappable(target).tap(usual_layers(tappable(target).layers))
 
     with lock_run_folder(out), memory_errors(str(device)):
-        folder = RunFolder(out, job.digest, minutes)
+        folder = RunFolder(out, job.digest, minutes, job.version1_digest)
         state, dataset = folder.state, Dataset(folder.work / "examples")
         if state.seconds > 1 or state.curve:
             log.info("resuming from minute %.1f of %g", state.seconds / 60, minutes)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -62,6 +63,28 @@ def test_new_weights_replace_a_stale_entry(tmp_path, store, start):
     new, _ = start(write_llama(tmp_path / "model", seed=1))
     assert len(list(store.iterdir())) == 1
     assert new == start(write_llama(tmp_path / "elsewhere", seed=1))[0] != old
+
+
+def test_weights_replaced_with_their_size_and_time_are_quantized_anew(tmp_path, store, start):
+    model, other = write_llama(tmp_path / "model"), write_llama(tmp_path / "other", seed=1)
+    for folder in model, other:
+        os.utime(folder / "model.safetensors", (1, 1))
+    old, _ = start(model)
+    shutil.copy2(other / "model.safetensors", model)
+    assert start(model)[0] == start(other)[0] != old
+
+
+def test_weights_replaced_during_loading_are_refused_and_not_kept(tmp_path, store, monkeypatch):
+    model, other = write_llama(tmp_path / "model"), write_llama(tmp_path / "other", seed=1)
+
+    def replace(_):
+        shutil.copy(other / "model.safetensors", tmp_path / "new")
+        (tmp_path / "new").replace(model / "model.safetensors")
+
+    monkeypatch.setattr(StoredTensor, "release", replace)
+    with pytest.raises(leadout.LeadoutError, match="has changed since it was opened"):
+        leadout.load(model, draft=None, weights="int8", threads=1)
+    assert not store.exists()
 
 
 def test_an_entry_unused_for_a_month_is_removed(tmp_path, store, start):

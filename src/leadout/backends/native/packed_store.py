@@ -13,6 +13,7 @@ import numpy as np
 
 from leadout.atomic import atomic_write
 from leadout.checkpoints import Checkpoint
+from leadout.checkpoints.files import cache_folder
 from leadout.errors import LeadoutError
 from leadout.kernels import Arena, Format, Matrix, _native
 
@@ -25,13 +26,7 @@ log = logging.getLogger("leadout")
 
 
 def store_folder() -> Path | None:
-    if (folder := os.environ.get("LEADOUT_CACHE")) == "off":
-        return None
-    if not folder:
-        from platformdirs import user_cache_dir
-
-        folder = user_cache_dir("leadout")
-    return Path(folder) / "packed"
+    return cache_folder("packed")
 
 
 def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
@@ -46,10 +41,10 @@ def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
 class PackedStore:
     """Restores matrices until a record is missing, stale or damaged; `save` then rewrites all."""
 
-    def __init__(self, path: Path, fingerprint: str) -> None:
+    def __init__(self, path: Path, digest: str) -> None:
         self._path = path
         kernels = Path(_native.__file__).stat()  # another build may pack another way
-        self._origin = f"{fingerprint} {kernels.st_size} {kernels.st_mtime_ns}"
+        self._origin = f"{digest} {kernels.st_size} {kernels.st_mtime_ns}"
         self._offset: int | None = 0  # None after the first record that could not be used
         self._records: list[tuple[bytes, Format, Matrix]] = []
 

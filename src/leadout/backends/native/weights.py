@@ -48,7 +48,7 @@ class Weights:
         conversion.announce(checkpoint)
         converts = "converted" if conversion.added_bytes(checkpoint) else None
         path = store_path(checkpoint, weights or converts)
-        self._store = PackedStore(path, checkpoint.fingerprint) if path else None
+        self._store = PackedStore(path, checkpoint.digest) if path else None
         self._bytes: Counter[str] = Counter()  # by format
         stored_bytes = checkpoint.stored_bytes
         self._slice_bytes = min(max(stored_bytes // SLICE_SHARE, MIN_SLICE_BYTES), MAX_SLICE_BYTES)
@@ -137,6 +137,9 @@ class Weights:
         return self._matrix(tensor, label, (len(rows), tensor.shape[-1]), read, is_table)
 
     def finish(self) -> None:
+        # A file that was replaced during loading would give the weights of neither model.
+        for file in self.checkpoint.model_files():
+            file.require_unchanged()
         if self._store:
             self._store.save()
         self._progress.clear()
