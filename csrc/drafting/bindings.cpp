@@ -1,4 +1,4 @@
-// The Python module leadout.speculation._drafting.
+// The Python module leadout.kernels._drafting.
 #include <nanobind/nanobind.h>
 
 namespace nb = nanobind;

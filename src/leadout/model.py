@@ -1,10 +1,12 @@
 """What the engine asks of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from leadout.errors import LeadoutError
 from leadout.kernels import Floats
+from leadout.logits import HostLogits, Logits
 from leadout.machine import available_memory
 
 
@@ -44,11 +46,22 @@ class Model(Protocol):
 
 
 class Abilities:
-    """A model's optional members, with their defaults. leadout's own models subclass this."""
+    """The one record of what a model can do. leadout's own models subclass it, and override the
+    defaults, which describe a Model that a user wrote."""
 
     trees = True  # whether a span may branch
     rolls_back = True  # whether `Cache.keep` may drop slots
+    layers = 0  # whose inputs a head can read. With any, the model is a `Tappable`
+    tree_rows = 64  # the most rows that the planner puts into one pass
+    # The most tokens that one pass prefills. On a CPU, this many make a pass bound by arithmetic,
+    # and Ctrl-C is still answered soon.
+    prefill_rows = 144
     cache_bytes_per_token = 0
+    # Whether it runs on leadout's kernels. Then its bits do not depend on the batch, its prefixes
+    # can be stored, and every kind of head runs beside it.
+    native = False
+    # A `forward` that leaves the logits on a device. The engine calls it in place of `forward`.
+    forward_on_device: Callable[[Sequence[Span]], Logits] | None = None
 
     def cache_bytes(self, tokens: int) -> int:
         return tokens * self.cache_bytes_per_token
@@ -61,7 +74,18 @@ class Abilities:
 def abilities(model: Model) -> Abilities:
     if isinstance(model, Abilities):
         return model
-    stated = Abilities()  # a user's model has those of the members that it chooses to
+    stated = Abilities()  # a user's model may state any of these members
     for name in ("trees", "rolls_back", "cache_bytes_per_token"):
         setattr(stated, name, getattr(model, name, getattr(stated, name)))
     return stated
+
+
+def run_pass(model: Model, spans: Sequence[Span]) -> Logits:
+    if isinstance(model, Abilities):
+        on_device = model.forward_on_device
+        return on_device(spans) if on_device else HostLogits(model.forward(spans))
+    logits = model.forward(spans)
+    expected = sum(span.scored for span in spans), model.vocab_size
+    if getattr(logits, "shape", None) != expected or logits.dtype != "float32":
+        raise LeadoutError(f"the model's forward() must return a float32 array of shape {expected}")
+    return HostLogits(logits)

@@ -7,14 +7,12 @@ from typing import Self, cast
 from leadout.cache.hidden_states import KeepsHiddenStates
 from leadout.cache.protocol import BoundedCache, Forkable
 from leadout.cache.tokens import Path, Tokens
-from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.model import Cache, Model, Span, abilities
+from leadout.model import Abilities, Cache, Model, Span, abilities, run_pass
 
 Job = tuple[Span, Sequence[int]]  # and the rows of its logits that are wanted
 
-# Enough rows for a pass to be bound by arithmetic, and few enough for Ctrl-C to answer soon.
-PREFILL_ROWS = 144
+PREFILL_ROWS = Abilities.prefill_rows  # of a drafter
 # Rejected drafts may pile up this far while no token is committed, as under beam search.
 MAX_DEAD_SLOTS = 96
 
@@ -79,12 +77,12 @@ class CachedTokens:
         twin._cache, twin._branches = self._cache.fork(), {**self._branches}
         return twin
 
-    def prefill(self, text: Sequence[int], rows: int = PREFILL_ROWS) -> Span:
+    def prefill(self, text: Sequence[int], rows: int | None = None) -> Span:
         """The next chunk of what is missing."""
         base = Tokens.of(text).prefix(len(text) - 1)
         self._keep(base, ())
         start = len(self._trunk)
-        self._commit(base.prefix(start + rows))
+        self._commit(base.prefix(start + (rows or self._abilities.prefill_rows)))
         self._length = self._live = len(self._trunk)
         return Span(self._cache, self._trunk[start:], range(start - 1, self._length - 1), scored=0)
 
@@ -187,12 +185,9 @@ def hidden_states_of(
 
 def score_together(model: Model, jobs: Sequence[Job]) -> list[list[Floats]]:
     """Run the spans in one pass, and return the logits at each job's rows."""
-    logits = model.forward([span for span, _ in jobs])
-    expected = sum(span.scored for span, _ in jobs), model.vocab_size
-    if getattr(logits, "shape", None) != expected or logits.dtype != "float32":
-        raise LeadoutError(f"the model's forward() must return a float32 array of shape {expected}")
+    logits = run_pass(model, [span for span, _ in jobs])
     results, start = [], 0
     for span, rows in jobs:
-        results.append([logits[start + row] for row in rows])
+        results.append([logits.row(start + row) for row in rows])
         start += span.scored
     return results

@@ -172,7 +172,7 @@ def _caveats(found: Forecast, settings: Settings, prompts: int) -> Iterator[str]
         yield "Every answer ends in a loop, which flatters any drafter."
     elif found.looping:
         yield f"Answers that end in a loop ({found.looping}) are left out."
-    if settings.temperature and settings.rule not in ("coupled", "rejection"):
+    if settings.temperature and settings.acceptance_rule.judges_blocks:
         yield "Drafts were judged one at a time, so a rule that judges blocks may accept more."
     if settings.lossy:
         yield f"LOSSY: lenience {settings.lenience:g} changes the distribution."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leadout.cache.sequence_caches import SequenceCaches
 from leadout.cache.tokens import Tokens
@@ -28,6 +28,21 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.sampler.prompt_length + self.verifier.uncommitted
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.proposer.drafters)
+
+    def drafter_to_prefill(self) -> int | None:
+        """The index of a drafter that must prefill a chunk before this sequence decodes."""
+        return self.proposer.drafter_to_prefill(self.tokens, self.caches, self.generated)
+
+    def replace_end(self, length: int, token: int) -> None:
+        """Go back to the first `length` tokens, and commit another token after them."""
+        self.tokens = self.tokens.prefix(length).extended([token])
+
+    def stop_drafting(self) -> None:
+        self.proposer = replace(self.proposer, drafters=(), queried=())
 
 
 @contextmanager

@@ -92,6 +92,7 @@ class AcceptanceRule:
     # text, and the rule can verify a tree. The others verify a chain, and keep the distribution.
     keeps_text: bool = False
     takes_lenience: bool = False
+    judges_blocks: bool = False  # whether a draft's fate may depend on the drafts after it
 
     @property
     def needs_draft_probs(self) -> bool:
@@ -102,7 +103,7 @@ class AcceptanceRule:
 RULES = (
     AcceptanceRule("coupled", coupled, keeps_text=True),
     AcceptanceRule("rejection", rejection, takes_lenience=True),
-    AcceptanceRule("block", block),
+    AcceptanceRule("block", block, judges_blocks=True),
 )
 
 
@@ -113,7 +114,7 @@ def resolve(rule: str | Rule, lenience: float = 1.0) -> AcceptanceRule:
             lenient = partial(rejection, lenience=lenience)
             return replace(known, function=lenient) if known.takes_lenience else known
     assert callable(rule)
-    return AcceptanceRule(None, rule)
+    return AcceptanceRule(None, rule, judges_blocks=True)
 
 
 def _checked(

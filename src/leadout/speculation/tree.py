@@ -1,6 +1,6 @@
 """A step's draft tree. A chain is a tree with one branch, and plain decoding is a bare root."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leadout.cache.tokens import Path, Tokens
@@ -63,6 +63,12 @@ class Tree:
     @property
     def drafted(self) -> int:
         return len(self.nodes) - len(self.roots)
+
+    def outcomes(self, drafter: int, accepted: Sequence[int]) -> tuple[int, int]:
+        """How many of the scored drafts that this drafter proposed were accepted, and rejected."""
+        drafts = (n.scored_child(token) for n in self.nodes for token in n.votes.get(drafter, ()))
+        kept = [draft.path == tuple(accepted[: len(draft.path)]) for draft in drafts if draft]
+        return sum(kept), len(kept) - sum(kept)
 
     def text_at(self, node: Node) -> Tokens:
         return self.tokens.with_drafts(node.path)

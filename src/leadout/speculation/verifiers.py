@@ -24,6 +24,10 @@ class Verdict:
     rejected: Path = ()  # the likeliest chain of drafts that the bonus token replaced
     accepted_levels: int = 0  # under beam search, the further tokens that every beam moved on by
 
+    def logits(self) -> list[Floats]:
+        """For each token, the target's logits that it was chosen from."""
+        return [node.logits for node in self.nodes if node.logits is not None]
+
 
 class Verifier(ABC):
     """Serves one sequence."""

@@ -1,0 +1,92 @@
+"""All that the engine asks of a pass's logits. A device can answer without copying them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from leadout.kernels import Floats, distribution, gumbel_top, top
+
+
+class Truncation(NamedTuple):
+    """The sampling settings that turn logits into p, in the order in which they apply."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+GREEDY = Truncation()
+
+
+@dataclass(slots=True)
+class Ranking:
+    """Asks for the `count` best tokens of some rows, with ties going to the lower id.
+
+    At temperature 0 a token's score is its logit. Otherwise it is log p + g, where g is the Gumbel
+    noise of the row's key. A count of 1 asks for the token that the target writes, so its answer
+    must be exact, and empty if the row holds a NaN or has no finite largest logit. A larger count
+    only ever serves a drafter.
+    """
+
+    rows: Sequence[int]
+    count: int
+    truncation: Truncation = GREEDY
+    keys: Sequence[int] = ()  # one for each row, unless the temperature is 0
+
+
+Ranked = tuple[list[int], list[float]]  # token ids and their scores, best first
+
+
+class RankedRows(Protocol):
+    def __getitem__(self, index: int, /) -> Ranked:
+        """The answer for `rows[index]` of a Ranking."""
+
+
+class Logits(ABC):
+    """[scored rows of all spans, vocabulary]. They are read before the model's next pass."""
+
+    @abstractmethod
+    def rank(self, rankings: Sequence[Ranking]) -> Sequence[RankedRows]:
+        """An answer for each ranking. It is called once for a pass, so a device is waited for
+        once."""
+
+    @abstractmethod
+    def row(self, index: int) -> Floats:
+        """A whole row, for log-probabilities, penalties, grammars, beams and the other rules."""
+
+
+class HostLogits(Logits):
+    def __init__(self, values: Floats) -> None:
+        self._values = values
+
+    def rank(self, rankings: Sequence[Ranking]) -> Sequence[RankedRows]:
+        return [_RankedOnDemand(self._values, ranking) for ranking in rankings]
+
+    def row(self, index: int) -> Floats:
+        row: Floats = self._values[index]
+        return row
+
+
+@dataclass(slots=True)
+class _RankedOnDemand:
+    """Verification reads only the rows on the accepted path, so a CPU ranks no others."""
+
+    values: Floats
+    ranking: Ranking
+
+    def __getitem__(self, index: int) -> Ranked:
+        ranking = self.ranking
+        row = self.values[ranking.rows[index]]
+        if ranking.truncation.temperature:
+            try:
+                probs = distribution(row, *ranking.truncation)
+            except ValueError:
+                return [], []
+            return gumbel_top(probs, ranking.keys[index], ranking.count)
+        if ranking.count > 1:
+            return top(row, ranking.count)
+        best = row.item(token := int(row.argmax()))  # argmax finds any NaN
+        return ([token], [best]) if math.isfinite(best) else ([], [])
