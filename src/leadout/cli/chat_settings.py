@@ -9,11 +9,10 @@ from cyclopts import Parameter
 
 from leadout.checkpoints import Checkpoint
 from leadout.cli.options import ANSWER_GROUP, FlagSettings
-from leadout.cli.terminal import note
 from leadout.errors import LeadoutError
+from leadout.sampling.recommended import RECOMMENDABLE, recommended_sampling
 from leadout.settings import Settings
 
-RECOMMENDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 SETTABLE = (*RECOMMENDABLE, "frequency_penalty", "max_tokens", "seed")
 # For a thinking model whose files recommend nothing. The model cards of DeepSeek-R1, Qwen3 and
 # SmolLM3 all give these.
@@ -42,22 +41,11 @@ DEFAULT_CHAT_SETTINGS = ChatSettings()
 
 def recommended(flags: ChatSettings, checkpoint: Checkpoint, thinks: bool) -> tuple[Settings, str]:
     """The flags on top of the model's recommendation, with a seed, and where they come from."""
-    config = checkpoint.sampling_config
-    values = {name: config[name] for name in RECOMMENDABLE if config.get(name) is not None}
-    source = "as the model recommends"
-    if config.get("do_sample") is False:
-        values = {"temperature": 0.0}
-    elif config.get("do_sample"):
-        values.setdefault("temperature", 1.0)
+    values, source = recommended_sampling(checkpoint.sampling_config), "as the model recommends"
     if thinks and "temperature" not in values:
         values, source = FOR_THINKING | values, "as is usual for a thinking model"
-    settings: Settings = flags
     usable = [name for name in values if name not in flags.given and flags.num_beams == 1]
-    for name in usable:
-        try:
-            settings = replace(settings, **{name: values[name]})
-        except LeadoutError as error:
-            note(f"the model's recommended {name} is not used: {error}", "yellow")
+    settings = replace(flags, **{name: values[name] for name in usable})
     if settings.seed is None:
         settings = replace(settings, seed=secrets.randbits(31))
     if not usable:
