@@ -2,6 +2,7 @@ import io
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 from rich.console import Console
 
 from leadout.cli import markdown
@@ -31,14 +32,15 @@ if a:
 """
 
 
-def screen_after(pieces, height=8):
+def screen_after(pieces, height=8, close=True):
     """The lines on a terminal of this height and in its scrollback, without their styles."""
     console = Console(file=io.StringIO(), force_terminal=True, width=70, height=height)
     view = markdown.MarkdownView(console)
     for piece in pieces:
         view.add(piece)
     before_close = console.file.getvalue()
-    view.close()
+    if close:
+        view.close()
     lines, row = [""], 0
     for part in re.split(r"(\x1b\[[\d;?]*[A-Za-z]|\n|\r)", console.file.getvalue()):
         if part == "\n":
@@ -85,6 +87,40 @@ def test_only_markup_is_hidden():
 def test_a_block_taller_than_the_screen_is_printed_once():
     lines = [f"line {number}\n" for number in range(30)]
     assert screen_after(["```\n", *lines])[0] == "".join(lines).rstrip()
+
+
+LONG_BLOCKS = {
+    "code": ("```python\n", "x = f({})\n"),
+    "code in a list": ("1. Run:\n   ```\n", "   # - step {}\n"),
+    "list": ("", "{0}. item {0}\n"),
+    "table": ("| a | b |\n|---|---|\n", "| {:03} | x |\n"),
+    "poem": ("", "line {}\n"),
+    "one line": ("", "word {} " + "and so on " * 7),
+}
+
+
+def long_block(kind, count):
+    opening, line = LONG_BLOCKS[kind]
+    return [opening, *(line.format(number) for number in range(1, count + 1))]
+
+
+@pytest.mark.parametrize("kind", LONG_BLOCKS)
+def test_the_work_of_a_drawing_does_not_grow_with_the_block(kind, monkeypatch):
+    sizes, parse = [], MarkdownIt.parse
+    monkeypatch.setattr(
+        MarkdownIt, "parse", lambda self, text: sizes.append(len(text)) or parse(self, text)
+    )
+    screen_after(long_block(kind, 45), height=4, close=False)
+    third = len(sizes) // 3
+    assert max(sizes[-third:]) <= 1.1 * max(sizes[:third])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LONG_BLOCKS if kind != "one line"])
+def test_a_long_block_shows_its_end_while_written_and_is_whole_at_last(kind):
+    pieces = long_block(kind, 16)
+    whole = screen_after(["".join(pieces)])[0]
+    assert whole.endswith(screen_after(pieces, close=False)[0].partition("\n")[2])
+    assert screen_after([*pieces, "\n"])[0] == whole
 
 
 @pytest.mark.parametrize(("opening", "start"), [("", "<think>\n"), ("<think>\n", "")])

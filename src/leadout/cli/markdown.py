@@ -1,13 +1,10 @@
 """Renders Markdown on a terminal while it streams."""
 
-import re
+import math
 import time
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -17,12 +14,13 @@ from rich.text import Text
 from rich.theme import Theme
 
 from leadout.cli.terminal import printable
+from leadout.text.markdown.parser import finished_blocks, lines_of, outline, parse, split_blocks
 
 DRAWING_SHARE = 0.03  # of the time; the model has every core, so drawing slows it down
+LONGEST_PAUSE = 0.3  # seconds; a drawing that had to import a highlighter would earn a longer one
 
-# Most of these rules would hide characters: List<String>, LaTeX's backslashes, a [1]: footnote.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_PARSER.disable(["entity", "escape", "image", "reference", "autolink", "lheading"])
+# How many of a block's first lines determine how the parser reads the others.
+_OPENING_LINES = {"fence": 1, "list_item_open": 1, "paragraph_open": 1, "table_open": 2}
 # rich's own styles for code have a black background, which glares on a light terminal.
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
 
@@ -61,39 +59,41 @@ class _Markdown(markdown.Markdown):
 
     def __init__(self, source: str) -> None:
         super().__init__("", hyperlinks=False)  # a link's address shows beside its text
-        self.parsed = _PARSER.parse(source)
-        for token in self.parsed:
-            _keep_literal(token.children or [])
+        self.parsed = parse(source)
 
 
-def _keep_literal(inline: list[Token]) -> None:
-    """Keeps a poem's line breaks, and 2*3*4 and __init__, which Markdown reads as emphasis."""
-    opened: list[bool] = []
-    for before, token in zip([None, *inline], inline, strict=False):
-        if token.type == "softbreak":
-            token.type = "hardbreak"
-        elif token.tag in ("em", "strong"):
-            if token.nesting > 0:
-                last = before.content[-1:] if before else ""
-                in_formula = last.isascii() and (last.isalnum() or last == ")")
-                opened.append(in_formula or token.markup == "__")
-            if opened[-1] if token.nesting > 0 else opened.pop():
-                token.type, token.tag, token.nesting, token.content = "text", "", 0, token.markup
-
-
-def _blocks(source: str) -> list[str]:
-    """The source, cut before each paragraph, list, table or other block at the top level."""
-    starts = [token.map[0] for token in _PARSER.parse(source) if token.level == 0 and token.map]
-    lines = re.split("(?<=\n)", source)
-    return ["".join(lines[start:end]) for start, end in pairwise([0, *starts[1:], len(lines)])]
+def _abridged(source: str, height: int, width: int) -> str:
+    """A block without the part that has scrolled off the screen, but for the lines that the
+    parser needs to read the rest: a code fence, a table's header, a list item's marker."""
+    lines, screenful = lines_of(source), height * width
+    lines = [
+        line[:width] + line[-screenful:] if len(line) > 2 * screenful else line for line in lines
+    ]
+    cut, rows = len(lines), 0
+    while cut and rows <= height:
+        cut -= 1
+        rows += math.ceil(len(lines[cut].strip()) / width)
+        rows += len(lines) - cut > 2 * height  # so that a run of blank lines ends the search too
+    needed: set[int] = set()
+    for token in outline("".join(lines)) if cut else ():
+        if token.map and token.map[0] < cut < token.map[1] and token.type in _OPENING_LINES:
+            first = token.map[0]
+            needed.update(range(first, min(first + _OPENING_LINES[token.type], cut)))
+            # Without the start of a docstring, the highlighter would take its end for a start.
+            quotes = [n for n in range(first + 1, cut) if lines[n].count('"""') % 2]
+            if token.type == "fence" and len(quotes) % 2:
+                needed.add(quotes[-1])
+    return "".join([*(lines[number] for number in sorted(needed)), *lines[cut:]])
 
 
 class MarkdownView:
-    """Finished blocks are printed once. Only the last block, which may still change, is redrawn."""
+    """Finished blocks are printed once. Of the last block, which may still change, only the last
+    screenful is parsed and redrawn, so the cost of an answer is linear in its length."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._source = ""  # of the blocks that are not printed yet
+        self._visible = ""  # the same, abridged to what fits the screen
         self._gap: list[Text] = []  # the blank line before every block but the first
         self._next_drawing = 0.0
         self._live = Live(
@@ -105,25 +105,31 @@ class MarkdownView:
         )
 
     def add(self, text: str) -> None:
-        self._source += printable(text.replace("\r", ""))
+        text = printable(text.replace("\r", ""))
+        self._source += text
+        self._visible += text
         if text and (start := time.monotonic()) >= self._next_drawing:
             work = time.thread_time()
-            # A line that is still being written may yet turn out to continue the block above it.
-            for block in _blocks(self._source[: self._source.rfind("\n") + 1])[:-1]:
-                self._print(block)
-                self._source = self._source.removeprefix(block)
-            # What has scrolled off the screen cannot be redrawn, so only a block's end shows.
-            room = max(1, self._console.height - 2)
-            tail = [*self._gap, *self._lines(self._source)][-room:]
-            self._live.update(Text("\n", no_wrap=True).join(tail), refresh=True)
-            self._live.start(refresh=True)
-            # The cap is for a short block that was slow only because it imported a highlighter.
-            longest = 0.3 + len(self._source) / 10_000
-            self._next_drawing = start + min(longest, (time.thread_time() - work) / DRAWING_SHARE)
+            self._draw()
+            pause = (time.thread_time() - work) / DRAWING_SHARE
+            self._next_drawing = start + min(pause, LONGEST_PAUSE)
 
     def close(self) -> None:
-        for block in _blocks(self._source):
+        for block in split_blocks(self._source):
             self._print(block)
+
+    def _draw(self) -> None:
+        if finished_blocks(self._visible):
+            for block in finished_blocks(self._source):
+                self._print(block)
+                self._source = self._source.removeprefix(block)
+            self._visible = self._source
+        # What has scrolled off the screen cannot be redrawn, so only a block's end shows.
+        room = max(1, self._console.height - 2)
+        self._visible = _abridged(self._visible, room, self._console.width)
+        tail = [*self._gap, *self._lines(self._visible)][-room:]
+        self._live.update(Text("\n", no_wrap=True).join(tail), refresh=True)
+        self._live.start(refresh=True)
 
     def _print(self, source: str) -> None:
         self._live.update("", refresh=True)
