@@ -7,7 +7,6 @@ So a wrong prediction costs only speed.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
@@ -57,7 +56,7 @@ class Row(Output):
 
     def add(self, tree: Tree, verdict: Verdict) -> Verdict:
         verdict = super().add(tree, verdict)
-        self.ahead += (node.logits for node in verdict.nodes if node.logits is not None)
+        self.ahead += verdict.logits()
         self.token_ids, self.finish_reason = [], None
         return verdict
 
@@ -67,11 +66,11 @@ class Row(Output):
         place = len(sequence.tokens) - len(self.ahead)
         self.ahead.popleft()
         if sequence.tokens[place] != token:
-            sequence.tokens = sequence.tokens.prefix(place).extended([token])
+            sequence.replace_end(place, token)
             self.ahead.clear()
             self._misses += 1
             if self._misses > max(MOST_MISSES, MISS_SHARE * sequence.generated):
-                sequence.proposer = replace(sequence.proposer, drafters=(), queried=())
+                sequence.stop_drafting()
 
 
 def look_ahead(engine: LLMEngine, rows: Sequence[Row]) -> None:
