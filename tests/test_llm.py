@@ -174,3 +174,69 @@ def test_smollm2_answers_the_same_with_and_without_drafts():
     assert llm.draft == "token recycling and lookup"
     assert "quick brown fox" in out.text
     assert_mixed(out)
+
+
+SAMPLED = {"max_tokens": 12, "temperature": 1}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def test_each_item_of_a_list_has_its_own_seed_which_repeats_it_alone(rig):
+    prompts = ["a", "a", [7] * 200]
+    outs = rig.generate_many(prompts, seed=4, **SAMPLED)
+    assert rig.target.widest == 3
+    assert [out.seed for out in outs] == [7371883281496007, 2265955165980694, 4073454589266819]
+    for prompt, out in zip(prompts, outs, strict=True):
+        assert outcome(out) == outcome(rig.generate(prompt, seed=out.seed, **SAMPLED))
+    chats = rig.chat_many([HELLO] * 4, seed=4, **SAMPLED)
+    assert len({out.text for out in chats}) == 4
+    assert outcome(chats[1]) == outcome(rig.chat(HELLO, seed=outs[1].seed, **SAMPLED))
+    assert rig.generate_many([]) == []
+
+
+def test_a_list_of_seeds_is_used_as_it_is(rig):
+    alone = [outcome(rig.generate("a", seed=seed, **SAMPLED)) for seed in (3, 1)]
+    assert [*map(outcome, rig.generate_many(["a"] * 2, seed=np.array([3, 1]), **SAMPLED))] == alone
+    assert [*map(outcome, rig.generate("a", n=2, seed=[3, 1], **SAMPLED))] == alone
+
+
+def test_n_answers_share_a_seed_and_their_choice_repeats_each(rig):
+    outs = rig.chat(HELLO, n=3, seed=5, **SAMPLED)
+    assert [(out.seed, out.choice) for out in outs] == [(5, 0), (5, 1), (5, 2)]
+    assert len({out.text for out in outs}) == 3
+    assert outcome(outs[2]) == outcome(rig.chat(HELLO, seed=5, choice=2, **SAMPLED))
+    first, second = rig.chat_many([HELLO] * 2, n=3, seed=[6, 5], **SAMPLED)
+    assert [*map(outcome, second)] == [*map(outcome, outs)] != [*map(outcome, first)]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "cause"),
+    [
+        ("one prompt", {}, "pass a list"),
+        (["a", [-1]], {}, "item 1: "),
+        (["a"], {"seed": [1, 2]}, "2 seeds for 1 prompts"),
+        (["a"], {"seed": ["x"]}, "seed must be"),
+        (["a"], {"n": 0}, "n must be"),
+        (["a"], {"n": 2, "num_beams": 2}, "one answer"),
+    ],
+)
+def test_a_bad_list_is_refused(rig, prompts, settings, cause):
+    with pytest.raises(LeadoutError, match=cause):
+        rig.generate_many(prompts, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"seed": [1, 2]}, "add n=2"), ({"n": 2, "stream": True}, "one answer")]
+)
+def test_several_answers_are_asked_for_with_n_alone(rig, settings, cause):
+    with pytest.raises(LeadoutError, match=cause):
+        rig.generate("a", **settings)
+
+
+def test_a_rollouts_log_probabilities_are_the_bits_of_scoring_it_again(rig):
+    prompt = rig.encode(PROMPT)
+    shaping = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "ignore_eos": True}
+    outs = rig.generate(prompt, n=3, seed=1, max_tokens=40, logprobs=2, draft_length=3, **shaping)
+    texts = [prompt + out.token_ids for out in outs]
+    scored = rig.generate_many(texts, max_tokens=0, prompt_logprobs=2)
+    assert [out.prompt_logprobs[len(prompt) - 1 :] for out in scored] == [o.logprobs for o in outs]
+    assert_mixed(*outs)

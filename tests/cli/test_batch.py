@@ -1,9 +1,10 @@
 import json
+import shutil
 from itertools import pairwise
 
 import pytest
 
-from leadout.cli.batch_rows import BATCHES_AHEAD
+from leadout.cli.batch.rows import BATCHES_AHEAD
 from leadout.engine import llm_engine
 from leadout.errors import LeadoutError
 from leadout.sampling.sampler import NoTokenError
@@ -141,7 +142,9 @@ def test_a_killed_run_resumes_losing_and_repeating_nothing(
         "--raw",
         "--backend torch",
         "--regex a+",
+        "--receipt",
         "prompts",
+        "fields",
         "model",
     ],
 )
@@ -153,12 +156,88 @@ def test_another_job_leaves_the_results_alone(command, prompts, tmp_path, change
     assert "already holds 6 of 6" in command(*line).err
     if change == "prompts":
         prompts.write_text("another\n")
+    elif change == "fields":
+        prompts.write_bytes(as_lines(*({"prompt": f"prompt {n}", "top_k": 2} for n in range(6))))
     elif change == "model":
         write_llama(model, seed=1)
     else:
         line += change.split()
     assert "another model, other settings" in command(*line).refusal()
     assert out.read_text() == before
+
+
+def as_lines(*records):
+    return "\n".join(map(json.dumps, records)).encode()
+
+
+def test_each_answer_has_its_own_seed_which_repeats_it(command, flags):
+    sampled = [*flags, "--temperature", 1]
+    lines = as_lines({"prompt": "same"}, "same", {"turns": ["same", "again"]})
+    results = rows(command("batch", "-", *sampled, "--seed", 3, stdin=lines).out)
+    answers = [*results[:2], *results[2]["earlier_answers"], results[2]]
+    assert len({answer["text"] for answer in answers}) == 4
+    assert len({answer["seed"] for answer in answers if answer["seed"] < 2**53}) == 4
+    for answer in answers[:3]:
+        alone = command("run", "same", "--json", *sampled, "--seed", answer["seed"])
+        assert json.loads(alone.out)["token_ids"] == answer["token_ids"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_lines(
+            {"prompt": "a", "seed": 7, "temperature": 0.5, "max_tokens": 9.0, "system": "Be"},
+            {"prompt": "a", "seed": None, "note": 1},
+        ),
+        b"Prompt;Seed;Temperature;Max tokens;System;Note\na;7;0,5;9;Be;\na;;;;;1\n",
+    ],
+    ids=["json", "csv"],
+)
+def test_a_rows_own_settings_outrank_the_flags(command, flags, tiny_flags, content):
+    def alone(*flags):
+        return json.loads(command("run", "a", "--json", *flags).out)["token_ids"]
+
+    own = alone(*tiny_flags, "--seed", 7, "--temperature", 0.5, "--max-tokens", 9, "--system", "Be")
+    usual = alone(*flags)
+    outcome = command("batch", "-", *flags, "--seed", 1, stdin=content)
+    assert [row["token_ids"] for row in rows(outcome.out)] == [own, usual]
+    said = "own seed, temperature, max_tokens, system outrank the flags; fields not used: note\n"
+    assert said in outcome.err
+    ignoring = command("batch", "-", *flags, "--no-row-settings", stdin=content)
+    assert [row["token_ids"] for row in rows(ignoring.out)] == [usual, usual]
+
+
+def test_a_row_that_fails_keeps_its_id_and_category(command, flags):
+    faults = {
+        "empty": {"prompt": None},
+        "no field named": {},
+        "temperature must be": {"prompt": "a", "temperature": "hot"},
+        "seed must be": {"prompt": "a", "seed": "1.23457E+15"},
+        "max_tokens twice": {"prompt": "a", "max_tokens": 1, "max_new_tokens": 2},
+        "tools must be": {"prompt": "a", "tools": "hammer"},
+        "schema's not": {"prompt": "a", "json_schema": {"const": 1, "not": {"const": 1}}},
+    }
+    named = [{"id": cause, "category": "qa", **row} for cause, row in faults.items()]
+    lines = as_lines(*named, {"prompt": "a", "regex": "yes"})
+    *failed, last = rows(command("batch", "-", *flags, "--json-schema", "{}", stdin=lines).out)
+    assert [(row["id"], row["category"]) for row in failed] == [(cause, "qa") for cause in faults]
+    assert [row["id"] for row in failed if row["id"] not in row["error"]] == []
+    assert last["text"] == "yes"
+
+
+def test_a_batch_resumes_to_the_same_rows_after_its_model_has_moved(
+    command, tiny_target, prompts, tmp_path
+):
+    out = tmp_path / "out.jsonl"
+    line = ["batch", prompts, "--out", out, "--max-tokens", 4, "--temperature", 1, "--seed", 2]
+    command(*line, "--threads", 1, "--model", tiny_target)
+    whole = out.read_text()
+    out.write_text("".join(whole.splitlines(keepends=True)[:2]))
+    moved = shutil.copytree(tiny_target, tmp_path / "moved", copy_function=shutil.copy)
+    assert "holds 2 of 6" in command(*line, "--threads", 1, "--model", moved, "--device", "cpu").err
+    before, after = ([row | {"stats": 0} for row in rows(t)] for t in (whole, out.read_text()))
+    assert after == before
+    assert len(after[5]["model_digest"]) == 64
 
 
 def test_a_fault_of_the_flags_is_not_blamed_on_the_rows(command, flags, prompts):

@@ -104,7 +104,8 @@ def test_json_holds_the_completion_for_the_given_settings(run, llm):
     expected = llm.generate(
         "hello", max_tokens=24, temperature=0.9, top_p=0.9, seed=-3, logit_bias={7: 2, 9: -1e30}
     )
-    assert list(answer) == [item.name for item in fields(leadout.Completion)]
+    names = {item.name for item in fields(leadout.Completion)}
+    assert answer.keys() == names - {"receipt"} | {"model_digest"}
     assert answer["token_ids"] == expected.token_ids
     assert len(answer["logprobs"][0]["top"]) == 2
     assert answer["stats"]["prompt_tokens"] == expected.stats.prompt_tokens

@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from leadout.errors import LeadoutError
-from leadout.files import BatchResults, result_line
+from leadout.files import BatchResults, JobId, job_of, result_line
 
-JOB = {"model": "tiny", "seed": 1}
+JOB = JobId("0123456789abcdef")
 WRITER = f"""
 import pathlib, sys
-from leadout.files import BatchResults
+from leadout.files import BatchResults, JobId
 with BatchResults(pathlib.Path(sys.argv[1]), {JOB}) as results:
     while True:
         results.append({{"text": f"row {{results.done}}"}})
@@ -44,8 +44,7 @@ def test_a_line_is_printable_json_with_its_own_head():
     line = result_line(3, JOB, {"text": text, "logprob": -math.inf, "index": 9})
     assert line.isascii()
     assert line.isprintable()
-    same_job = json.loads(result_line(0, {"seed": 1, "model": "tiny"}, {}))["job"]
-    head = {"format_version": 1, "index": 3, "job": same_job}
+    head = {"format_version": 2, "index": 3, "job": JOB.hash}
     assert json.loads(line) == {**head, "text": text, "logprob": None}
 
 
@@ -83,8 +82,8 @@ def test_a_running_writer_keeps_others_out_and_loses_nothing_when_killed(path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (lines(2, {**JOB, "seed": 2}), "other settings"),
-        (lines(1).replace('_version": 1', '_version": 2'), "upgrade"),
+        (lines(2, JobId("fedcba9876543210")), "other settings"),
+        (lines(1).replace('_version": 2', '_version": 3'), "upgrade"),
         ('{"prompt": "the input itself"}\n', "not a batch result"),
         ("notes without a line end", "not a batch result"),
         ("\0" * 300 + "a disk image", "not a batch result"),
@@ -103,6 +102,7 @@ def test_a_foreign_file_is_refused_untouched(path, content, cause):
 def test_a_place_that_cannot_hold_results_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, cause in [(".", "directory"), ("no/out", "No such file"), ("pipe", "regular file")]:
+        assert job_of(tmp_path / name) is None
         with pytest.raises(LeadoutError, match=cause):
             finish(tmp_path / name, 1)
 

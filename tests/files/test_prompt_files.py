@@ -93,7 +93,8 @@ def test_a_quotation_may_open_a_prompt_in_a_table_of_one_column(read):
 
 def test_turns_keep_their_labels(read):
     record = {"question_id": 0, "category": "qa", "turns": ["A", "B"], "reference": [["x"], "y"]}
-    assert read(json.dumps(record), ".jsonl") == [Prompt(1, 0, "qa", "A", None, ("A", "B"), "x")]
+    expected = Prompt(1, 0, "qa", "A", None, ("A", "B"), (("reference", [["x"], "y"]),))
+    assert read(json.dumps(record), ".jsonl") == [expected]
 
 
 def test_messages_come_from_json_or_from_a_cell(read):

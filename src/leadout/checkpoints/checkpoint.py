@@ -107,12 +107,6 @@ class Checkpoint(ABC):
         """With `afresh`, no remembered hash is trusted."""
         return digest_of([*self.model_files(), *self.tokenizer_files], afresh)
 
-    @property
-    def fingerprint(self) -> str:
-        from leadout.checkpoints import version1
-
-        return version1.fingerprint(self)
-
     def __contains__(self, name: object) -> bool:
         return name in self._entries()
 

@@ -1,11 +1,10 @@
 """Shows an answer as it is written: text on stdout, figures on stderr."""
 
-import json
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -20,6 +19,7 @@ from leadout.cli.views import NoView, PlainView, RenderedView, View
 from leadout.engine.inputs import Messages
 from leadout.engine.results import Completion
 from leadout.errors import LeadoutError
+from leadout.files.batch_results import json_line
 from leadout.settings import Settings
 from leadout.text.chat import ChatEncoder, ChatPrompt
 
@@ -49,6 +49,8 @@ class Output:
             raise LeadoutError("--show-drafts cannot trace beams; leave it out, or --num-beams")
         if (settings.logprobs, settings.prompt_logprobs) != (None, None) and not self.json:
             raise LeadoutError("log-probabilities show only in JSON; add --json")
+        if settings.receipt and not self.json:
+            raise LeadoutError("a receipt shows only in JSON; add --json")
 
 
 OutputFlags = Annotated[Output, Parameter(name="*")]
@@ -87,9 +89,7 @@ class Answerer:
                 bar.hide()
             completion = stream.result()
         if self.output.json:
-            # JSON has no infinity, which a log-probability can be.
-            finite = json.loads(json.dumps(asdict(completion)), parse_constant=lambda _: None)
-            write(json.dumps(finite) + "\n")
+            write(json_line(as_json(completion, self.loaded.llm.digest)) + "\n")
         return completion
 
     def prompt(self, messages: Messages) -> ChatPrompt:
@@ -112,6 +112,14 @@ class Answerer:
         settings = self.settings
         forms = settings.json_schema, settings.regex, settings.grammar, settings.prediction
         return not (self.output.plain or self.framing.raw or any(forms))
+
+
+def as_json(completion: Completion, model_digest: str | None) -> dict[str, Any]:
+    """An answer as `run --json`, `chat --json` and `batch` give it."""
+    result = asdict(completion) | {"model_digest": model_digest}
+    if receipt := result.pop("receipt"):
+        result["receipt"] = receipt
+    return result
 
 
 def is_cut_by_context(completion: Completion, settings: Settings) -> bool:

@@ -5,8 +5,10 @@ import sys
 import termios
 from array import array
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from leadout.cli.advice import advise_if_slow
 from leadout.cli.answers import DEFAULT_OUTPUT, Answerer, OutputFlags, closing_line
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags, said_by
 from leadout.cli.misuse import looks_like_model, model_flag
@@ -49,6 +51,8 @@ def run(
     file
         Put this file's text before the prompt, or use it as the prompt; - is standard input.
     """
+    if settings.receipt and not output.show_drafts:
+        output = replace(output, json=True)
     output.check(settings)
     framing = Framing.from_flags(template, raw)
     text = _prompt(prompt, file, raw)
@@ -65,6 +69,7 @@ def run(
     if not noted:
         _note_unused_input(file)
     note(closing_line(completion, settings, loaded.seconds))
+    advise_if_slow(loaded, loading, settings, completion)
 
 
 def _prompt(argument: str | None, file: Path | None, raw: bool) -> str:

@@ -15,6 +15,7 @@ from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.constraint import Constraint
 from leadout.constraints.syntax import constraint_name
 from leadout.engine.output import Output
+from leadout.engine.receipt import EncodedPrompt, Formats, describe_request
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.model import Model, abilities
@@ -50,6 +51,7 @@ class Target:
     rules: TokenRules
     # Hashes the model's files, trusting no remembered hash if its argument is true.
     compute_digest: Callable[[bool], str] | None = None
+    formats: Formats | None = None  # None unless the model runs on the native backend
 
     @cached_property
     def digest(self) -> str | None:
@@ -67,7 +69,7 @@ class Target:
 
 
 class InputProcessor:
-    """Any thread may use it. `choice` tells apart several answers with one seed."""
+    """Any thread may use it. `choice` numbers a request's answers, from `settings.choice` on."""
 
     def __init__(
         self, target: Target, drafters: abc.Sequence[DeclaredDrafter], estimates: Estimates
@@ -86,10 +88,10 @@ class InputProcessor:
     def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Sequence:
         if isinstance(prompt, str):
             prompt = self._target.tokenizer.encode(prompt, limit=self.context)
-        return self._start(prompt, settings, choice)
+        return self.start(prompt, settings, choice)
 
     def for_infill(self, prompt: InfillPrompt, settings: Settings, choice: int = 0) -> Sequence:
-        return self._start(prompt.tokens, settings, choice, more_ends=prompt.end)
+        return self.start(prompt, settings, choice)
 
     def for_chat(self, messages: Messages, settings: Settings, **template: Any) -> Sequence:
         """`template` holds the keywords of `ChatEncoder.encode`."""
@@ -99,25 +101,21 @@ class InputProcessor:
         return self.for_chat_prompt(prompt, settings)
 
     def for_chat_prompt(self, prompt: ChatPrompt, settings: Settings, choice: int = 0) -> Sequence:
-        form, stop = prompt.thinking, settings.stop
-        # A stop string that names the end of the thought is meant for the thought.
-        thoughts = None if form and any(form.closing in s for s in stop) else prompt.splitter()
-        shown = self.chat.shown_tokens(prompt)
-        text = TextStream(self._target.tokenizer, (), stop, shown, thoughts)
-        return self._start(prompt.tokens, settings, choice, text)
+        return self.start(prompt, settings, choice)
 
-    def _start(
+    def start(
         self,
-        prompt: abc.Sequence[int],
+        prompt: EncodedPrompt,
         settings: Settings,
-        choice: int,
-        text: TextStream | None = None,
-        more_ends: frozenset[int] = frozenset(),
+        choice: int = 0,
+        drafter: DeclaredDrafter | None = None,
     ) -> Sequence:
-        """Without `text`, the answer continues the prompt's text."""
+        """`drafter` serves this sequence alone, and is queried before any other."""
         target, rules = self._target, self._target.rules
-        rules = replace(rules, end=frozenset() if settings.ignore_eos else rules.end | more_ends)
-        tokens, source = self.prompt_tokens(prompt), tuple[int, ...]()
+        ends = rules.end | prompt.end if isinstance(prompt, InfillPrompt) else rules.end
+        rules = replace(rules, end=frozenset() if settings.ignore_eos else ends)
+        given = prompt.tokens if isinstance(prompt, ChatPrompt | InfillPrompt) else prompt
+        tokens, source = self.prompt_tokens(given), tuple[int, ...]()
         if rules.decoder_start is not None and settings.prompt_logprobs is not None:
             raise LeadoutError(
                 "an encoder gives its prompt no probability; leave out prompt_logprobs"
@@ -134,7 +132,7 @@ class InputProcessor:
             )
         # With max_tokens=0, the output drops the one token that ends the prefill.
         max_tokens = room if settings.max_tokens is None else min(room, settings.max_tokens or 1)
-        text = text or TextStream(target.tokenizer, tokens, settings.stop)
+        text = self._text_stream(prompt, tokens, settings.stop)
         # The grammar starts after any opening tokens that the generation config forces.
         start = max(len(tokens), max(rules.forced, default=0) + 1)
         if constraint := self._constraints.compile(settings, start, text.drops_space):
@@ -142,8 +140,24 @@ class InputProcessor:
         size = target.model.vocab_size
         sampler = Sampler(settings, rules, size, len(tokens), max_tokens, constraint)
         seed = secrets.randbits(31) if settings.seed is None else settings.seed
-        own = self._own_drafters(settings, constraint)
-        return self.assemble(tokens, source, sampler, text, seed, choice, own)
+        own = [drafter] if drafter else self._own_drafters(settings, constraint)
+        request = None
+        if settings.receipt:
+            effective = replace(settings, max_tokens=0 if settings.max_tokens == 0 else max_tokens)
+            request = describe_request(target.digest, target.formats, prompt, effective)
+        choice += settings.choice
+        return self.assemble(tokens, source, sampler, text, seed, choice, own, request)
+
+    def _text_stream(
+        self, prompt: EncodedPrompt, tokens: abc.Sequence[int], stop: abc.Sequence[str]
+    ) -> TextStream:
+        if not isinstance(prompt, ChatPrompt):  # the answer continues the prompt's text
+            return TextStream(self._target.tokenizer, tokens, stop)
+        # A stop string that names the end of the thought is meant for the thought.
+        form = prompt.thinking
+        thoughts = None if form and any(form.closing in s for s in stop) else prompt.splitter()
+        shown = self.chat.shown_tokens(prompt)
+        return TextStream(self._target.tokenizer, (), stop, shown, thoughts)
 
     def assemble(
         self,
@@ -154,8 +168,9 @@ class InputProcessor:
         seed: int = 0,
         choice: int = 0,
         own_drafters: abc.Sequence[DeclaredDrafter] = (),
+        request: dict[str, Any] | None = None,
     ) -> Sequence:
-        """A sequence from parts that are already checked."""
+        """A sequence from parts that are already checked. `request` is the start of its receipt."""
         settings, shared = sampler.settings, len(self.drafters)
         keeps_text = settings.acceptance_rule.keeps_text
         drafters, planner = [], self._estimates.plain_planner()
@@ -182,7 +197,7 @@ class InputProcessor:
         else:
             strategy = PlannedChain(for_chains)
 
-        output = Output(sampler, seed, text, len(source or prompt))
+        output = Output(sampler, seed, text, len(source or prompt), choice, request)
         output.prediction_drafter = shared if settings.prediction and drafters else None
         return Sequence(
             Tokens.of(prompt),

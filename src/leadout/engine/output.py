@@ -129,11 +129,9 @@ class Output:
         return piece
 
     def _count_predicted(self, tree: Tree, verdict: Verdict, drafter: int) -> None:
-        accepted = tuple(verdict.tokens[: verdict.accepted])
-        drafts = (n.scored_child(token) for n in tree.nodes for token in n.votes.get(drafter, ()))
-        kept = [draft.path == accepted[: len(draft.path)] for draft in drafts if draft]
-        self.stats.prediction_accepted += sum(kept)
-        self.stats.prediction_rejected += len(kept) - sum(kept)
+        accepted, rejected = tree.outcomes(drafter, verdict.tokens[: verdict.accepted])
+        self.stats.prediction_accepted += accepted
+        self.stats.prediction_rejected += rejected
 
 
 def _shortened(verdict: Verdict, length: int) -> Verdict:

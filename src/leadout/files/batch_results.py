@@ -1,12 +1,12 @@
 """The output of `leadout batch`: one JSON line per prompt, and its own record of progress."""
 
-import hashlib
 import json
 import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -14,28 +14,47 @@ from typing import Any, Self
 from leadout.errors import LeadoutError
 from leadout.files.text_files import display_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _OPENING = re.compile(rb'\{"format_version": (\d+)(?:, "index": \d+, "job": "(\w+)")?')
 
 
-def result_line(index: int, job: Mapping[str, Any], row: Mapping[str, Any]) -> str:
-    """Row `index` (from 0) as printable ASCII, without a line end."""
-    digest = hashlib.sha256(json.dumps(dict(job), sort_keys=True).encode()).hexdigest()
-    head = {"format_version": FORMAT_VERSION, "index": index, "job": digest[:16]}
-    # The head comes first, and a row cannot override it.
-    line = json.dumps({**head, **row, **head})
-    # A log-probability can be infinite, which JSON cannot express, so it becomes null.
-    return json.dumps(json.loads(line, parse_constant=lambda _: None))
+@dataclass(frozen=True)
+class JobId:
+    """Stands in every line for all that determines the results."""
+
+    hash: str
+    format_version: int = FORMAT_VERSION
+
+
+def job_of(path: Path) -> JobId | None:
+    """The job whose results the file begins with, if it is such a file."""
+    with suppress(OSError):  # `BatchResults` reports whatever is wrong with the path
+        if path.is_file():
+            with path.open("rb") as stream:
+                if (opening := _OPENING.match(stream.readline(256))) and opening[2]:
+                    return JobId(opening[2].decode(), int(opening[1]))
+    return None
+
+
+def json_line(value: Mapping[str, Any]) -> str:
+    """Printable ASCII. JSON has no infinity, so such a log-probability becomes null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
+def result_line(index: int, job: JobId, row: Mapping[str, Any]) -> str:
+    """Row `index` (from 0), without a line end."""
+    head = {"format_version": job.format_version, "index": index, "job": job.hash}
+    return json_line({**head, **row, **head})  # the head comes first, and a row cannot override it
 
 
 class BatchResults:
     """A results file, locked while it is open, that resumes where an earlier run stopped.
 
-    `job` describes whatever determines the output. `done` counts the whole rows in the file.
+    `done` counts the whole rows in the file.
     """
 
-    def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, job: JobId) -> None:
         self.done = 0
         self._path = path
         self._name = display_name(path)

@@ -26,7 +26,7 @@ class Prompt:
     text: str | None = None  # the first turn
     messages: tuple[dict[str, Any], ...] | None = None
     turns: tuple[str, ...] = ()  # everything that the user says
-    reference: str | None = None
+    others: tuple[tuple[str, Any], ...] = ()  # the other fields that are filled, by `field_key`
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,8 @@ class BadRow:
 
     line: int
     error: str
+    id: str | int | None = None
+    category: str | None = None
 
 
 def field_key(name: str) -> str:
@@ -48,8 +50,8 @@ def prompt_keys(column: str | None) -> tuple[str, ...]:
 
 
 def known_keys(column: str | None) -> tuple[str, ...]:
-    """The keys of all the fields that are read."""
-    return (*prompt_keys(column), *_ID_FIELDS, "category", "reference")
+    """The keys of the fields that hold the prompt or name the row."""
+    return (*prompt_keys(column), *_ID_FIELDS, "category")
 
 
 def missing_field(names: Iterable[str], column: str | None) -> str:
@@ -63,16 +65,27 @@ def parse_record(line: int, fields: Fields, column: str | None) -> Prompt | BadR
     try:
         return _prompt(line, fields, column)
     except LeadoutError as error:
-        return BadRow(line, str(error))
+        return bad_row(line, str(error), fields)
+
+
+def bad_row(line: int, error: str, fields: Fields) -> BadRow:
+    """It keeps its id and category, so that its error can be matched with the input."""
+    record = {field_key(name): value for name, value in fields if not _is_blank(value)}
+    try:
+        return BadRow(line, error, _identifier(record), _label(record.get("category")))
+    except LeadoutError:
+        return BadRow(line, error)
 
 
 def _prompt(line: int, fields: Fields, column: str | None) -> Prompt:
-    record: dict[str, Any] = {}
+    record, others, known = dict[str, Any](), Fields(), known_keys(column)
     for name, value in fields:
-        if (key := field_key(name)) in known_keys(column):
+        if (key := field_key(name)) in known:
             if key in record:
                 raise LeadoutError(f"the field {key!r} occurs twice: rename one")
             record[key] = None if _is_blank(value) else value
+        elif key and value != "" and (isinstance(value, str) or not _is_blank(value)):
+            others.append((key, value))
     if not any(key in record for key in prompt_keys(column)):
         raise LeadoutError(missing_field((name for name, _ in fields), column))
     filled = [key for key in prompt_keys(column) if record.get(key) is not None]
@@ -81,18 +94,22 @@ def _prompt(line: int, fields: Fields, column: str | None) -> Prompt:
     if len(filled) > 1:
         raise LeadoutError(f"both {filled[0]} and {filled[1]} are given: choose one with --column")
     turns, messages = _conversation(filled[0], record[filled[0]])
-    identifier = next((record[key] for key in _ID_FIELDS if record.get(key) is not None), None)
-    if isinstance(identifier, float) and identifier.is_integer():  # as pandas writes ids with gaps
-        identifier = int(identifier)
     return Prompt(
         line=line,
-        id=identifier if type(identifier) is int else _label(identifier),
+        id=_identifier(record),
         category=_label(record.get("category")),
         text=turns[0] if messages is None else None,
         messages=messages,
         turns=turns,
-        reference=_reference(record.get("reference")),
+        others=tuple(others),
     )
+
+
+def _identifier(record: dict[str, Any]) -> str | int | None:
+    identifier = next((record[key] for key in _ID_FIELDS if record.get(key) is not None), None)
+    if isinstance(identifier, float) and identifier.is_integer():  # as pandas writes ids with gaps
+        identifier = int(identifier)
+    return identifier if type(identifier) is int else _label(identifier)
 
 
 def _conversation(
@@ -153,13 +170,6 @@ def _label(value: Any) -> str | None:
     if value is None:
         return None
     return _check_unicode(value.strip() if isinstance(value, str) else json.dumps(value))
-
-
-def _reference(value: Any) -> str | None:
-    # Spec-Bench lists one reference for each turn, and sometimes several.
-    while isinstance(value, list):
-        value = value[0] if value else None
-    return _label(value)
 
 
 def _check_unicode(text: str) -> str:

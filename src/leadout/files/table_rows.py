@@ -12,6 +12,7 @@ from leadout.errors import LeadoutError
 from leadout.files.records import (
     BadRow,
     Prompt,
+    bad_row,
     field_key,
     known_keys,
     missing_field,
@@ -85,16 +86,18 @@ def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt
     # Some exports end every row, or only the header, with a delimiter.
     widths = {len(cells) for _, cells in rows}
     width = max(named, *widths) if len(widths) == 1 and named > 1 else len(keys)
+    first_prompt = min(index for index, key in enumerate(keys) if key in prompt_keys(column))
     for line, cells in rows:
         if cells == header.names:  # joined files repeat their header
             continue
         if len(cells) == width and not "".join(cells[named:]).strip():
             yield parse_record(line, list(zip(header.names, cells, strict=False)), column)
         else:
-            yield BadRow(
+            yield bad_row(
                 line,
                 f"the row has {len(cells)} cell(s) and the header names {named}: give every cell, "
                 f"and put quotes around text that holds {header.delimiter!r} or a line break",
+                list(zip(header.names[:first_prompt], cells, strict=False)),  # later ones may shift
             )
 
 

@@ -16,6 +16,7 @@ from leadout.checkpoints.digest import ModelFile, digest_of
 from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.provenance import signature_of
 from leadout.engine.inputs import Target
+from leadout.engine.receipt import Formats
 from leadout.errors import LeadoutError
 from leadout.kernels import Cpu, open_cpu
 from leadout.llm import LLM
@@ -120,6 +121,8 @@ def _from_checkpoint(
         rules = _rules(checkpoint.name, text, model.vocab_size, has_encoder, *configs)
         if settings.backend == "auto":
             _mention_rounding(checkpoint.name, device)
+    digest = partial(_digest, checkpoint, chosen)
+    formats = Formats(settings.weights, settings.cache) if backend == "native" else None
     facts = TargetFacts(
         config=checkpoint.config,
         parameters=checkpoint.parameter_count,
@@ -129,7 +132,7 @@ def _from_checkpoint(
         rolls_back=abilities(model).rolls_back,
         device=device,
         signature=partial(signature_of, checkpoint),
-        loaded=Target(checkpoint.name, model, text, rules, partial(_digest, checkpoint, chosen)),
+        loaded=Target(checkpoint.name, model, text, rules, digest, formats),
         checkpoint=checkpoint,
     )
     return facts.loaded, facts

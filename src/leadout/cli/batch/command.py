@@ -2,14 +2,17 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from leadout.checkpoints import open_checkpoint
-from leadout.cli.batch_job import Job, describe_job
-from leadout.cli.batch_ray import results_from_workers
-from leadout.cli.batch_rows import Result, RowAnswerer
+from leadout.checkpoints import Checkpoint, open_checkpoint
+from leadout.cli.batch import version1
+from leadout.cli.batch.job import Job, job_id
+from leadout.cli.batch.ray import results_from_workers
+from leadout.cli.batch.row_settings import describe_fields
+from leadout.cli.batch.rows import NumberedRow, Result, RowAnswerer
 from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.options import (
     DEFAULT_LOADING,
@@ -20,16 +23,17 @@ from leadout.cli.options import (
     LoadFlags,
     ModelFlag,
     PathOrDash,
+    keywords,
 )
 from leadout.cli.progress import Bar
 from leadout.cli.terminal import note, write
 from leadout.errors import LeadoutError
-from leadout.files import BadRow, BatchResults, Prompt, result_line
+from leadout.files import BadRow, BatchResults, JobId, Prompt, job_of, result_line
 from leadout.files.prompt_files import read_prompt_file
 from leadout.files.table_export import check_export, export_table
 from leadout.integrations.ray import check_cluster
 from leadout.loading.backends import choose_backend
-from leadout.settings import BatchLimits
+from leadout.settings import BatchLimits, Settings
 
 BATCHING_GROUP = Group("Batching", sort_key=4)
 DEFAULT_LIMITS = BatchLimits()
@@ -39,6 +43,7 @@ def batch(
     file: PathOrDash,
     *,
     column: str | None = None,
+    row_settings: Annotated[bool, Parameter(negative="--no-row-settings")] = True,
     out: PathOrDash | None = None,
     export: PathOrDash | None = None,
     raw: RawFlag = False,
@@ -59,6 +64,8 @@ def batch(
         Text, JSON Lines, JSON or CSV; - is standard input.
     column
         The field that holds the prompt.
+    row_settings
+        Let a row's own fields, such as seed, temperature or system, outrank the flags.
     out
         Write here, and resume where an earlier run stopped. By default, standard output.
     export
@@ -78,14 +85,13 @@ def batch(
     source = read_prompt_file(file, column=column)
     rows = source.rows
     checkpoint = open_checkpoint(model)
-    backend = choose_backend(checkpoint, loading)  # before the job's hash fetches the weights
-    tokenizer = checkpoint.tokenizer()
-    job = Job(model, draft, loading, limits, framing.for_model(tokenizer), settings)
-    description = describe_job(job, backend, checkpoint, tokenizer, rows)
+    framing = framing.for_model(checkpoint.tokenizer())
+    job = Job(model, draft, loading, limits, framing, Settings(**keywords(settings)), row_settings)
+    out = None if str(out) == "-" else out
+    job, identity = _identified(job, checkpoint, rows, job_of(out) if out else None)
 
     with ExitStack() as stack:
-        to_file = out is not None and str(out) != "-"
-        written = stack.enter_context(BatchResults(out, description)) if out and to_file else None
+        written = stack.enter_context(BatchResults(out, identity)) if out else None
         first = written.done if written else 0
         if first:
             note(f"{out} already holds {first:,} of {len(rows):,} rows")
@@ -93,7 +99,9 @@ def batch(
         bar, errors = Bar("prompts"), 0
         stack.callback(bar.hide)
         if first < len(rows):
-            results = _results(job, rows[first:], workers, ray_address)
+            if fields := describe_fields(rows, job.reads_row_settings):
+                note(fields)
+            results = _results(job, [*enumerate(rows[first:], first)], workers, ray_address)
             stack.enter_context(closing(results))
         for index in range(first, len(rows)):
             bar.update(index, len(rows))
@@ -105,7 +113,7 @@ def batch(
                 written.append(result)
             else:
                 bar.hide()
-                write(result_line(index, description, result) + "\n")
+                write(result_line(index, identity, result) + "\n")
                 if export:
                     printed.append(result)
         bar.hide()
@@ -119,8 +127,39 @@ def batch(
     note(f"{'LOSSY | ' * settings.lossy}{len(rows) - first - errors:,} answered, {errors:,} failed")
 
 
+def _identified(
+    job: Job, checkpoint: Checkpoint, rows: Sequence[Prompt | BadRow], begun: JobId | None
+) -> tuple[Job, JobId]:
+    """The job to run, with its model's digest, and the id for its results."""
+    if begun and (same := _continuing(job, begun, checkpoint, rows)):
+        if same.shares_seed and same.settings.seed is not None:
+            note("an earlier release began this batch, so all rows share one seed", "yellow")
+        if (job.loading.backend, same.loading.backend) == ("auto", "torch"):
+            note("this batch began on torch, and finishes there", "yellow")
+        choose_backend(checkpoint, same.loading)
+        return same, begun
+    backend = choose_backend(checkpoint, job.loading)  # before the digest fetches the weights
+    job = replace(job, model_digest=checkpoint.digest)
+    return job, job_id(job.on(backend), rows)
+
+
+def _continuing(
+    job: Job, begun: JobId, checkpoint: Checkpoint, rows: Sequence[Prompt | BadRow]
+) -> Job | None:
+    """The job that continues those results, if this is their command. The backends round
+    differently, so it keeps the one that it began on, even where `auto` now chooses the other."""
+    job, asked = replace(job, model_digest=checkpoint.digest), job.loading.backend
+    for candidate in map(job.on, ("native", "torch") if asked == "auto" else (asked,)):
+        if begun.format_version == 1:
+            if migrated := version1.as_begun(candidate, begun, checkpoint, rows):
+                return migrated
+        elif job_id(candidate, rows) == begun:
+            return candidate
+    return None
+
+
 def _results(
-    job: Job, rows: Sequence[Prompt | BadRow], workers: int | None, address: str | None
+    job: Job, rows: Sequence[NumberedRow], workers: int | None, address: str | None
 ) -> Generator[Result, None, None]:
     if job.settings.lossy:
         note(f"LOSSY: lenience {job.settings.lenience:g} changes the distribution", "yellow")

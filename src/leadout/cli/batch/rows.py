@@ -3,21 +3,25 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
-from leadout.cli.batch_job import Job
+from leadout.cli.answers import as_json
+from leadout.cli.batch.job import Job
+from leadout.cli.batch.row_settings import own_settings, with_own_settings
 from leadout.cli.framing import said_by
 from leadout.cli.options import resolve_draft
+from leadout.engine.inputs import InputProcessor
 from leadout.engine.llm_engine import LLMEngine, Update
 from leadout.engine.sequence import Sequence
 from leadout.engine.streams import UpdateQueue
-from leadout.errors import LeadoutError, PromptTooLongError
+from leadout.errors import LeadoutError, PromptTooLongError, SchemaError
 from leadout.files import BadRow, Prompt
 from leadout.loading.load import load_target
 from leadout.sampling.sampler import NoTokenError
 
 Result = dict[str, Any]
+NumberedRow = tuple[int, Prompt | BadRow]  # with its index in the whole batch
 
 # Results wait in memory behind a long answer, and a kill costs their time. This many full
 # batches may do so.
@@ -27,30 +31,42 @@ BATCHES_AHEAD = 8
 class _Row:
     """A row's conversation so far. It ends with a result or a failure."""
 
-    def __init__(self, row: Prompt | BadRow) -> None:
-        self.line = row.line
+    def __init__(self, job: Job, index: int, row: Prompt | BadRow) -> None:
+        self._job, self._index, self.line = job, index, row.line
+        self._settings, self._framing = job.settings, job.framing
+        self._own_seed: int | None = None
         self.messages: list[dict[str, Any]] = []
         self.answers: list[Result] = []
         self.turns: deque[Iterable[dict[str, Any]]] = deque()
         self.end: Result | Exception | None = None
-        self.names: Result = {"id": None, "category": None}
+        self.names: Result = {"id": row.id, "category": row.category}
         if isinstance(row, BadRow):
             self.refuse(row.error)
-        else:
-            self.names = {"id": row.id, "category": row.category}
-            turns = ([said_by("user", turn)] for turn in row.turns)
-            self.turns.extend([row.messages] if row.messages else turns)
+            return
+        turns = ([said_by("user", turn)] for turn in row.turns)
+        self.turns.extend([row.messages] if row.messages else turns)
+        if job.reads_row_settings and (own := dict(own_settings(row))):
+            try:
+                self._settings, self._framing = with_own_settings(row, job.settings, job.framing)
+            except LeadoutError as error:
+                self.refuse(str(error))
+            self._own_seed = self._settings.seed if "seed" in own else None
+
+    def next_turn(self, inputs: InputProcessor) -> Sequence:
+        self.messages += self.turns.popleft()
+        seed = self._job.seed_for(self._index, len(self.answers), self._own_seed)
+        return self._framing.sequence(inputs, self.messages, replace(self._settings, seed=seed))
 
     def refuse(self, error: str) -> None:
         self.end = {**self.names, "line": self.line, "error": error}
 
     def record(self, last: Update) -> None:
-        if isinstance(last.outcome, NoTokenError):  # a dead end, which a retry would meet again
+        if isinstance(last.outcome, NoTokenError | SchemaError):  # a retry would end the same way
             self.refuse(str(last.outcome))
         elif isinstance(last.outcome, Exception):
             self.end = last.outcome
         else:
-            self._record_answer(asdict(last.sequence.output.completion()))
+            self._record_answer(as_json(last.sequence.output.completion(), self._job.model_digest))
 
     def _record_answer(self, answer: Result) -> None:
         if not self.turns:
@@ -67,13 +83,17 @@ class RowAnswerer:
     def __init__(self, job: Job) -> None:
         draft = resolve_draft(job.draft)
         target, loader = load_target(job.model, job.loading)
+        if target.digest != job.model_digest:  # it was replaced, or another node has another one
+            raise LeadoutError(
+                f"{job.model} is not the model that this batch began with; restore its files"
+            )
         drafts = loader.load(None if draft == "auto" and not job.settings.speculate else draft)
         self._job, self._engine = job, LLMEngine(target, drafts, job.limits)
         self.draft = drafts.description
         with suppress(PromptTooLongError):  # a fault of the flags must not fail row after row
             job.framing.sequence(self._engine.inputs, [said_by("user", "Hello")], job.settings)
 
-    def results(self, rows: Iterable[Prompt | BadRow]) -> Generator[Result, None, None]:
+    def results(self, rows: Iterable[NumberedRow]) -> Generator[Result, None, None]:
         """A failure that is no fault of its row is raised once all rows before it are given."""
         unread, width = iter(rows), self._job.limits.max_batch
         window: deque[_Row] = deque()
@@ -83,7 +103,7 @@ class RowAnswerer:
                 while len(running) < width and len(window) < BATCHES_AHEAD * width:
                     if (source := next(unread, None)) is None:
                         break
-                    window.append(_Row(source))
+                    window.append(_Row(self._job, *source))
                     self._start_turn(window[-1], queue, running)
                 if not window:
                     return
@@ -103,10 +123,8 @@ class RowAnswerer:
     def _start_turn(self, row: _Row, queue: UpdateQueue, running: dict[Sequence, _Row]) -> None:
         if row.end is not None:
             return
-        row.messages += row.turns.popleft()
-        job = self._job
         try:
-            sequence = job.framing.sequence(self._engine.inputs, row.messages, job.settings)
+            sequence = row.next_turn(self._engine.inputs)
         except LeadoutError as error:
             row.refuse(str(error))
         else:

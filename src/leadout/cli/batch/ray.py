@@ -9,10 +9,9 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from leadout.cli.batch_job import Job
-from leadout.cli.batch_rows import Result, RowAnswerer
+from leadout.cli.batch.job import Job
+from leadout.cli.batch.rows import NumberedRow, Result, RowAnswerer
 from leadout.errors import LeadoutError
-from leadout.files import BadRow, Prompt
 from leadout.integrations.ray import (
     last_line,
     portable_name,
@@ -28,7 +27,7 @@ RESTARTS = 5  # of one worker, or for one shard: a row that kills its worker mus
 
 
 def results_from_workers(
-    job: Job, rows: Sequence[Prompt | BadRow], workers: int, address: str | None
+    job: Job, rows: Sequence[NumberedRow], workers: int, address: str | None
 ) -> Generator[Result, None, None]:
     """In order. Ray restarts a worker that dies, and has its shard answered again."""
     threads = share_of_cores(job.loading.threads, workers, address)
