@@ -81,7 +81,10 @@ class Generator:
         prompt, started = request.prompt, list[tuple[Sequence, AnswerReader | None]]()
         choices = range(request.first_choice, request.first_choice + request.n)
         settings = self._defaults.for_settings(request.settings)
-        with within_context(self._inputs.context):
+        with (
+            within_context(self._inputs.context),
+            self._tokenizer.segments.reusing(request.cache_salt),
+        ):
             if isinstance(prompt, RawPrompts):
                 started += ((each, None) for each in self._for_raw(prompt, settings, choices))
             else:

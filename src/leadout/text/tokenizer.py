@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.text.messages import checked_messages
+from leadout.text.segments import SegmentCache
 from leadout.text.template_sandbox import TemplateSandbox
 from leadout.text.vocabulary import SPACE_MARK, TokenizerParts
 
@@ -30,6 +31,7 @@ class Tokenizer:
     def __init__(self, parts: TokenizerParts) -> None:
         self._parts = parts
         self._sandbox = TemplateSandbox()
+        self.segments = SegmentCache(parts)
         self.vocabulary = parts.vocabulary
         self.size: int = max(parts.vocabulary.tokens, default=-1) + 1
         self.bos_id: int | None = parts.named_ids.get("bos_token")
@@ -69,17 +71,28 @@ class Tokenizer:
                 f"the prompt holds a lone surrogate (U+{ord(text[error.start]):04X}) at character "
                 f"{error.start}; pass valid Unicode text"
             ) from None
-        if limit is not None and len(text) > CHUNK_CHARS:
-            at_least = 0
-            for start in range(0, len(text), CHUNK_CHARS):
-                chunk = text[start : start + CHUNK_CHARS]
-                at_least += len(self._parts.encode(chunk, False)) - CHUNK_SLACK
-                if at_least > limit:
-                    raise _too_long(text, limit)
-        ids = self._parts.encode(text, special_tokens)
+
+        def encode_part(part: str, tokens_before: int) -> list[int]:
+            if limit is not None and self._is_far_over(part, limit - tokens_before):
+                raise _too_long(text, limit)
+            return self._parts.encode(part, special_tokens)
+
+        ids = None if special_tokens else self.segments.encode(text, encode_part)
+        ids = encode_part(text, 0) if ids is None else ids
         # No model was trained on two start tokens, so a text that has its own gets no second.
         is_doubled = special_tokens and ids[:2] == [self.bos_id] * 2 and self._adds_start_token
         return ids[1:] if is_doubled else ids
+
+    def _is_far_over(self, text: str, room: int) -> bool:
+        """Whether `text` surely has more than `room` tokens, judged a chunk at a time. A text that
+        is only a little over passes, so that the caller's error can give the exact count."""
+        if len(text) <= max(CHUNK_CHARS, room):
+            return room < -CHUNK_CHARS
+        for start in range(0, len(text), CHUNK_CHARS):
+            room -= len(self._parts.encode(text[start : start + CHUNK_CHARS], False)) - CHUNK_SLACK
+            if room < 0:
+                return True
+        return False
 
     @cached_property
     def _adds_start_token(self) -> bool:

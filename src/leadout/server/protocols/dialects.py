@@ -4,7 +4,7 @@ A field that would change the answer is translated into ours or refused, and nev
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -30,7 +30,7 @@ PENALTIES = MappingProxyType(
 )
 # What we cannot honour unless the route has a field of that name, with the values that ask for
 # nothing. Clients send those values with every request.
-HARMLESS_VALUES = MappingProxyType(
+HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "best_of"), (1,)),
         **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "top_a"), (0,)),
