@@ -1,6 +1,8 @@
 """The app: the protocols' routes, those that describe the server, and the guards around them."""
 
 import asyncio
+import hashlib
+import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -15,11 +17,11 @@ from starlette.routing import Route
 
 from leadout import __version__
 from leadout.backends.base import describe
+from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
 from leadout.engine.prefix_store import PrefixStore
 from leadout.engine.scheduler import MEGABYTE
 from leadout.loading.load import load_target
-from leadout.model import Model
 from leadout.sampling.recommended import recommended_sampling
 from leadout.server.async_engine import AsyncEngine
 from leadout.server.defaults import Defaults
@@ -57,7 +59,7 @@ def app_for(
         engine.scheduler.store = PrefixStore(folder, size * MEGABYTE, target, drafters)
         log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
     served = Served(
-        settings.served_name, None, _fingerprint(target.model, settings), target.tokenizer
+        settings.served_name, target.digest, _fingerprint(target, settings), target.tokenizer
     )
     card = {
         "id": served.name,
@@ -65,6 +67,7 @@ def app_for(
         "created": int(time.time()),
         "owned_by": "leadout",
         "max_model_len": target.model.context_length,
+        **served.identity,
         "default_sampling": defaults.chat_sampling,
     }
 
@@ -130,8 +133,13 @@ async def _refused(request: Request, error: Exception) -> Response:
     return response
 
 
-def _fingerprint(model: Model, settings: ServerSettings) -> str:
-    """With the model's name, all that an answer depends on besides its request."""
-    backend, weights = describe(model).backend, (describe(model).weight_format or "stored").lower()
-    cache = f"-cache-{settings.loading.cache}" if backend == "native" else ""
-    return f"leadout-{__version__}-{backend}-{weights}{cache}"
+def _fingerprint(target: Target, settings: ServerSettings) -> str:
+    """Names all that an answer depends on besides its request."""
+    backend, loading = describe(target.model).backend, settings.loading
+    parts = ["leadout", __version__, backend, (target.digest or "unknown")[:16]]
+    parts += [loading.weights] if loading.weights else []
+    parts += ["cache", loading.cache] if backend == "native" else []
+    if flags := settings.prompt_and_sampling_flags:
+        text = json.dumps(flags, sort_keys=True)
+        parts += ["flags", hashlib.sha256(text.encode()).hexdigest()[:8]]
+    return "-".join(parts)

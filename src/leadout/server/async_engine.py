@@ -37,7 +37,7 @@ class AsyncEngine:
         self._closed = False
 
     @contextmanager
-    def reserve(self, answers: int) -> Iterator["Answers"]:
+    def reserve(self, answers: int) -> Iterator["Reservation"]:
         """Room for one HTTP request's answers. Those unfinished at the end are aborted."""
         if answers > (most := min(MAX_ANSWERS, self._capacity)):
             raise Refusal(
@@ -48,7 +48,7 @@ class AsyncEngine:
         if self._taken + answers > self._capacity:
             raise Refusal("the queue is full; try again shortly", status=429, code="queue_full")
         self._taken += answers
-        reserved = Answers(self)
+        reserved = Reservation(self)
         try:
             yield reserved
         finally:
@@ -84,8 +84,8 @@ class AsyncEngine:
                 self.engine.fail_all(Refusal(message, status=500))
 
 
-class Answers:
-    """The chunks of one HTTP request's answers, in the order that they are generated."""
+class Reservation:
+    """Runs one HTTP request's answers, and gives their chunks in the order of generation."""
 
     def __init__(self, owner: AsyncEngine) -> None:
         self._engine, self._wake, self._metrics = owner.engine, owner.wake, owner.metrics

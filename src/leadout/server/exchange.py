@@ -9,8 +9,9 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from leadout.server.answers import Answer
 from leadout.server.async_engine import AnswerUpdate, AsyncEngine
-from leadout.server.generation import Generation, Generator
+from leadout.server.generation import Generator
 from leadout.server.protocols.reply import Event, Reply
 from leadout.server.refusals import Refusal
 from leadout.server.request_log import SCOPE_KEY, Summary
@@ -53,18 +54,17 @@ class Exchange(Response):
         try:
             reply = await asyncio.to_thread(self._parse)
             del self._parse  # it holds the body's bytes
-            with self._engine.reserve(reply.request.answers) as answers:
-                generation = await asyncio.to_thread(self._generator.prepare, reply.request)
-                summary.sequences, summary.n = generation.sequences, reply.request.n
-                updates = self._timed(
-                    answers.updates(generation.sequences, KEEP_ALIVE_SECONDS), summary
-                )
+            with self._engine.reserve(reply.request.answers) as reserved:
+                answers = await asyncio.to_thread(self._generator.prepare, reply.request)
+                sequences = [answer.sequence for answer in answers]
+                summary.sequences, summary.n = sequences, reply.request.n
+                updates = self._timed(reserved.updates(sequences, KEEP_ALIVE_SECONDS), summary)
                 if reply.streams:
-                    await _stream(_events(reply, generation, updates, summary), send)
+                    await _stream(_events(reply, answers, updates, summary), send)
                     return
                 written = [update async for update in updates if update]
             whole = await asyncio.to_thread(
-                lambda: as_json(reply.whole([*map(generation.delta, written)]))
+                lambda: as_json(reply.whole([answers[each.index].delta(each) for each in written]))
             )
             response = Response(whole, media_type="application/json")
         except Exception as error:
@@ -87,15 +87,21 @@ class Exchange(Response):
 
 async def _events(
     reply: Reply,
-    generation: Generation,
+    answers: list[Answer],
     updates: AsyncIterator[AnswerUpdate | None],
     summary: Summary,
 ) -> AsyncIterator[str]:
+    def render(update: AnswerUpdate) -> str:
+        return _server_sent(reply.events(answers[update.index].delta(update)))
+
     try:
-        yield _server_sent(reply.opening(generation.sequences[0].output.stats.prompt_tokens))
+        yield _server_sent(reply.opening(answers[0].sequence.output.stats.prompt_tokens))
         last_sent = time.monotonic()
         async for update in updates:
-            text = _server_sent(reply.events(generation.delta(update))) if update else ""
+            if update and update.completion:  # checking a schema would hold up the other streams
+                text = await asyncio.to_thread(render, update)
+            else:
+                text = render(update) if update else ""
             # The stream is silent during a prefill, in the queue, and while a thought is hidden.
             if text or not update or time.monotonic() - last_sent > KEEP_ALIVE_SECONDS:
                 yield text or _server_sent(reply.keep_alive()) or KEEP_ALIVE

@@ -157,6 +157,18 @@ class ServerSettings:
             raise LeadoutError(f"--prefix-store-size must be 1 megabyte or more, not {size}")
 
     @property
+    def prompt_and_sampling_flags(self) -> dict[str, Any]:
+        """Those that are set, of the flags that change what a request gets."""
+        flags = {
+            **self.sampling.given,
+            "max_tokens": self.max_tokens,
+            "chat_template": self.chat_template,
+            "template_kwargs": {**self.template_kwargs} or None,
+            "thinking": None if self.thinking else False,
+        }
+        return {name: value for name, value in flags.items() if value is not None}
+
+    @property
     def served_name(self) -> str:
         """Of a path, clients see only the last part."""
         is_path = os.path.exists(self.model)  # noqa: PTH110 - Path's raises for too long a name

@@ -62,7 +62,6 @@ def test_the_official_client_streams_what_it_gets_whole(served):
         spelled = b"".join(bytes(entry.bytes) for entry in ours.logprobs.content)
         assert spelled.decode(errors="replace") == ours.message.content
     assert reply.usage.completion_tokens == streamed.usage.completion_tokens == 60
-    assert reply.system_fingerprint == f"leadout-{leadout.__version__}-native-f32-cache-f16"
 
 
 def test_logprobs_are_the_librarys_streamed_or_not(served, llm):

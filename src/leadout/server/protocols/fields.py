@@ -27,6 +27,7 @@ Unsupported: TypeAlias = None  # of a known field whose meaning this server cann
 _AS_THEY_ARE = (
     *("temperature", "min_p", "min_tokens", "ignore_eos", "regex", "grammar"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "speculate", "draft_length"),
+    "receipt",
 )
 
 
@@ -93,6 +94,7 @@ class SamplingFields(Fields):
     speculate: bool = True
     draft_length: int | None = None
     cache_salt: str | None = None
+    receipt: bool = False
     return_token_ids: bool = False
     prompt_logprobs: TopLogprobs | None = None
 
@@ -116,7 +118,7 @@ class SamplingFields(Fields):
     def settings(self, **own: Any) -> Settings:
         return Settings(
             **{name: vars(self)[name] for name in _AS_THEY_ARE},
-            # Drawn here, so that the one seed reported repeats all n answers.
+            # Drawn here, so that a request's n answers share one seed and differ by their choice.
             seed=secrets.randbits(31) if self.seed is None else self.seed,
             top_k=1 if self.top_p == 0 else max(self.top_k, 0),
             top_p=self.top_p or 1,

@@ -62,8 +62,12 @@ class Reply(ABC):
 
 def result_fields(request: Request, served: Served, ending: Ending) -> Json:
     """Our additions to the finished reply of a protocol that gives one answer."""
-    ids = {"token_ids": ending.completion.token_ids} if request.returns_token_ids else {}
-    return served.identity | prompt_fields(request, ending.prompt, served.tokenizer) | ids
+    fields = served.identity | prompt_fields(request, ending.prompt, served.tokenizer)
+    if request.returns_token_ids:
+        fields["token_ids"] = ending.completion.token_ids
+    if receipt := ending.completion.receipt:
+        fields["receipt"] = receipt
+    return fields
 
 
 def prompt_fields(request: Request, prompt: Echo, tokenizer: Tokenizer) -> Json:

@@ -80,6 +80,7 @@ class ChoicesReply(Reply):
                 "choice": self.request.first_choice + delta.index % self.request.n,
             }
             extra |= {"stats": asdict(completion.stats) | counts} if self._with_stats else {}
+            extra |= {"receipt": completion.receipt} if completion.receipt else {}
         return choice | extra
 
     def _usage(self) -> Json:
