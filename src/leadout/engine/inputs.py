@@ -1,5 +1,6 @@
 """From a caller's prompt and settings to a sequence for the engine."""
 
+import copy
 import logging
 import secrets
 from collections import abc
@@ -84,6 +85,14 @@ class InputProcessor:
         self._constraints = ConstraintCompiler(
             target.tokenizer, target.model.vocab_size, target.rules.end
         )
+
+    def within(self, context: int) -> "InputProcessor":
+        """A processor that holds prompts and their answers to a shorter context."""
+        shorter, target = copy.copy(self), self._target
+        has_encoder = target.rules.decoder_start is not None
+        shorter.context = context
+        shorter.chat = ChatEncoder(target.tokenizer, context, special_tokens=has_encoder)
+        return shorter
 
     def for_text(self, prompt: Prompt, settings: Settings, choice: int = 0) -> Sequence:
         if isinstance(prompt, str):
@@ -247,7 +256,8 @@ class InputProcessor:
         if _is_list(prompt) and len(prompt) + (rules.decoder_start is None) > self.context:
             raise PromptTooLongError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room to answer in a context "
-                f"of {self.context}; shorten it"
+                f"of {self.context}; shorten it",
+                len(prompt),
             )
         if tokens := self.token_ids(prompt, "the prompt"):
             return tokens
@@ -261,6 +271,9 @@ class InputProcessor:
         if not _is_list(tokens):
             raise LeadoutError(f"{where} cannot be {type(tokens).__name__}; pass a list of ids")
         size = self._target.model.vocab_size
+        # The usual case, checked without a Python loop over a long prompt.
+        if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < size:
+            return [*tokens]
         for token in tokens:
             if not isinstance(token, int | Integral) or not 0 <= token < size:
                 raise LeadoutError(

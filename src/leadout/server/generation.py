@@ -35,26 +35,23 @@ class Generator:
     def prepare(self, request: Request) -> list[Answer]:
         """Raises whatever is wrong with the request, before any of it runs."""
         prompt, started = request.prompt, list[tuple[Sequence, ChatReading | None]]()
-        choices = range(request.first_choice, request.first_choice + request.n)
         settings = self._defaults.for_settings(request.settings)
         with (
             within_context(self._inputs.context),
             self._tokenizer.segments.reusing(request.cache_salt),
         ):
             if isinstance(prompt, RawPrompts):
-                started += ((each, None) for each in self._for_raw(prompt, settings, choices))
+                started += ((each, None) for each in self._for_raw(prompt, settings, request.n))
             else:
-                started += self._for_conversation(prompt, settings, choices)
+                started += self._for_conversation(prompt, settings, request.n)
         for sequence, _ in started:
             sequence.caches.salt = request.cache_salt
         return [Answer(request, sequence, self._tokenizer, chat) for sequence, chat in started]
 
-    def _for_raw(
-        self, raw: RawPrompts, settings: Settings, choices: range
-    ) -> abc.Iterator[Sequence]:
+    def _for_raw(self, raw: RawPrompts, settings: Settings, n: int) -> abc.Iterator[Sequence]:
         for prompt in raw.prompts:
             if not raw.suffix:
-                yield from (self._inputs.for_text(prompt, settings, choice) for choice in choices)
+                yield from (self._inputs.for_text(prompt, settings, choice) for choice in range(n))
                 continue
             if not isinstance(prompt, str):
                 raise Refusal("with suffix, the prompt must be text; send it so", "suffix")
@@ -64,10 +61,10 @@ class Generator:
                 raise
             except LeadoutError as error:
                 raise Refusal(str(error), "suffix") from None
-            yield from (self._inputs.for_infill(infill, settings, choice) for choice in choices)
+            yield from (self._inputs.for_infill(infill, settings, choice) for choice in range(n))
 
     def _for_conversation(
-        self, conversation: Conversation, settings: Settings, choices: range
+        self, conversation: Conversation, settings: Settings, n: int
     ) -> list[tuple[Sequence, ChatReading]]:
         prompt, form, offer = self.prompt(conversation), self._format.form, conversation.offer
         if settings.regex is not None or settings.grammar is not None:
@@ -87,7 +84,7 @@ class Generator:
                 self._tokenizer, prompt, form, offer, settings.json_schema
             ):
                 chosen = replace(settings, json_schema=None, grammar=grammar)
-            return [self._inputs.for_chat_prompt(prompt, chosen, choice) for choice in choices]
+            return [self._inputs.for_chat_prompt(prompt, chosen, choice) for choice in range(n)]
 
         try:
             started = sequences(offer)

@@ -40,7 +40,6 @@ class Request:
     n: int = 1  # answers to each prompt
     cache_salt: str | None = None
     trace: bool = False
-    first_choice: int = 0  # the choice index of each prompt's first answer, which keys its noise
     returns_token_ids: bool = False
     prompt_logprobs: int | None = None  # how many of the likeliest tokens, in vLLM's field
 

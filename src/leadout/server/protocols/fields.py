@@ -27,7 +27,7 @@ Unsupported: TypeAlias = None  # of a known field whose meaning this server cann
 _AS_THEY_ARE = (
     *("temperature", "min_p", "min_tokens", "ignore_eos", "regex", "grammar"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "speculate", "draft_length"),
-    "receipt",
+    *("choice", "receipt"),
 )
 
 
@@ -110,7 +110,6 @@ class SamplingFields(Fields):
             prompt,
             self.settings(**{"prompt_logprobs": self.prompt_logprobs} | own),
             cache_salt=self.cache_salt,
-            first_choice=self.choice,
             returns_token_ids=self.return_token_ids,
             prompt_logprobs=self.prompt_logprobs,
         )

@@ -77,7 +77,7 @@ class ChoicesReply(Reply):
             counts = {
                 "completion_tokens": len(completion.token_ids),
                 "seed": completion.seed,
-                "choice": self.request.first_choice + delta.index % self.request.n,
+                "choice": completion.choice,
             }
             extra |= {"stats": asdict(completion.stats) | counts} if self._with_stats else {}
             extra |= {"receipt": completion.receipt} if completion.receipt else {}
