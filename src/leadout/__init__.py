@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from leadout.llm import LLM
     from leadout.loading.load import load
     from leadout.model import Cache, Model, Span
+    from leadout.receipts.verify import Verification, VerifyReport, verify
     from leadout.sampling.logprobs import TokenLogprob
     from leadout.speculation.drafters.protocol import Draft, Drafter, Query
 
@@ -36,11 +37,14 @@ __all__ = [
     "Stats",
     "Stream",
     "TokenLogprob",
+    "Verification",
+    "VerifyReport",
     "check",
     "custom_generate",
     "load",
     "rules",
     "theory",
+    "verify",
 ]
 
 # Imported on first use, so that the command can catch Ctrl-C before anything slow begins.
@@ -50,6 +54,7 @@ _HOMES = {
     "loading.load": ("load",),
     "engine.streams": ("Stream",),
     "checking.check": ("CheckReport", "check"),
+    "receipts.verify": ("Verification", "VerifyReport", "verify"),
     "speculation.drafters.protocol": ("Draft", "Drafter", "Query"),
     "engine.results": ("Chunk", "Completion", "Stats"),
     "sampling.logprobs": ("TokenLogprob",),

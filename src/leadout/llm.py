@@ -57,7 +57,9 @@ class LLM:
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[True], **settings: Any) -> Stream: ...
     @overload
-    def generate(self, prompt: Prompt, *, n: int, **settings: Any) -> list[Completion]: ...
+    def generate(
+        self, prompt: Prompt, *, n: int, stream: Literal[False] = False, **settings: Any
+    ) -> list[Completion]: ...
     @overload
     def generate(
         self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Any
@@ -82,7 +84,9 @@ class LLM:
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], **settings: Any) -> Stream: ...
     @overload
-    def chat(self, messages: Messages, *, n: int, **settings: Any) -> list[Completion]: ...
+    def chat(
+        self, messages: Messages, *, n: int, stream: Literal[False] = False, **settings: Any
+    ) -> list[Completion]: ...
     @overload
     def chat(
         self, messages: Messages, *, stream: Literal[False] = False, **settings: Any

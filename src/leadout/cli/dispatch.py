@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Hold a conversation.",
     "batch": "Answer every prompt in a file.",
+    "verify": "Check that a model wrote a result.",
     "serve": "Answer requests over HTTP, as OpenAI's API does.",
     "bench": "Measure speculative against plain decoding.",
     "plan": "Predict which draft pays on this machine.",

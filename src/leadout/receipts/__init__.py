@@ -1,0 +1,1 @@
+"""Verifies results against the receipts that `engine/receipt.py` writes."""
