@@ -56,6 +56,7 @@ def test_a_field_gets_its_usual_meaning(schema, theirs, ours):
         (ChatBody, {"system": "Be brief."}, "with the role system"),
         (ChatBody, {"thinking": {"type": "enabled", "budget_tokens": 9}}, "no budget"),
         (CompletionBody, {"images": ["aGk="]}, "text only"),
+        (CompletionBody, {"messages": HELLO}, "send a chat to /v1/chat/completions"),
         (ResponseBody, {"stop": ["a"]}, "stop is not supported"),
         (MessageBody, {"n": 2}, "n is not supported"),
     ],

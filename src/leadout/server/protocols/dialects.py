@@ -46,7 +46,9 @@ HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         **dict.fromkeys(("documents", "images", "image_data", "lora", "tools"), ([],)),
         **dict.fromkeys(("system", "instructions", "suffix", "template"), ("",)),
         **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_embeds"), ()),
-        **dict.fromkeys(("response_format", "structural_tag"), ()),
+        **dict.fromkeys(("messages", "input", "prompt", "previous_response_id"), ()),
+        **dict.fromkeys(("structural_tag", "output_format"), ()),
+        "response_format": ({"type": "text"},),
         "logprobs": (False,),
         "min_keep": (0, 1),
     }
@@ -57,6 +59,9 @@ ADVICE = MappingProxyType(
         "images": "leadout reads text only",
         "image_data": "leadout reads text only",
         "do_sample": "set temperature to 0",
+        "messages": "send a chat to /v1/chat/completions",
+        "input": "send it to /v1/responses",
+        "prompt": "send the text to /v1/completions",
         "raw": "send the text to /v1/completions",
         "return_tokens_as_token_ids": "use return_token_ids",
         "n_probs": "use logprobs",
@@ -132,8 +137,9 @@ def _constraints(body: Json, fields: Collection[str]) -> Iterator[tuple[str, str
     if isinstance(body.get("structured_outputs"), dict):
         kinds = _without_nulls(body.pop("structured_outputs"))
         asked += [(f"structured_outputs.{kind[:40]}", kind, kinds[kind]) for kind in kinds]
-    if isinstance(form := body.get("response_format"), dict) and form.get("schema") is not None:
-        asked.append(("response_format", "json", body.pop("response_format")["schema"]))
+    for name in ("response_format", "output_format"):  # llama.cpp's, and Anthropic's older field
+        if isinstance(form := body.get(name), dict) and form.get("schema") is not None:
+            asked.append((name, "json", body.pop(name)["schema"]))
     for source, kind, value in asked:
         if value is False or value == "":
             continue
