@@ -151,7 +151,7 @@ def _serve_on_ray(settings: ServerSettings, draft: str, replicas: int, address: 
 
 
 def _build(settings: ServerSettings, draft: str) -> Any:
-    """A drafter of the user's own is made here, in the process that will run it."""
+    """Runs in the serving process, so that a user's own drafter is never pickled."""
     from leadout.server.app import create_app
 
     return create_app(replace(settings, draft=resolve_draft(draft)))

@@ -116,7 +116,7 @@ def app_for(
 
 def _guard(app: FastAPI, access: Access) -> None:
     app.add_middleware(Guard, access=access)
-    if access.allow_origin:  # outside the guard, as a browser asks first without the key
+    if access.allow_origin:  # outside the guard, because a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.allow_origin,

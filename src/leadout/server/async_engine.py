@@ -14,7 +14,7 @@ from leadout.server.metrics import Metrics
 from leadout.server.refusals import Refusal, log
 from leadout.server.settings import MAX_ANSWERS
 
-MAX_UNSENT_CHUNKS = 64  # for each answer, before it is paused
+MAX_UNSENT_CHUNKS = 64  # per answer; a request whose client falls further behind is paused
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class AnswerUpdate:
 
 
 class AsyncEngine:
-    """Its public methods are for the event loop."""
+    """Call its public methods only from the event loop's thread."""
 
     def __init__(self, engine: LLMEngine, capacity: int) -> None:
         """`capacity` is the most answers that may run and wait together."""
@@ -38,7 +38,7 @@ class AsyncEngine:
 
     @contextmanager
     def reserve(self, answers: int) -> Iterator["Reservation"]:
-        """Room for one HTTP request's answers. Those unfinished at the end are aborted."""
+        """Reserve places for one request's answers. Leaving the block aborts the unfinished."""
         if answers > (most := min(MAX_ANSWERS, self._capacity)):
             raise Refusal(
                 f"the request asks for {answers} answers, over the limit of {most}; "
@@ -123,7 +123,7 @@ class Reservation:
         self._pause(False)
 
     def _post(self, update: Update) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the client is gone with it
+        with suppress(RuntimeError):  # the event loop has closed, so no client is left to tell
             self._loop.call_soon_threadsafe(self._take, update)
 
     def _take(self, update: Update) -> None:

@@ -22,7 +22,7 @@ MAX_LOGGED_FIELDS = 256
 
 
 async def receive_body(request: Request) -> bytes:
-    # A form on another site cannot send this type, and a script has to ask first.
+    # This stops cross-site requests: a form cannot send this type, and a script needs a preflight.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise Refusal("the body must be JSON; send 'Content-Type: application/json'", status=415)
@@ -44,7 +44,7 @@ async def receive_body(request: Request) -> bytes:
 
 
 class UnknownFields:
-    """Clients send each other's fields, so one that means nothing here is only logged."""
+    """Logs each unknown field once, or refuses it. Clients often send other servers' fields."""
 
     def __init__(self, strict: bool) -> None:
         self._strict, self._logged = strict, set[str]()
@@ -102,8 +102,8 @@ def _extra_fields(value: object, path: str) -> Iterator[str]:
 
 
 def _explained(errors: Sequence[ErrorDetails], data: object) -> Refusal:
-    # Each branch of a union reports. The one that was meant is the one that got furthest, and
-    # that at least had the right type.
+    # Every branch of a union reports an error. The client most likely meant the branch whose error
+    # lies deepest in the body, and among those one that is not about the value's type.
     error = max(errors, key=lambda e: (len(_path(e, data)), not e["type"].endswith("_type")))
     param = "".join(_path(error, data)).lstrip(".")[:200]
     if error["type"] == "missing":

@@ -1,4 +1,4 @@
-"""Turns away callers without the key, and web pages that borrow their visitor's browser."""
+"""Refuses callers without the API key, and requests that another site's page makes."""
 
 import hashlib
 import hmac
@@ -64,5 +64,5 @@ class Guard:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that the comparison's time does not tell the key's."""
+    """Digests all have one length, so the time of comparing them does not reveal the key's."""
     return hashlib.sha256(key.encode()).digest()

@@ -19,7 +19,7 @@ from leadout.integrations.ray import (
 )
 
 APPLICATION = "leadout"
-# Beyond a replica's own limit, so that it is the replica that refuses, in OpenAI's words.
+# Ray's limit is this far above a replica's own, so that a full queue gets our 429 and not Ray's.
 SPARE_REQUESTS = 64
 
 
@@ -46,7 +46,7 @@ def serve_replicas(
         from ray import serve
 
         logging.getLogger("ray.serve").disabled = True
-        if serve.status().proxies:  # its proxy would keep its own host and port
+        if serve.status().proxies:  # a running proxy would ignore our host and port
             raise LeadoutError(
                 "Ray Serve already runs on this cluster; end it with `serve shutdown`, "
                 "or use another cluster"
@@ -60,7 +60,7 @@ def serve_replicas(
             max_constructor_retry_count=1,
             graceful_shutdown_timeout_s=drain_seconds,
             graceful_shutdown_wait_loop_s=0.2,
-        )(serve.ingress(lambda: build())())  # Ray calls only a plain function
+        )(serve.ingress(lambda: build())())  # Ray refuses a functools.partial here
         on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             logs = {"enable_access_log": False}

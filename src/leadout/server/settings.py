@@ -14,7 +14,7 @@ from leadout.settings import BatchLimits, LoadSettings, Settings
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_NESTING = 64
-# Parsing holds up every stream, for a time that grows with these counts and not with the bytes.
+# Parsing holds the GIL, and so delays every stream. Its time depends mostly on these two counts.
 MAX_CONTAINERS = 2**16  # objects and arrays in a body
 MAX_VALUES = 2**19
 MAX_SCHEMA_CHARS = 2**17  # a response format, a regex, a grammar, or all the tools together
@@ -124,7 +124,7 @@ class SamplingDefaults:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """All that it takes to build the app, in another process too."""
+    """All that is needed to build the app. It can be pickled for a Ray replica."""
 
     model: str
     draft: DraftChoice = "auto"
@@ -170,7 +170,7 @@ class ServerSettings:
 
     @property
     def served_name(self) -> str:
-        """Of a path, clients see only the last part."""
+        """The model's name for clients. A local path is cut to its last part."""
         is_path = os.path.exists(self.model)  # noqa: PTH110 - Path's raises for too long a name
         return self.name or (Path(self.model).absolute().name if is_path else self.model)
 

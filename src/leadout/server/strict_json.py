@@ -1,4 +1,4 @@
-"""Parses JSON that nobody has vetted."""
+"""Parses untrusted JSON, within limits on its depth and size."""
 
 import json
 from typing import Any
@@ -29,7 +29,7 @@ def strict_json(text: str | bytes) -> Any:
 
 
 def _check_shape(text: bytes) -> None:
-    """Counts the punctuation outside strings. NumPy does that without holding up other threads."""
+    """Checks the limits before parsing, by counting punctuation. NumPy releases the GIL for it."""
     chars = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = chars[~np.logical_xor.accumulate(chars == ord('"'))]
     opens = (outside == ord("{")) | (outside == ord("["))

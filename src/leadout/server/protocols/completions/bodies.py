@@ -86,7 +86,7 @@ class Message(Echoed):
         )
         turn["role"] = "system" if self.role == "developer" else self.role
         turn["content"] = text_of(self.content or self.refusal or "")
-        if self.tool_calls:  # some templates take the key alone as a sign of calls
+        if self.tool_calls:  # some templates treat even an empty list as calls
             turn["tool_calls"] = [
                 tool_call(call.id, call.function.name, call.function.arguments)
                 for call in self.tool_calls

@@ -1,4 +1,4 @@
-"""The part of a reply that both routes share. A whole reply is one chunk that holds every pass."""
+"""What the replies of both routes share. A whole reply is rendered as one large chunk."""
 
 import secrets
 import time

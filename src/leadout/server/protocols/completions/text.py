@@ -51,7 +51,7 @@ class TextReply(ChoicesReply):
         return {"text": text, "logprobs": logprobs}
 
     def _prompt_offsets(self, tokens: list[int], prompt: str) -> list[int]:
-        """The tokenizer may have added a start token or a space, which take no room."""
+        """Where each token starts in the prompt, skipping any start token or space added to it."""
         data, at, offsets = prompt.encode(), 0, []
         utf8, characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
         for piece in map(self._tokenizer.vocabulary.spelling, tokens):
@@ -67,7 +67,7 @@ class TextReply(ChoicesReply):
         return {self._name(token): max(logprob, LEAST_LOGPROB) for token, logprob in pairs}
 
     def _name(self, token: int) -> str:
-        """Names are keys here, so parts of characters need ones that differ."""
+        """It is a key of top_logprobs, so part of a character is spelled in bytes, not U+FFFD."""
         spelling = self._tokenizer.vocabulary.spelling(token)
         try:
             return spelling.decode()
