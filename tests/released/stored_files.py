@@ -18,6 +18,9 @@ from leadout.checkpoints import version1
 from leadout.cli import main
 from tests.gguf_files import write_gguf
 from tests.released.golden_models import frozen_seed
+from tests.server.dictated import Dictated, tool
+from tests.server.families import QWEN
+from tests.server.shapes import CHAT, HELLO
 from tests.tiny_models import write_llama
 
 STORED = Path(__file__).resolve().with_name("stored")
@@ -28,11 +31,18 @@ ROWS = [
     {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "east"}]},
     {"prompt": "rain in the north, rain in the south"},
 ]
+ROWS_WITH_SETTINGS = [
+    {"prompt": "rain", "seed": 9},
+    {"id": "c", "prompt": None},
+    {"prompt": "rain", "temperature": 0, "max_tokens": 2, "system": "Be brief."},
+    {"turns": ["rain", "sun"], "reference": [["north"], "south"]},
+]
 TEXTS = [
     f"{weather} in the {side}" for weather in ("rain", "sun") for side in ("north", "east", "west")
 ]
 INPUTS = {
     "rows.jsonl": "\n".join(map(json.dumps, ROWS)),
+    "own-fields.jsonl": "\n".join(map(json.dumps, ROWS_WITH_SETTINGS)),
     "texts.txt": "\n".join(TEXTS),
     "digits.txt": "1213124",
     "tools.json": '[{"type": "function", "function": {"name": "f"}}]',
@@ -48,6 +58,14 @@ COMMANDS = {
     # Under this rule the drafting options are part of the job too.
     "batch-rejection.jsonl": f"{BATCH} --model model --rule rejection --temperature 1 --seed 3 "
     "--draft lookup --draft-length 2",
+    # In format 1, which read no settings from rows and gave them all one seed.
+    "batch-own-fields.jsonl": "batch own-fields.jsonl --max-tokens 6 --out OUT --model model "
+    "--temperature 1 --seed 4 --ignore-eos",
+    # From when cuda meant torch. It was recorded with the CPU standing in for the GPU.
+    "begun-on-cuda.jsonl": f"{BATCH} --model model --device cuda",
+    # In format 2. A digest covers a model's bytes, so this model is stored too.
+    "batch-receipts.jsonl": "batch own-fields.jsonl --max-tokens 6 --out OUT --model stored.gguf "
+    "--temperature 0.9 --top-p 0.95 --seed 4 --stop zz --logit-bias 70=-inf --logprobs 1 --receipt",
     "bench.json": "bench --model model --draft model --prompts rows.jsonl --limit 1 --max-tokens 8 "
     "--draft-length 2 --json OUT",
     "table.ngram": "train ngram --model model --text digits.txt --order 3 --out OUT",
@@ -60,6 +78,9 @@ COMMANDS["head-interrupted"] = COMMANDS["head"]
 def write_inputs(folder):
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     write_gguf(write_llama(folder / "model", seed=frozen_seed(), **shape), folder / "model.gguf")
+    if not (STORED / "model.gguf").exists():
+        shutil.copy(folder / "model.gguf", STORED)
+    (folder / "stored.gguf").symlink_to(STORED / "model.gguf")
     for name, text in INPUTS.items():
         (folder / name).write_text(text, "utf-8")
 
@@ -95,6 +116,18 @@ def _interrupt_training(record):
     return True
 
 
+def _record_reply(path):
+    """A reply of the server with a tool call and its receipt."""
+    city = {"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+    body = {
+        "messages": HELLO,
+        "tools": [tool("weather", city | {"type": "object", "additionalProperties": False})],
+        **{"tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "receipt": True},
+    }
+    with Dictated(STORED / "model.gguf", QWEN.template).http as http:
+        path.write_text(http.post(CHAT, json=body).raise_for_status().text + "\n", "utf-8")
+
+
 def record_missing():
     with tempfile.TemporaryDirectory() as folder, inputs_as_recorded(folder):
         write_inputs(Path(folder))
@@ -104,6 +137,8 @@ def record_missing():
                     logging.getLogger("leadout").addFilter(_interrupt_training)
                 run(name, STORED / name)
                 logging.getLogger("leadout").removeFilter(_interrupt_training)
+    if not (STORED / "reply.json").exists():
+        _record_reply(STORED / "reply.json")
     shutil.rmtree(STORED / "head/training", ignore_errors=True)
 
 

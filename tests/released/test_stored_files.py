@@ -39,8 +39,32 @@ def test_a_half_finished_batch_resumes_to_the_released_rows(name, tmp_path):
     for old, new in zip(lines, out.read_text().splitlines(), strict=True):
         old, new = json.loads(old), json.loads(new)
         assert {*json_paths(old)} <= {*json_paths(new)}
-        for field in old.keys() - {"stats", "seed", "earlier_answers", "error"}:
+        free = {"stats", "earlier_answers", "error"}
+        free |= set() if "--seed" in COMMANDS[name] else {"seed"}
+        free |= {"id"} if "error" in old else set()  # format 1 lost the id of a bad row
+        for field in old.keys() - free:
             assert new[field] == old[field], field
+
+
+def test_a_batch_that_began_on_torch_finishes_there(tmp_path, monkeypatch, capsys):
+    import torch
+
+    monkeypatch.setattr("leadout.backends.torch.opening.open_device", lambda _: torch.device("cpu"))
+    lines = (STORED / "begun-on-cuda.jsonl").read_text().splitlines(keepends=True)
+    (out := tmp_path / "out").write_text("".join(lines[:4]))
+    assert run("begun-on-cuda.jsonl", out) == 0
+    assert "began on torch, and finishes there" in capsys.readouterr().err
+    old, new = json.loads(lines[4]), json.loads(out.read_text().splitlines()[4])
+    assert (new["job"], new["token_ids"]) == (old["job"], old["token_ids"])
+
+
+def test_receipts_still_verify():
+    batch, reply = (
+        leadout.verify(STORED / name, "stored.gguf", threads=1)
+        for name in ("batch-receipts.jsonl", "reply.json")
+    )
+    assert [*map(bool, batch.answers)] == [True, False, True, True, True]  # one row is an error
+    assert reply
 
 
 def test_a_bench_report_keeps_its_version_and_fields(tmp_path):
