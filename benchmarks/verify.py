@@ -65,8 +65,8 @@ def main() -> None:
     report.table(
         f"Verifying {arguments.tokens} tokens: {Path(arguments.model).name}",
         rows,
-        f"Means over {len(prompts)} prompts, with the model loaded. Both sides include the prompt's "
-        "prefill, and verifying includes hashing the model's files afresh.",
+        f"Means over {len(prompts)} prompts, with the model loaded. Both sides include the "
+        "prompt's prefill, and verifying includes hashing the model's files afresh.",
     )
 
 

@@ -13,7 +13,14 @@ FENCED = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 MOST_TOKENS = 64
 # The other pages' examples need a server or a cluster, and have tests beside those.
-RUNNABLE = ["README.md", "docs/extending.md", "docs/library.md", "docs/rules.md", "docs/torch.md"]
+RUNNABLE = [
+    "README.md",
+    "docs/extending.md",
+    "docs/library.md",
+    "docs/receipts.md",
+    "docs/rules.md",
+    "docs/torch.md",
+]
 
 
 def examples(page):
