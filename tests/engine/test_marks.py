@@ -31,3 +31,13 @@ def test_drafts_that_end_inside_a_character_end_in_an_ellipsis(tokenizer):
 def test_marks_stay_in_place_whether_or_not_the_text_shows_a_special_token(tokenizer, shown):
     chunk = Chunk(f"{shown}AB", tokenizer.encode("<|im_start|>AB"), accepted=2)
     assert Marker(tokenizer).add(chunk) == [("accepted", f"{shown}A"), ("plain", "B")]
+
+
+@pytest.mark.parametrize("cluster", ["🇫🇷", "👨\u200d👩\u200d👧", "👍🏽", "e\u0301"])
+def test_no_mark_splits_a_grapheme_cluster(tokenizer, cluster):
+    marker, first, wrong = Marker(tokenizer), tokenizer.encode(cluster[0]), tokenizer.encode("X")
+    pieces = marker.add(Chunk(cluster[0], first, accepted=len(first)))
+    for point in cluster[1:] + cluster[0]:
+        pieces += marker.add(Chunk(point, tokenizer.encode(point), rejected_ids=tuple(wrong)))
+    assert pieces[: len(cluster)] == [("accepted", point) for point in cluster]
+    assert [text for _, text in pieces[len(cluster) :]] == ["X" * len(cluster), cluster[0]]

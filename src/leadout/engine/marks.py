@@ -1,4 +1,4 @@
-"""Cuts an answer's text by what became of the drafts for it."""
+"""Splits an answer's text into pieces, marked as accepted, rejected, corrected or not drafted."""
 
 import codecs
 import re
@@ -14,6 +14,7 @@ Kind = Literal["accepted", "rejected", "corrected", "plain"]
 Piece = tuple[Kind, str]
 
 PART_OF_A_CHARACTER = "…"
+_LONGEST_CLUSTER = 32  # code points; only an endless run of accents is longer
 _UNDECODED = re.compile("[\udc80-\udcff]+")
 
 
@@ -23,6 +24,8 @@ class Marker:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # The tokens that the answer's text has not reached, and whether each is a special one.
         self._waiting: deque[tuple[Kind, str, bool]] = deque()
+        self._last: Piece = "plain", ""  # the last grapheme cluster so far, with its mark
+        self._deferred: list[Piece] = []  # rejected drafts that wait for that cluster to end
 
     def add(self, chunk: Chunk) -> list[Piece]:
         """All but the rejected pieces join to the chunk's text."""
@@ -36,9 +39,27 @@ class Marker:
             else:
                 spelled = self._utf8.decode(self._tokenizer.vocabulary.spelling(token))
                 self._waiting.append((kind, spelled, False))
-        pieces = (piece for piece in self._release(chunk.text) if piece[1])
+        pieces = self._whole_clusters(piece for piece in self._release(chunk.text) if piece[1])
         runs = groupby(pieces, key=lambda piece: piece[0])
         return [(kind, "".join(text for _, text in run)) for kind, run in runs]
+
+    def _whole_clusters(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """A flag, a family emoji or an accented letter is several code points, and falls apart if
+        anything comes between them. So it keeps its first mark, and rejected drafts follow it."""
+        for kind, text in pieces:
+            if kind == "rejected":
+                self._deferred.append((kind, text))
+                continue
+            last_kind, last = self._last
+            clusters = _clusters(last + text)
+            joined = len(clusters[0]) - len(last) if last else 0
+            if joined:
+                yield last_kind, text[:joined]
+            if joined < len(text):
+                yield from self._deferred
+                yield kind, text[joined:]
+                self._deferred, last_kind = [], kind
+            self._last = last_kind, clusters[-1][-_LONGEST_CLUSTER:]
 
     def _rejected_text(self, tokens: Iterable[int]) -> str:
         """Drafts may finish a character that the answer has begun, and may leave one unfinished."""
@@ -62,3 +83,11 @@ class Marker:
             yield kind, text[: len(piece)]
             text = text[len(piece) :]
         yield "plain", text
+
+
+def _clusters(text: str) -> list[str]:
+    if text.isascii():
+        return [*text]
+    from wcwidth import iter_graphemes  # slow to import
+
+    return [*iter_graphemes(text)]
