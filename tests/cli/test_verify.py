@@ -23,6 +23,7 @@ def test_a_result_passes_however_it_was_saved(verify, written):
     assert outcome.out.startswith("line 1: verified, 5 tokens\n")
     assert r"Hi\x1b[2J" in outcome.out
     assert verify(json.dumps([result], indent=2, sort_keys=True), "utf-16").status == 0
+    assert verify(f"```json\n{written}```\n").status == 0
 
 
 def test_a_batch_passes_only_if_every_answer_does(command, verify, tiny_flags):

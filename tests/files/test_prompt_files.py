@@ -196,3 +196,14 @@ def test_any_text_gives_rows_or_one_printable_line(read, pieces, suffix):
     except LeadoutError as error:
         errors = [str(error)]
     assert all(error.isprintable() for error in errors)
+
+
+def test_fields_that_are_not_used_are_named(read, caplog):
+    with caplog.at_level("INFO"):
+        read('{"prompt": "a", "Seed": 1, "system": "b", "note": ""}', ".jsonl")
+    assert caplog.messages == ["fields not used: seed, system"]
+
+
+def test_a_row_with_a_stray_cell_keeps_the_names_before_its_prompt(read):
+    bad, _ = read("id,prompt,category\n7,a, b,qa\n8,c,qa\n", ".csv")
+    assert (type(bad), bad.id, bad.category) == (BadRow, "7", None)

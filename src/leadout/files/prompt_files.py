@@ -1,7 +1,7 @@
 """The one reader of prompt files. Content decides the format, since extensions are often wrong."""
 
-import re
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,10 +16,11 @@ from leadout.files.table_rows import (
     missing_header,
     table_rows,
 )
-from leadout.files.text_files import display_name, read_text
+from leadout.files.text_files import display_name, read_text, unfenced
 
 MAX_BYTES = 64 * 2**20
 MAX_ROWS = 1_000_000
+_NAMED_FIELDS = 12  # in a note
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,27 @@ class PromptFile:
 
 
 def read_prompts(path: Path, *, column: str | None = None) -> list[Prompt | BadRow]:
-    """Every row of the file, in order. A file without one usable prompt raises."""
-    return read_prompt_file(path, column=column).rows
+    """Every row of the file, in order, for a caller that takes no settings from rows. A file
+    without one usable prompt raises."""
+    rows = read_prompt_file(path, column=column).rows
+    if unused := other_fields(rows):
+        logging.getLogger(__name__).info(unused_fields_note(unused))
+    return rows
+
+
+def other_fields(rows: Iterable[Prompt | BadRow]) -> list[str]:
+    """The keys of the fields that are neither the prompt, the id nor the category."""
+    return [*{key: None for row in rows if isinstance(row, Prompt) for key, _ in row.others}]
+
+
+def unused_fields_note(keys: list[str]) -> str:
+    named = ", ".join(key[:40] for key in keys[:_NAMED_FIELDS])
+    return f"fields not used: {named}{', ...' * (len(keys) > _NAMED_FIELDS)}"
 
 
 def read_prompt_file(path: Path, *, column: str | None = None) -> PromptFile:
     name = display_name(path)
-    text = _unfenced(read_text(path, limit=MAX_BYTES))
+    text = unfenced(read_text(path, limit=MAX_BYTES))
     try:
         found, header = _rows(text, path.suffix.lower(), column)
         rows = list(islice(found, MAX_ROWS + 1))
@@ -49,14 +64,6 @@ def read_prompt_file(path: Path, *, column: str | None = None) -> PromptFile:
     if isinstance(rows[0], BadRow) and all(isinstance(row, BadRow) for row in rows):
         raise LeadoutError(f"{name} has no usable row; line {rows[0].line}: {rows[0].error}")
     return PromptFile(rows, text, header)
-
-
-def _unfenced(text: str) -> str:
-    """Remove the Markdown fence around a file pasted from a chat, keeping the line numbers."""
-    opening = re.match(r"```\w*(?=\n)", text)
-    if opening and text.rstrip().endswith("\n```"):
-        return text.rstrip()[opening.end() : -3]
-    return text
 
 
 def _rows(

@@ -56,6 +56,14 @@ def read_text(path: Path | None, *, limit: int) -> str:
     return text
 
 
+def unfenced(text: str) -> str:
+    """Remove the Markdown fence around a file pasted from a chat, keeping the line numbers."""
+    opening = re.match(r"```\w*(?=\n)", text)
+    if opening and text.rstrip().endswith("\n```"):
+        return text.rstrip()[opening.end() : -3]
+    return text
+
+
 def display_name(path: Path | None) -> str:
     """The file's name for a message: one line, without terminal controls."""
     if path is None or str(path) == "-":

@@ -12,7 +12,7 @@ from leadout.engine.receipt import FORMAT
 from leadout.engine.results import Completion
 from leadout.errors import LeadoutError
 from leadout.files.batch_results import json_line
-from leadout.files.text_files import display_name, read_text
+from leadout.files.text_files import display_name, read_text, unfenced
 from leadout.receipts.receipt import Receipt
 from leadout.receipts.replay import require_same_tokens
 from leadout.receipts.replies import Shown, expected_forms, is_echo, shown_by
@@ -45,7 +45,7 @@ class Claim:
 
 def read_results(path: Path) -> Iterator[tuple[str, object]]:
     """JSON values one after another, each with its place: a line each, or laid out in any way."""
-    text = read_text(path, limit=MAX_BYTES)
+    text = unfenced(read_text(path, limit=MAX_BYTES))
     if re.match(r"\s*(data|event):", text):
         raise LeadoutError(
             f"{display_name(path)} is a saved stream; save a whole reply, or its receipt alone"

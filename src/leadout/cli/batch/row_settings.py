@@ -10,6 +10,7 @@ from typing import Any
 from leadout.cli.framing import Framing
 from leadout.errors import LeadoutError
 from leadout.files import BadRow, Prompt
+from leadout.files.prompt_files import other_fields, unused_fields_note
 from leadout.settings import Settings
 
 _WHOLE = ("seed", "max_tokens", "min_tokens", "top_k", "num_beams", "logprobs", "prompt_logprobs")
@@ -35,7 +36,6 @@ _SETTING_BY_FIELD = MappingProxyType(
         "chat_template_kwargs": "template_kwargs",
     }
 )
-_NAMED_FIELDS = 12  # in the line that lists them
 
 
 def own_settings(row: Prompt | BadRow) -> list[tuple[str, Any]]:
@@ -51,13 +51,11 @@ def own_settings(row: Prompt | BadRow) -> list[tuple[str, Any]]:
 
 def describe_fields(rows: Iterable[Prompt | BadRow], are_read: bool) -> str | None:
     """One line on the fields other than the prompt, the id and the category, if there are any."""
-    keys = dict.fromkeys(key for row in rows if isinstance(row, Prompt) for key, _ in row.others)
+    keys = other_fields(rows)
     used = [key for key in keys if are_read and key in _SETTING_BY_FIELD]
-    unused = [key[:40] for key in keys if key not in used]
     parts = [f"the rows' own {', '.join(used)} outrank the flags"] if used else []
-    if unused:
-        more = ", ..." * (len(unused) > _NAMED_FIELDS)
-        parts.append(f"fields not used: {', '.join(unused[:_NAMED_FIELDS])}{more}")
+    if unused := [key for key in keys if key not in used]:
+        parts.append(unused_fields_note(unused))
     return "; ".join(parts) or None
 
 
