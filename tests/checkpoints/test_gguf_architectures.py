@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+import leadout
 from leadout.checkpoints import gguf_checkpoint, open_checkpoint
 from leadout.checkpoints.gguf_header import GgufHeader, read_header
 from leadout.errors import LeadoutError
@@ -77,6 +79,43 @@ def test_ollamas_qwen3_5(converted):
         tensors["v.blk.0.attn_qkv.weight"] = np.ones(4)
 
     assert_same_model(*converted("qwen3_5", edit))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_the_head_in_ollamas_older_qwen3_5_drafts_as_the_published_one(tmp_path, kind):
+    folder = RECENT[kind](tmp_path / kind, mtp_num_hidden_layers=1)
+    published = load_file(folder / "model.safetensors")
+
+    def edit(keys, tensors):
+        keys["block_count"] -= keys.pop("nextn_predict_layers")
+        block = f"blk.{keys['block_count']}."
+        for name in [name for name in tensors if name.startswith(block)]:
+            values = tensors.pop(name)
+            if "nextn" not in name and "_exps" not in name:
+                tensors[name.replace(block, "mtp.layers.0.")] = values - ("norm" in name)
+        for name, values in published.items():
+            if name.startswith("mtp.") and (".layers." not in name or ".experts." in name):
+                tensors[name] = values
+
+    file = write_recent_gguf(folder, tmp_path / "old.gguf", edit)
+    ours, theirs = open_checkpoint(file), open_checkpoint(folder)
+    names = [name for name in theirs.tensor_names if name.startswith("mtp.")]
+    assert sorted(names) == sorted(name for name in ours.tensor_names if name.startswith("mtp."))
+    for name in names:
+        expected = theirs._entries()[name].load().to_float32()
+        assert np.allclose(ours.tensor(name, expected.shape).to_float32(), expected, atol=1e-6)
+    llm = leadout.load(file, threads=1)
+    assert "its own MTP head" in llm.draft
+    assert llm.generate([5, 6], max_tokens=6, draft_length=2).stats.drafted > 0
+
+
+def test_suppressed_tokens_are_never_written(converted):
+    def first_token(**keys):
+        file, _ = converted("gemma4", lambda written, _: written.update(keys))
+        return leadout.load(file, None, threads=1).generate([5, 6], max_tokens=1).token_ids[0]
+
+    usual = first_token()
+    assert first_token(**{"tokenizer.ggml.suppress_tokens": [usual, 10**6]}) != usual
 
 
 def test_ollamas_gemma_4(converted):

@@ -73,13 +73,29 @@ def test_sentencepiece_equals_the_original(space_prefix):
     check()
 
 
-def test_a_file_that_names_no_pre_tokenizer_gets_a_warning(folder, caplog):
+def test_a_file_that_names_no_pre_tokenizer_is_refused(folder):
     metadata = byte_level_metadata(folder, "default")
-    expected = load(metadata).encode("it is 2015")
-    assert not caplog.text
     del metadata["tokenizer.ggml.pre"]
-    assert load(metadata).encode("it is 2015") == expected
-    assert "model.gguf names no pre-tokenizer" in caplog.text
+    with pytest.raises(LeadoutError, match=r"model\.gguf is too old to name its pre-tokenizer"):
+        load(metadata)
+
+
+@pytest.mark.parametrize("written", [{}, {"tokenizer.ggml.pre": "default"}])
+def test_an_old_llama_3_file_is_split_as_llama_3(folder, written):
+    metadata = byte_level_metadata(folder, "llama-bpe") | {"general.architecture": "llama"}
+    metadata["tokenizer.ggml.tokens"] = [
+        *metadata["tokenizer.ggml.tokens"],
+        "<|begin_of_text|>",
+        "<|eot_id|>",
+    ]
+    metadata["tokenizer.ggml.bos_token_id"] = len(metadata["tokenizer.ggml.tokens"]) - 2
+    metadata.pop("tokenizer.ggml.token_type", None)
+    metadata.pop("tokenizer.ggml.add_bos_token", None)
+    expected = load(metadata).encode("it's 2015")
+    del metadata["tokenizer.ggml.pre"]
+    assert load(metadata | written).encode("it's 2015") == expected
+    other = metadata | {"tokenizer.ggml.pre": "default", "general.architecture": "granite"}
+    assert load(other).encode("it's 2015") != expected
 
 
 def test_gemma_4_merges_across_words_but_not_lines():

@@ -142,7 +142,7 @@ _qwen35 = Architecture(
     _QWEN35 | _MLP,
     features=("nextn_predict_layers",),
     adds_one_to_norms=True,
-    unused_prefixes=(*_VISION, "mtp."),  # ollama's older files hold the head half converted
+    unused_prefixes=(*_VISION, "mtp."),  # ollama's own form of the head is read separately
 )
 _gpt_oss = Architecture(
     "gpt_oss",

@@ -13,10 +13,11 @@ from leadout.checkpoints.gguf_heads import HEADS
 from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.checkpoints.gguf_rope import rope_scaling
 from leadout.checkpoints.gguf_search import part_names
-from leadout.checkpoints.gguf_tensors import renamed, restored
-from leadout.checkpoints.ollama import completed_metadata, ollama_parameters
+from leadout.checkpoints.gguf_tensors import ollamas_mtp_head, renamed, restored
+from leadout.checkpoints.ollama import Modelfile
 from leadout.checkpoints.tensors import INTEGERS, TensorEntry
 from leadout.errors import LeadoutError
+from leadout.text.gguf_repairs import completed_metadata
 
 if TYPE_CHECKING:
     from leadout.text import Tokenizer
@@ -33,30 +34,40 @@ _SAMPLING_KEYS = {
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, path: Path, *, is_local: bool = True) -> None:
+    def __init__(
+        self, name: str, path: Path, *, is_local: bool = True, modelfile: Modelfile | None = None
+    ) -> None:
         self.name = name
         self.is_local = is_local
         self._listing = path
         self._parts, header = _read_all_parts(path)
-        self.tokenizer_files = self._parts[:1]
-        self._metadata = completed_metadata(header.metadata)
+        self.modelfile = modelfile or Modelfile(path)
+        self.tokenizer_files = [self._parts[0], *self.modelfile.prompt_files]
+        self.metadata = header.metadata
         keys = GgufKeys(path, header.metadata)
         architecture = architecture_of(keys, HEADS)
         stored = renamed(header.entries, keys, architecture)
         self.config = {"model_type": architecture.model_type, **architecture.config(keys, stored)}
+        rules = {
+            "suppress_tokens": self.metadata.get("tokenizer.ggml.suppress_tokens"),
+            "stop_strings": self.modelfile.parameters.get("stop"),
+        }
         self.generation_config = {
             "bos_token_id": keys.token_id("bos"),
             "eos_token_id": _end_tokens(keys, architecture),
+            **{name: value for name, value in rules.items() if value},
         }
         self._table = restored(stored, self.config, architecture)
+        if "mtp.fc.weight" not in self._table:
+            self._table |= ollamas_mtp_head(header.entries, keys, self.config, architecture)
 
     def tokenizer(self) -> "Tokenizer":
         from leadout.text import Tokenizer
 
-        return Tokenizer.from_gguf(self._metadata, str(self._listing))
+        return Tokenizer.from_gguf(self.metadata, str(self._listing), self.modelfile.prompt)
 
     def model_files(self) -> Sequence[ModelFile]:
-        return self._parts
+        return [*self._parts, *self.modelfile.parameter_files]
 
     @property
     def is_quantized(self) -> bool:
@@ -65,11 +76,9 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def sampling_config(self) -> Mapping[str, Any]:
-        is_ollamas = self.name.startswith("ollama:") and self._listing.parent.name == "blobs"
-        ollamas = ollama_parameters(self.name.removeprefix("ollama:")) if is_ollamas else {}
-        found = {}
+        ollamas, found = self.modelfile.parameters, {}
         for name, (key, ollama_key) in _SAMPLING_KEYS.items():
-            value = ollamas.get(ollama_key, self._metadata.get(f"general.sampling.{key}"))
+            value = ollamas.get(ollama_key, self.metadata.get(f"general.sampling.{key}"))
             # The file's floats have 32 bits, so 0.6 would come back as 0.6000000238.
             found[name] = float(f"{value:.6g}") if isinstance(value, float) else value
         return {name: value for name, value in found.items() if value is not None}

@@ -23,7 +23,7 @@ _UNROTATED_DIVISOR = 1e20
 
 
 def llama(keys: GgufKeys, tensors: Tensors) -> Config:
-    """Also Qwen2 and Qwen3. A batch's job hash covers these keys and their order."""
+    """Also Qwen2 and Qwen3."""
     _require_full_rotary(keys)
     return _decoder(keys, tensors)
 

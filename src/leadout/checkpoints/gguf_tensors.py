@@ -17,6 +17,7 @@ from leadout.checkpoints.tensors import StoredTensor, TensorEntry
 from leadout.checkpoints.views import misshapen, part, reshaped, rewritten, with_values
 
 _NAME = re.compile(r"(?as)(?:blk\.(\d{1,9})\.)?(.*?)(\.weight|\.bias)?")
+_MTP_LAYER = re.compile(r"(?a)mtp\.layers\.(\d+)\.(\w+)(\.weight|\.bias)")
 _FUSED = re.compile(r"(.*)\.(?:self_attn|linear_attn)\.(qkv_proj|in_proj_qkvz|in_proj_ba)(\.\w+)")
 _SMALLEST_FLOAT = float(np.finfo(np.float32).smallest_subnormal)
 
@@ -42,6 +43,25 @@ def restored(
     if config["model_type"] == "gemma4_text":  # its config says what this tensor does
         entries = (entry for entry in entries if entry.name != "rope_freqs.weight")
     return separate_experts({e.name: _restored(e, config, architecture) for e in entries})
+
+
+def ollamas_mtp_head(
+    entries: Iterable[TensorEntry],
+    keys: GgufKeys,
+    config: Mapping[str, Any],
+    architecture: Architecture,
+) -> dict[str, TensorEntry]:
+    """The head in ollama's older Qwen3.5 files. Its converter renamed only the modules that the
+    model's own layers have too, and did not add 1 to the head's norms."""
+    table = {}
+    for entry in (entry for entry in entries if entry.name.startswith("mtp.")):
+        name = entry.name.replace("mtp.shared_head.norm.", "mtp.norm.")
+        if layer := _MTP_LAYER.fullmatch(name):
+            number, module, kind = layer.groups()
+            if ours := architecture.names.get(f"blk.{{}}.{module}"):
+                name = ours.replace("model.layers.{}", f"mtp.layers.{number}") + kind
+        table[name] = replace(entry, name=name)
+    return restored(table, config, replace(architecture, adds_one_to_norms=False))
 
 
 def _our_name(name: str, keys: GgufKeys, names: Mapping[str, str]) -> str:

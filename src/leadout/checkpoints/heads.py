@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf_search import HEAD_PREFIXES, first_parts, is_side_file, stem_of
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.tensors import TensorEntry
@@ -74,8 +75,10 @@ def heads_beside(checkpoint: Checkpoint, ask_hub: bool) -> list[str]:
     """Side files for a model, best first, as names that `open_checkpoint` takes. With `ask_hub`, a
     repository of GGUF files is listed if none of them is cached."""
     path = checkpoint.path
+    if isinstance(checkpoint, GgufCheckpoint) and checkpoint.modelfile.draft:
+        return [str(checkpoint.modelfile.draft)]
     if path.suffix != ".gguf":
-        files = () if checkpoint.name.startswith("ollama:") else path.parent.glob("*.safetensors")
+        files = () if isinstance(checkpoint, GgufCheckpoint) else path.parent.glob("*.safetensors")
         own = [file for file in files if "mtp" in re.split(r"[-._]", file.name.lower())]
         return [str(file) for file in sorted(own) if file not in checkpoint.weight_files]
     if checkpoint.is_local:

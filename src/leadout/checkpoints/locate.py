@@ -42,7 +42,8 @@ def open_checkpoint(
         if text and path.exists():
             return _open_file(text, path)
         if text.startswith("ollama:"):
-            return GgufCheckpoint(text, find_ollama_model(text.removeprefix("ollama:")))
+            modelfile = find_ollama_model(text.removeprefix("ollama:"))
+            return GgufCheckpoint(text, modelfile.weights, modelfile=modelfile)
         hub_name = _HUB_NAME.fullmatch(text) if isinstance(name, str) else None
         if hub_name is None or hub_name["repo"].endswith(_FILE_SUFFIXES):
             raise LeadoutError(

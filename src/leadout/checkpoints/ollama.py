@@ -1,49 +1,87 @@
-"""Find the GGUF file of a model that ollama has installed, and complete what such files omit."""
+"""Finds a model that ollama has installed, and reads its Modelfile."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from leadout.checkpoints.files import damaged, read_json
+from leadout.checkpoints.digest import ModelFile
+from leadout.checkpoints.files import MAX_JSON_BYTES, damaged, read_json, reading
 from leadout.errors import LeadoutError
+from leadout.text.gguf_repairs import ModelfilePrompt
+from leadout.text.messages import checked_messages
 
 # The folder of manifests, and the name there of ollama's own registry. The newer comes first.
 _LAYOUTS = (("manifests-v2", "ollama.com"), ("manifests", "registry.ollama.ai"))
 _REFERENCE = re.compile(r"(?a)((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 
-# Gemma 3 has no system role: that text goes before the first user message.
-_GEMMA3_TEMPLATE = (
-    "{{ bos_token }}"
-    "{% set system = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}"
-    "{% for turn in (messages[1:] if system else messages) %}"
-    "{% set role = 'model' if turn.role == 'assistant' else 'user' %}"
-    "{{ '<start_of_turn>' + role + '\\n' + (system if loop.first else '') }}"
-    "{{ turn.content | trim + '<end_of_turn>\\n' }}"
-    "{% endfor %}"
-    "{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
-)
+
+@dataclass(frozen=True)
+class Modelfile:
+    """What ollama keeps beside a model's GGUF file."""
+
+    weights: Path
+    draft: Path | None = None
+    prompt: ModelfilePrompt = field(default_factory=ModelfilePrompt)
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # such as temperature and stop
+    parameter_files: tuple[ModelFile, ...] = ()
+    prompt_files: tuple[ModelFile, ...] = ()
 
 
-def find_ollama_model(reference: str) -> Path:
+def find_ollama_model(reference: str) -> Modelfile:
     """`reference` is `[[host/]owner/]name[:tag]`, as `ollama list` prints it, in any case."""
     store, manifest = _find_manifest(reference)
-    digests = _layers(store, manifest)
-    if _LAYER + "adapter" in digests:
+    blobs = {kind: _blob(store, manifest, name) for kind, name in _layers(store, manifest).items()}
+    if "adapter" in blobs:
         raise LeadoutError(f"{manifest} has a LoRA adapter, which is not supported; merge it first")
-    if _LAYER + "model" not in digests:
+    if "model" not in blobs:
         raise LeadoutError(f"{manifest} lists no GGUF weights; choose a model that runs locally")
-    return _blob(store, manifest, digests[_LAYER + "model"])
+    config = blobs.get("config")
+    renderer = str((config and config.exists() and read_json(config).get("renderer")) or "")
+    of_prompt = ["template", "system", "messages", *["config"] * bool(renderer)]
+    files = {kind: ModelFile(f"ollama {kind}", path) for kind, path in blobs.items()}
+    return Modelfile(
+        weights=blobs["model"],
+        draft=blobs.get("draft"),
+        prompt=ModelfilePrompt(
+            template=_text(blobs.get("template")),
+            renderer=renderer,
+            system=_text(blobs.get("system")),
+            messages=_messages(blobs["messages"]) if "messages" in blobs else (),
+        ),
+        parameters=read_json(blobs["params"]) if "params" in blobs else {},
+        parameter_files=(files["params"],) if "params" in files else (),
+        prompt_files=tuple(files[kind] for kind in of_prompt if kind in files),
+    )
 
 
-def ollama_parameters(reference: str) -> Mapping[str, Any]:
-    """The PARAMETER lines of the model's Modelfile, such as its temperature."""
-    store, manifest = _find_manifest(reference)
-    digest = _layers(store, manifest).get(_LAYER + "params")
-    return {} if digest is None else read_json(_blob(store, manifest, digest))
+def is_installed(reference: str) -> bool:
+    try:
+        _find_manifest(reference)
+    except (LeadoutError, OSError):
+        return False
+    return True
+
+
+def _text(path: Path | None) -> str:
+    if path is None:
+        return ""
+    with reading(path) as file:
+        return file.read(MAX_JSON_BYTES).decode(errors="replace")
+
+
+def _messages(path: Path) -> tuple[Mapping[str, Any], ...]:
+    text = _text(path)
+    try:
+        messages = json.loads(text)
+        return tuple(checked_messages(messages)) if messages else ()
+    except (ValueError, RecursionError, LeadoutError):
+        raise damaged(path, "it is not a list of messages") from None
 
 
 def _find_manifest(reference: str) -> tuple[Path, Path]:
@@ -79,25 +117,6 @@ def installed_ollama_models() -> list[str]:
     return sorted(references)
 
 
-def completed_metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
-    """ollama builds some models' tokenizers into its code, and their files say less or otherwise.
-
-    Files from llama.cpp's converter are returned as they are.
-    """
-    pre, space_prefix = "tokenizer.ggml.pre", "tokenizer.ggml.add_space_prefix"
-    is_sentencepiece = metadata.get("tokenizer.ggml.model") == "llama"
-    match metadata.get("general.architecture"):
-        case "gemma3" if is_sentencepiece and space_prefix not in metadata:
-            return {space_prefix: False, "tokenizer.chat_template": _GEMMA3_TEMPLATE, **metadata}
-        case "gemma4" if is_sentencepiece:
-            return {**metadata, "tokenizer.ggml.model": "gemma4"}
-        case "gptoss":
-            return {**metadata, pre: "gpt-4o"}
-        case "mistral3" if metadata.get(pre, "default") == "default":
-            return {**metadata, pre: "tekken"}
-    return metadata
-
-
 def _stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [Path(chosen)]
@@ -115,16 +134,22 @@ def _in_any_case(path: Path, *parts: str) -> Path | None:
 
 
 def _layers(store: Path, manifest: Path) -> dict[str, object]:
-    """The digest of each layer, by its media type."""
+    """The digest of the config and of each layer, by kind: "model", "system" and so on."""
     document = read_json(manifest)
     # A tag may list one manifest for each of ollama's runners, of which only some are installed.
     variants = [item for item in _objects(document, "manifests") if item.get("format") == "gguf"]
     children = (_blob(store, manifest, variant.get("digest")) for variant in variants)
     if child := next(filter(Path.exists, children), None):
         document = read_json(child)
-    return {
-        str(layer.get("mediaType")): layer.get("digest") for layer in _objects(document, "layers")
+    layers = {
+        str(layer.get("mediaType")).removeprefix(_LAYER): layer.get("digest")
+        for layer in _objects(document, "layers")
     }
+    if "prompt" in layers:  # the template's older name
+        layers.setdefault("template", layers["prompt"])
+    if isinstance(config := document.get("config"), dict) and config.get("digest"):
+        layers["config"] = config["digest"]
+    return layers
 
 
 def _objects(document: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
@@ -134,5 +159,5 @@ def _objects(document: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
 
 def _blob(store: Path, manifest: Path, digest: object) -> Path:
     if not re.fullmatch(r"sha256:[0-9a-f]{64}", str(digest)):
-        raise damaged(manifest, "the digest of its weights is invalid")
+        raise damaged(manifest, "the digest of one of its layers is invalid")
     return store / "blobs" / str(digest).replace(":", "-")

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import reading
+from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
+from leadout.text.gguf_repairs import completed_metadata
 
 if TYPE_CHECKING:
     from leadout.text import Tokenizer
@@ -25,8 +27,13 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 def batch_model(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> dict[str, Any]:
     """The entries for the model and its tokenizer in a batch's description."""
-    configs = checkpoint.config, checkpoint.generation_config
+    config, generation = checkpoint.config, checkpoint.generation_config
+    template = tokenizer.chat_template
+    if isinstance(checkpoint, GgufCheckpoint):
+        # Version 1 read no other token rules from such a file, and no template from a Modelfile.
+        generation = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
+        template = completed_metadata(checkpoint.metadata).get("tokenizer.chat_template")
     return {
-        "model": [fingerprint(checkpoint), ascii(configs)],
-        "tokenizer": [tokenizer.fingerprint, tokenizer.chat_template],
+        "model": [fingerprint(checkpoint), ascii((config, generation))],
+        "tokenizer": [tokenizer.fingerprint, template],
     }

@@ -85,6 +85,13 @@ class InputProcessor:
         self._constraints = ConstraintCompiler(
             target.tokenizer, target.model.vocab_size, target.rules.end
         )
+        # A model's own stop string that is one special token counts as an end token.
+        vocabulary, stop = target.tokenizer.vocabulary, target.rules.stop
+        named = {
+            n: vocabulary.tokens[n] for n in vocabulary.special if vocabulary.tokens[n] in stop
+        }
+        self._ends = target.rules.end | {n for n in named if n < target.model.vocab_size}
+        self._stop = tuple(text for text in stop if text not in named.values())
 
     def within(self, context: int) -> "InputProcessor":
         """A processor that holds prompts and their answers to a shorter context."""
@@ -121,7 +128,7 @@ class InputProcessor:
     ) -> Sequence:
         """`drafter` serves this sequence alone, and is queried before any other."""
         target, rules = self._target, self._target.rules
-        ends = rules.end | prompt.end if isinstance(prompt, InfillPrompt) else rules.end
+        ends = self._ends | prompt.end if isinstance(prompt, InfillPrompt) else self._ends
         rules = replace(rules, end=frozenset() if settings.ignore_eos else ends)
         given = prompt.tokens if isinstance(prompt, ChatPrompt | InfillPrompt) else prompt
         tokens, source = self.prompt_tokens(given), tuple[int, ...]()
@@ -141,7 +148,9 @@ class InputProcessor:
             )
         # With max_tokens=0, the output drops the one token that ends the prefill.
         max_tokens = room if settings.max_tokens is None else min(room, settings.max_tokens or 1)
-        text = self._text_stream(prompt, tokens, settings.stop)
+        # The model's own stop strings would cut a constrained answer short, and beams take none.
+        is_free = not (settings.ignore_eos or constraint_name(settings) or settings.num_beams > 1)
+        text = self._text_stream(prompt, tokens, (*settings.stop, *(self._stop if is_free else ())))
         # The grammar starts after any opening tokens that the generation config forces.
         start = max(len(tokens), max(rules.forced, default=0) + 1)
         if constraint := self._constraints.compile(settings, start, text.drops_space):

@@ -91,7 +91,7 @@ def _on_disk() -> Iterator[StoredModel]:
     for reference in installed_ollama_models():
         size = 0
         with suppress(LeadoutError, OSError):  # opening the model will name the cause
-            size = find_ollama_model(reference).stat().st_size
+            size = find_ollama_model(reference).weights.stat().st_size
         yield StoredModel(f"ollama:{reference}", "ollama", size)
 
 

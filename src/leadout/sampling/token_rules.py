@@ -16,14 +16,15 @@ class TokenRules:
     forced_last: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that may not be completed
+    stop: tuple[str, ...] = ()  # texts that end an answer
 
     @classmethod
     def from_config(
         cls, values: Mapping[str, Any], vocab_size: int, has_encoder: bool, model: str
     ) -> Self:
-        def invalid(key: str) -> LeadoutError:
+        def invalid(key: str, wanted: str = "token ids") -> LeadoutError:
             return LeadoutError(
-                f"{model}: {key} in the generation config must hold token ids, "
+                f"{model}: {key} in the generation config must hold {wanted}, "
                 f"not {repr(values.get(key))[:80]}; restore the model's own config"
             )
 
@@ -47,6 +48,9 @@ class TokenRules:
         starts = ids("decoder_start_token_id") + ids("bos_token_id") + ids("pad_token_id")
         if has_encoder and not starts:
             raise invalid("decoder_start_token_id")
+        stop = listed(values.get("stop_strings"))
+        if not all(isinstance(text, str) for text in stop):
+            raise invalid("stop_strings", "texts")
         return cls(
             end=end,
             start=next(iter(ids("bos_token_id")), None),
@@ -58,4 +62,5 @@ class TokenRules:
                 *((token,) for token in ids("suppress_tokens")),
                 *(word for word in words if word and not (len(word) == 1 and word[0] in end)),
             ),
+            stop=tuple(filter(None, stop)),
         )

@@ -1,6 +1,5 @@
 """Builds a tokenizer from a GGUF file's metadata, giving the ids that llama.cpp gives."""
 
-import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ _END_MARKERS = frozenset({"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end|>"
 _MARKERS = _END_MARKERS | {"<start_of_turn>"}
 _SENTENCEPIECE_IDS = MappingProxyType({"unk": 0, "bos": 1, "eos": 2})
 _ID_KEYS = (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"))
-
-log = logging.getLogger("leadout")
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ def read_gguf(metadata: Mapping[str, Any], source: str) -> TokenizerParts:
     vocabulary = _vocabulary(keys, tokens, model)
     named_ids = _named_ids(keys, len(tokens), _SENTENCEPIECE_IDS if model == "llama" else {})
     if byte_level:
-        pre_tokenizer = _pre_tokenizer(keys)
+        pre_tokenizer = PRE_TOKENIZERS[keys.value("pre", str)]
         encode_plain, add_bos = _byte_level(keys, tokens, pre_tokenizer), pre_tokenizer.add_bos
     elif model == "gemma4":
         encode_plain, add_bos = _gemma4(keys, tokens), True
@@ -104,7 +101,12 @@ def require_supported(metadata: Mapping[str, Any], source: str) -> str:
     model: str = keys.value("model", str)
     if model not in _MODELS:
         raise _unsupported(source, f"tokenizer {model[:40]!r}", ", ".join(_MODELS))
-    if model == "gpt2" and (name := keys.value("pre", str, "")) and name not in PRE_TOKENIZERS:
+    if model == "gpt2" and not keys.value("pre", str, ""):
+        raise LeadoutError(
+            f"{source} is too old to name its pre-tokenizer, so prompts would be split wrongly; "
+            "download a newer conversion, or pass the original model as tokenizer="
+        )
+    if model == "gpt2" and (name := keys.value("pre", str)) not in PRE_TOKENIZERS:
         raise _unsupported(source, f"pre-tokenizer {name[:40]!r}", ", ".join(PRE_TOKENIZERS))
     return model
 
@@ -161,16 +163,6 @@ def _added_token_splitter(vocabulary: Vocabulary, name: str) -> Callable[[str], 
         return parts
 
     return split
-
-
-def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
-    if not (name := keys.value("pre", str, "")):
-        log.warning(
-            "%s names no pre-tokenizer, so prompts may be split wrongly and answers suffer; "
-            "download a newer conversion, or pass the original model as tokenizer=",
-            keys.source,
-        )
-    return PRE_TOKENIZERS[name or "default"]
 
 
 def _merges(keys: _Keys, ids: Mapping[str, int]) -> list[tuple[str, str]]:

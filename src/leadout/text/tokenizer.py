@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from leadout.errors import LeadoutError, PromptTooLongError
+from leadout.text.gguf_repairs import ModelfilePrompt, completed_metadata, with_ollamas_prompt
 from leadout.text.messages import checked_messages
 from leadout.text.segments import SegmentCache
 from leadout.text.template_sandbox import TemplateSandbox
@@ -46,11 +47,14 @@ class Tokenizer:
         return cls(read_folder(folder))
 
     @classmethod
-    def from_gguf(cls, metadata: Mapping[str, Any], source: str) -> Self:
+    def from_gguf(
+        cls, metadata: Mapping[str, Any], source: str, modelfile: ModelfilePrompt | None = None
+    ) -> Self:
         """Build from GGUF keys as plain Python values. `source` names the file in errors."""
         from leadout.text.gguf_metadata import read_gguf
 
-        return cls(read_gguf(metadata, source))
+        parts = read_gguf(completed_metadata(metadata), source)
+        return cls(with_ollamas_prompt(parts, metadata, modelfile or ModelfilePrompt()))
 
     def encode(
         self, text: str, *, special_tokens: bool = True, limit: int | None = None
@@ -162,7 +166,7 @@ class Tokenizer:
             **{
                 name: self.vocabulary.tokens.get(n, "") for name, n in self._parts.named_ids.items()
             },
-            "messages": checked_messages(messages),
+            "messages": self._with_opening(checked_messages(messages)),
             "tools": tools,
             "documents": None,
             "add_generation_prompt": True,
@@ -170,6 +174,13 @@ class Tokenizer:
         }
         must_read = [*extra, "tools"] if tools else [*extra]
         return self._sandbox.render(self.template(chat_template, tools), variables, must_read)
+
+    def _with_opening(self, messages: list[dict[str, Any]]) -> list[Mapping[str, Any]]:
+        """A conversation's own system message replaces the model's."""
+        system, opening = self._parts.system, self._parts.opening
+        if messages[0]["role"] in ("system", "developer"):
+            return [messages[0], *opening, *messages[1:]]
+        return [*[{"role": "system", "content": system}] * bool(system), *opening, *messages]
 
     def template_variables(self, template: str) -> frozenset[str]:
         """The names that a template reads."""

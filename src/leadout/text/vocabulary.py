@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 SPACE_MARK = "▁"  # SentencePiece's stand-in for a space
 
@@ -51,3 +52,6 @@ class TokenizerParts:
     encode: Callable[[str, bool], list[int]]  # (text, whether to add start and end tokens)
     named_ids: Mapping[str, int]  # "bos_token", "eos_token", ...
     chat_templates: Mapping[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
+    # From an ollama Modelfile: the default system prompt, and messages that open every chat.
+    system: str = ""
+    opening: tuple[Mapping[str, Any], ...] = ()
