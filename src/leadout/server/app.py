@@ -28,7 +28,7 @@ from leadout.server.defaults import Defaults
 from leadout.server.guard import Guard
 from leadout.server.metrics import CountResponses
 from leadout.server.other_routes import add_other_routes, no_such_route
-from leadout.server.page import page
+from leadout.server.page import add_page
 from leadout.server.protocols.reply import Served
 from leadout.server.refusals import Refusal, log
 from leadout.server.request_log import LogRequests
@@ -78,7 +78,7 @@ def app_for(
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.async_engine = async_engine
-    app.get("/")(page)
+    add_page(app)
     add_protocols(app, async_engine, served, defaults)
     add_other_routes(app)
 

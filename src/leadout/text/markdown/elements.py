@@ -48,7 +48,7 @@ def split_pieces(pieces: Iterable[Piece], blocks: Iterable[str]) -> list[list[Pi
 
 
 def as_plain_text(pieces: Iterable[Piece]) -> list[Node]:
-    return [Element("p", {"class": "verbatim"}, [_mark(kind, text) for kind, text in pieces])]
+    return [Element("p", {"class": "verbatim", "dir": "auto"}, [_mark(*each) for each in pieces])]
 
 
 def as_markdown(pieces: Sequence[Piece]) -> list[Node]:

@@ -1,22 +1,30 @@
 """The page at `/`."""
 
-import base64
-import hashlib
 from importlib.resources import files
 
+from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
+from leadout.server.page import markdown
+from leadout.text.markdown import asset, policy_hash
 
-def page() -> HTMLResponse:
+
+def add_page(app: FastAPI) -> None:
+    app.get("/")(_page)
+    app.post(markdown.PATH)(markdown.render)
+
+
+def _page() -> HTMLResponse:
     """Its policy lets only its own script and style run, and reach only this server."""
-    style, script = _read("page.css"), _read("page.js")
+    style = _read("page.css") + asset("answer.css")
+    script = asset("copy.js") + "".join(map(_read, ("api.js", "answer.js", "chat.js")))
     # They are inlined, since `/` is the only file that is served without the API key.
     html = _read("page.html").replace("</style>", f"{style}</style>")
     html = html.replace("</script>", f"{script}</script>")
     policy = (
         "default-src 'none'",
-        f"script-src {_hash_of(script)}",
-        f"style-src {_hash_of(style)}",
+        f"script-src {policy_hash(script)}",
+        f"style-src {policy_hash(style)}",
         "connect-src 'self'",
         "img-src data:",  # the empty icon
         "base-uri 'none'",
@@ -34,8 +42,4 @@ def page() -> HTMLResponse:
 
 
 def _read(name: str) -> str:
-    return files("leadout.server").joinpath(name).read_text(encoding="utf-8")
-
-
-def _hash_of(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
