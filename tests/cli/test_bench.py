@@ -54,7 +54,7 @@ def test_the_report_has_every_figure_for_every_category(bench, tmp_path):
     assert text.index(opening) < text.index("Speed-up, with") < text.index("Traces")
     for prompt in report["prompts"]:
         assert f"Prompt: {prompt['messages'][0]['content']}" in text
-        assert prompt["plain"]["text"] in visible(re.sub('"rejected">[^<]*', ">", html))
+        assert prompt["plain"]["text"] in visible(html)
     assert html.count('<circle class="measured"') == 2
     assert '<polyline class="replayed" points="50.0,' in html
     assert "http" not in html.replace("http-equiv", "")
@@ -116,9 +116,9 @@ def test_a_trace_shows_emoji_that_are_split_over_tokens(bench, tmp_path):
     flags = "--regex", "[😀-😏]{4}", "--draft-length", 3
     _, report = bench(*flags, "--html", page := tmp_path / "report.html")
     html = page.read_text()
-    assert re.search('class="rejected">[😀-😏]', html)
+    assert re.search('data-text="[😀-😏]', html)
     assert "\ufffd" not in html
-    assert report["prompts"][0]["plain"]["text"] in visible(re.sub('"rejected">[^<]*', ">", html))
+    assert report["prompts"][0]["plain"]["text"] in visible(html)
 
 
 def test_a_constraint_is_timed_but_not_predicted(bench):

@@ -1,4 +1,4 @@
-"""A report as one HTML file, with no scripts and nothing to fetch."""
+"""A report as one HTML file, with nothing to fetch."""
 
 import math
 from collections.abc import Iterator
@@ -10,16 +10,18 @@ import jinja2
 from leadout.bench.report import Report
 from leadout.bench.tables import findings, heading, tables
 from leadout.bench.verdict import mismatches, verdict
-from leadout.engine.marks import Marker, Piece
+from leadout.engine.marks import Marker
 from leadout.engine.results import Chunk
 from leadout.text import Tokenizer
+from leadout.text.markdown import asset, policy_hash
+from leadout.text.markdown.elements import Node, as_markdown, as_plain_text
 
 TRACES_SHOWN = 24
 
 
 @dataclass(frozen=True)
 class Axes:
-    """From figures to the plot's pixels. Both axes start at 0."""
+    """Maps a draft length and a speed-up to the plot's pixels. Both axes start at 0."""
 
     longest: int
     highest: float
@@ -62,7 +64,10 @@ def render_page(report: Report, tokenizer: Tokenizer) -> str:
         axes=Axes(longest, math.ceil(2.1 * max([1, *heights])) / 2),
         measured=measured,
         predicted=predicted,
-        traces=[(prompt, run, _pieces(run, tokenizer)) for prompt, run in _traced(report)],
+        traces=[(prompt, run, _answer(report, run, tokenizer)) for prompt, run in _traced(report)],
+        style=asset("answer.css"),
+        script=(script := asset("copy.js")),
+        script_hash=policy_hash(script),
     )
 
 
@@ -74,10 +79,14 @@ def _traced(report: Report) -> Iterator[tuple[Report, Report]]:
                 yield prompt, run
 
 
-def _pieces(run: Report, tokenizer: Tokenizer) -> list[Piece]:
+def _answer(report: Report, run: Report, tokenizer: Tokenizer) -> list[Node]:
     marker = Marker(tokenizer)
     for tokens, count, rejected in zip(
         run["chunks"], run["accepted"], run["rejected_ids"], strict=True
     ):
         marker.add(Chunk("", tokens, accepted=count, rejected_ids=tuple(rejected)))
-    return marker.add(Chunk(run["text"], []))
+    pieces = marker.add(Chunk(run["text"], []))
+    # Markdown would garble raw text, JSON and an edited file.
+    forms = "raw", "json_schema", "regex", "grammar", "prediction"
+    is_prose = not any(map(report["settings"].get, forms))
+    return as_markdown(pieces) if is_prose else as_plain_text(pieces)
