@@ -64,7 +64,7 @@ class Answer:
             logprobs=[entry for entry in chunk.logprobs or () if entry.token_id not in hidden],
             trace=self._marker.add(chunk) if self._marker else [],
             echo=self._echo if is_first else None,
-            ending=completion and self._ending(completion, self._echo),
+            ending=self._ending(completion, self._echo) if completion else None,
         )
 
     def _ending(self, completion: Completion, echo: Echo) -> Ending:

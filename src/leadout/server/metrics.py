@@ -73,7 +73,8 @@ class CountResponses:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            # The page has its Markdown rendered several times a second, which is no API traffic.
+            if message["type"] == "http.response.start" and scope["path"] != "/page/markdown":
                 self._requests.labels(message["status"]).inc()
             await send(message)
 
