@@ -41,13 +41,14 @@ class Sandbox:
         self._locks: dict[int, threading.Lock] = {}
         self._child: _Child | None = None
 
-    def ask(self, request: bytes) -> Any:
-        """`request` is one line. Raises OSError if Python cannot be started."""
+    def ask(self, request: bytes, time_factor: float = 1) -> Any:
+        """`request` is one line, and `time_factor` scales its time limits. Raises OSError if
+        Python cannot be started."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._child is None or not self._child.usable():
                 self._child = _Child(self._script)
             try:
-                return self._child.ask(request)
+                return self._child.ask(request, time_factor)
             except BaseException:  # after Ctrl-C too, or the next caller would get this reply
                 self._child.close()
                 raise
@@ -56,7 +57,7 @@ class Sandbox:
 class _Child:
     def __init__(self, script: Path) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-S", __file__, str(script), str(CPU_SECONDS)],
+            [sys.executable, "-P", "-S", __file__, str(script)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -69,23 +70,24 @@ class _Child:
     def usable(self) -> bool:
         return self._parent == os.getpid() and self._process.poll() is None
 
-    def ask(self, request: bytes) -> Any:
+    def ask(self, request: bytes, time_factor: float) -> Any:
+        cpu_seconds = CPU_SECONDS * time_factor
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin
         assert stdout
         with contextlib.suppress(BrokenPipeError):  # the exit status says why
-            stdin.write(request + b"\n")
+            stdin.write(b"%f\n%b\n" % (cpu_seconds, request))
             stdin.flush()
         poller = select.poll()
         poller.register(stdout, select.POLLIN)
-        deadline = time.monotonic() + WALL_SECONDS
+        deadline = time.monotonic() + WALL_SECONDS * time_factor
         while not poller.poll(200):
             if time.monotonic() > deadline or self._resident_bytes() > MEMORY_BYTES:
                 self._process.kill()
         if (line := stdout.readline()).endswith(b"\n"):
             return json.loads(line)
         if (status := self._process.wait()) == -signal.SIGPROF:
-            raise SandboxError(f"ran for more than {CPU_SECONDS} seconds")
+            raise SandboxError(f"ran for more than {cpu_seconds:.2g} seconds")
         raise SandboxError(f"ran out of memory or crashed (exit status {status})")
 
     def _resident_bytes(self) -> int:
@@ -103,7 +105,7 @@ def _kill(process: subprocess.Popen[bytes], parent: int) -> None:
             process.kill()
 
 
-def _serve(script: str, cpu_seconds: float) -> None:
+def _serve(script: str) -> None:
     answer = runpy.run_path(script)["answer"]
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MEMORY_BYTES)):
         with contextlib.suppress(ValueError, OSError):  # macOS refuses, so the parent watches too
@@ -111,10 +113,10 @@ def _serve(script: str, cpu_seconds: float) -> None:
     # The signal's default action ends the process even inside one long call into native code.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        print(json.dumps(answer(request)), flush=True)
+    for cpu_seconds in sys.stdin.buffer:  # a line of its own precedes each request
+        signal.setitimer(signal.ITIMER_PROF, float(cpu_seconds))
+        print(json.dumps(answer(sys.stdin.buffer.readline())), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], float(sys.argv[2]))
+    _serve(sys.argv[1])

@@ -24,6 +24,10 @@ EVERY_FEATURE = """{{ bos_token }}{{ strftime_now("%%") }}{{ tools | tojson(inde
     {% if loop.last and not thinking %}{% break %}{% endif %}
     {% generation %}{{ turn | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
+{% set ns = namespace(text="<a> " ~ 1 ~ missing) %}{{ ns.other is defined }}
+{{ ns.text + ("<" | safe) + "&" }}{{ "{:>4}|{x}".format(2.5, x=[1]) }}{{ "%03d" % 7 }}
+{{ messages | join(", ", "role") | title | center(50) }}{{ " a  b ".rsplit(None, 1) }}
+{{ messages[0].content.replace("", "-", 2).partition(" ") }}{{ "a\\n\\nb" | indent(first=true) }}
 {% if add_generation_prompt %}{{ pad_token }}{{ unk_token }}{% endif %}
 """
 
@@ -120,6 +124,12 @@ def test_a_bad_template_ends_in_one_line_from_any_thread(folder, monkeypatch, te
     with pytest.raises(LeadoutError, match=rf"\Athe chat template .*({cause}).*\Z"):
         render.result()
     assert tokenizer.render_chat(HELLO) == HELLO_PROMPT
+
+
+def test_the_time_limit_grows_with_the_square_of_the_messages(tiny, monkeypatch):
+    monkeypatch.setattr(sandbox, "CPU_SECONDS", 0.04)
+    with pytest.raises(LeadoutError, match=r"ran for more than 0\.2 seconds"):
+        tiny.render_chat(HELLO * 2048, chat_template=LOOPS.replace("BODY", ""))
 
 
 def test_threads_get_their_own_prompts(tiny):

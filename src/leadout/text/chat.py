@@ -1,21 +1,28 @@
 """From a conversation to the tokens of its prompt."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import compress
-from operator import not_
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from leadout.errors import LeadoutError
-from leadout.text.markers import CALL_MARKERS, Escaper, marker_tokens
+from leadout.text.markers import CALL_MARKERS, Escaper, escaped, marker_tokens
 from leadout.text.messages import checked_messages
-from leadout.text.thinking import THINK_TAGS, ThinkingForm, ThoughtSplitter, thinking_form
+from leadout.text.thinking import FORMS, THINK_TAGS, ThinkingForm, ThoughtSplitter, thinking_form
 from leadout.text.tokenizer import Tokenizer
 
 # Whether the prompt has opened a thought, leaves that to a model that thinks, or neither.
 Thought = Literal["open", "optional", "unexpected"]
+
+# In the text of these messages, the markers of a thought and of a call stay tokens.
+TRUSTED_ROLES = ("system", "developer", "assistant")
+
+
+def as_text(text: str) -> str:
+    """Prepares a client's text for a place in a trusted message, so that all of it stays text."""
+    thoughts = (m for form in FORMS for m in (form.opening.removesuffix("thought"), form.closing))
+    return str(escaped(text, [*CALL_MARKERS, *thoughts]))
 
 
 @dataclass(frozen=True)
@@ -24,17 +31,23 @@ class ChatPrompt:
     thinking: ThinkingForm | None  # None where all that follows is the answer
     thought: Thought
     has_tools: bool
+    follows_user: bool = True  # false in a tool loop, where an answer follows the last user message
 
     def splitter(self) -> ThoughtSplitter:
         return ThoughtSplitter(self.thinking, opened=self.thought == "open")
 
 
 class ChatEncoder:
-    """Only the template's own markers become control tokens. Those in messages stay text."""
+    """Only characters that the template itself wrote can form a control token.
+
+    Markers in the input are escaped before rendering, so that the template does not act on them.
+    Any that the template then assembles from pieces of the input are escaped afterwards.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: int, special_tokens: bool = False) -> None:
         """`special_tokens` adds the start and end tokens, which an encoder needs."""
         self._tokenizer, self._context, self._special_tokens = tokenizer, context, special_tokens
+        self._control = lru_cache(maxsize=8)(self._control_markers)
 
     def encode(
         self,
@@ -50,16 +63,17 @@ class ChatEncoder:
         declared = thinking_form(template)
         form = declared or THINK_TAGS
         unfinished = _unfinished_answer(turns) if continue_final_message else None
-        turns = self._escaped(turns, escaper, template, form)
+        control, kept = self._control(template), self._kept(form)
+        turns = _escaped_turns(turns, escaper, control, kept)
         end = secrets.token_hex(16)  # marks where the last message ends in the template's text
         if unfinished is not None:
             turns[-1] |= {"content": turns[-1]["content"] + end}
-        text = self._tokenizer.render_chat(
-            turns,
-            tools=escaper.escape(tools, self._special),
-            chat_template=chat_template,
-            template_kwargs=self._escaped_variables(template_kwargs, escaper),
+        variables = _escaped_variables(template_kwargs, escaper, control)
+        kept_by_role = dict.fromkeys(TRUSTED_ROLES, sorted(kept))
+        rendering = self._tokenizer.trace_chat(
+            turns, escaper.escape(tools, control), chat_template, variables, kept_by_role
         )
+        text = escaper.escape_forged(rendering, self._markers, control)
         thought: Thought = "optional" if declared else "unexpected"
         if unfinished is not None:
             text, found, _ = text.partition(end)
@@ -76,7 +90,11 @@ class ChatEncoder:
             thought = "unexpected"
         tokens = escaper.encode(text, special_tokens=self._special_tokens, limit=self._context)
         is_answering = unfinished is not None and thought != "open"
-        return ChatPrompt(tokens, None if is_answering else form, thought, bool(tools))
+        speakers = [turn["role"] for turn in turns if turn["role"] in ("user", "assistant")]
+        follows_user = speakers[-1:] != ["assistant"]
+        return ChatPrompt(
+            tokens, None if is_answering else form, thought, bool(tools), follows_user
+        )
 
     def shown_tokens(self, prompt: ChatPrompt) -> frozenset[int]:
         """The markers that must reach the answer's text, even if they are special tokens."""
@@ -87,35 +105,43 @@ class ChatEncoder:
             if marker in calls or (form and form.holds(marker))
         )
 
-    def _escaped(
-        self, turns: list[dict[str, Any]], escaper: Escaper, template: str, form: ThinkingForm
-    ) -> list[dict[str, Any]]:
-        """An earlier answer holds its thought and its calls, and a system prompt may show how to
-        write them, so those markers stay tokens there. A marker that also ends a turn does not."""
-        of_answers = {*CALL_MARKERS, *(() if form.resumption else (form.opening, form.closing))}
-        trusted = [m for m in self._special if not any(m in text for text in of_answers)]
-        untrusted = [m for m in self._markers if m in self._special or m in template]
-        is_trusted = [turn["role"] in ("system", "developer", "assistant") for turn in turns]
-        own = iter(escaper.escape([*compress(turns, is_trusted)], trusted))
-        others = iter(escaper.escape([*compress(turns, map(not_, is_trusted))], untrusted))
-        return [next(own if trust else others) for trust in is_trusted]
+    def _control_markers(self, template: str) -> Set[str]:
+        """The other markers, such as Gemma's token for <table>, are ordinary words to the model."""
+        special = self._tokenizer.vocabulary.special
+        return {m for m, token in self._markers.items() if token in special or m in template}
 
-    def _escaped_variables(self, variables: Any, escaper: Escaper) -> Any:
-        if not isinstance(variables, Mapping):
-            return variables
-        return {
-            name: value if str(name).endswith("_token") else escaper.escape(value, self._special)
-            for name, value in variables.items()
-        }
+    def _kept(self, form: ThinkingForm) -> Set[str]:
+        """An earlier answer holds its thought and its calls, and a system prompt may show how to
+        write them. Harmony's thought is left out, since its markers also end a turn."""
+        thought = "" if form.resumption else f"{form.opening} {form.closing}"
+        return {marker for marker in self._markers if marker in CALL_MARKERS or marker in thought}
 
     @cached_property
     def _markers(self) -> dict[str, int]:
         return marker_tokens(self._tokenizer.vocabulary)
 
-    @cached_property
-    def _special(self) -> dict[str, int]:
-        special = self._tokenizer.vocabulary.special
-        return {marker: token for marker, token in self._markers.items() if token in special}
+
+def _escaped_turns(
+    turns: list[dict[str, Any]], escaper: Escaper, control: Set[str], kept: Set[str]
+) -> list[dict[str, Any]]:
+    trusted = [
+        {name: value for name, value in turn.items() if isinstance(value, str)}
+        if turn["role"] in TRUSTED_ROLES
+        else {}
+        for turn in turns
+    ]
+    rest = [turn | dict.fromkeys(texts) for turn, texts in zip(turns, trusted, strict=True)]
+    parts = escaper.escape(rest, control), escaper.escape(trusted, control - kept)
+    return [turn | texts for turn, texts in zip(*parts, strict=True)]
+
+
+def _escaped_variables(variables: Any, escaper: Escaper, control: Set[str]) -> Any:
+    if not isinstance(variables, Mapping):
+        return variables
+    return {
+        name: value if str(name).endswith("_token") else escaper.escape(value, control)
+        for name, value in variables.items()
+    }
 
 
 def _unfinished_answer(turns: Sequence[Mapping[str, Any]]) -> str:

@@ -1,11 +1,14 @@
 """Markers: the strings by which a template or a model structures a text, such as <|im_end|>."""
 
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from leadout.errors import PromptTooLongError
+from leadout.text.template_sandbox import Rendering
 from leadout.text.tokenizer import Tokenizer
 from leadout.text.vocabulary import Vocabulary
 
@@ -17,7 +20,11 @@ CALL_MARKERS = (
 )
 
 _MARKER = re.compile(r"<\S+>|\[\S+\]")
+_CHANGED_BY_JSON = re.compile(r'.["\\\0-\x1f]|["\\\0-\x1f].', re.DOTALL)
 _UP_TO_LAST_LETTER = re.compile(r".*[^\W\d_](?=.)", re.DOTALL)
+# Stands inside a marker that is to stay text. Digits pass unchanged through a template's filters,
+# such as tojson and upper. They are random, so that no real text holds them.
+_SEPARATOR = str(10**24 + secrets.randbelow(10**24))
 
 
 def marker_tokens(vocabulary: Vocabulary) -> dict[str, int]:
@@ -48,30 +55,45 @@ def partial_start(text: str, marker: str) -> int:
 
 
 class Escaper:
-    """Keeps markers in users' text from becoming control tokens. Use one for one prompt.
+    """Keeps markers in users' text from becoming control tokens.
 
     `escape` puts a separator inside each marker, and `encode` tokenizes the two sides apart.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # Digits pass unchanged through a template's filters, such as tojson and upper.
-        self._separator = str(10**24 + secrets.randbelow(10**24))
 
     def escape(self, value: Any, markers: Collection[str]) -> Any:
         """A copy of text or JSON data."""
         try:
-            everything = "\0".join(_strings(value))
-        except RecursionError:  # rendering reports data that holds itself
+            everything = json.dumps(value, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):  # rendering reports what is not JSON
             return value
-        present = [marker for marker in markers if len(marker) > 1 and marker in everything]
-        return self._escaped(value, present) if present else value
+        # JSON writes these characters differently, so a search of its text would miss them.
+        present = [*_present(markers, everything), *filter(_CHANGED_BY_JSON.search, markers)]
+        return escaped(value, present) if present else value
+
+    def escape_forged(
+        self, rendering: Rendering, markers: Collection[str], control: Collection[str]
+    ) -> str:
+        """The rendered text, with each marker escaped that the template did not write in full.
+
+        A template can assemble one from its input, by deleting from the middle of a text or by
+        adding to its ends. Of `markers`, this covers `control` and any that the template wrote.
+        """
+        text, cuts = rendering.text, set[int]()
+        for marker in _present(markers, text):
+            starts = [*_occurrences(marker, text)]
+            forged = [at for at in starts if rendering.own_until(at) < at + len(marker)]
+            if marker in control or len(forged) < len(starts):
+                cuts.update(at + _cut(marker) for at in forged)
+        return _SEPARATOR.join(text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)]))
 
     def encode(
         self, text: str, *, special_tokens: bool, limit: int, starts: bool = True
     ) -> list[int]:
         """`starts` is false for a text that continues another."""
-        first, *rest = (text if starts else self._separator + text).split(self._separator)
+        first, *rest = (text if starts else _SEPARATOR + text).split(_SEPARATOR)
         tokens = self._tokenizer.encode(first, special_tokens=special_tokens, limit=limit)
         closing = self._closing_tokens() if special_tokens and rest else []
         del tokens[len(tokens) - len(closing) :]
@@ -96,22 +118,32 @@ class Escaper:
     def _closing_tokens(self) -> list[int]:
         return [token for token in self._tokenizer.encode("") if token != self._tokenizer.bos_id]
 
-    def _escaped(self, value: Any, markers: Collection[str]) -> Any:
-        if isinstance(value, Mapping):
-            return {self._escaped(k, markers): self._escaped(v, markers) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(item, markers) for item in value]
-        for marker in markers if isinstance(value, str) else ():
-            # Tokenizers end a word after its last letter anyway, so the tokens are the usual ones.
-            cut = word.end() if (word := _UP_TO_LAST_LETTER.match(marker)) else 1
-            for _ in range(2):  # one occurrence may overlap the next
-                value = value.replace(marker, marker[:cut] + self._separator + marker[cut:])
-        return value
+
+def escaped(value: Any, markers: Collection[str]) -> Any:
+    """A copy of text or JSON data, in which `Escaper.encode` takes `markers` as text."""
+    if isinstance(value, Mapping):
+        return {escaped(key, markers): escaped(item, markers) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(item, markers) for item in value]
+    for marker in markers if isinstance(value, str) else ():
+        if marker in value:
+            broken = marker[: _cut(marker)] + _SEPARATOR + marker[_cut(marker) :]
+            value = value.replace(marker, broken).replace(marker, broken)  # two may overlap
+    return value
 
 
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+def _cut(marker: str) -> int:
+    """Tokenizers end a word after its last letter anyway, so a cut there gives the usual tokens."""
+    return word.end() if (word := _UP_TO_LAST_LETTER.match(marker)) else 1
+
+
+def _present(markers: Collection[str], text: str) -> list[str]:
+    """A vocabulary may have a thousand markers, but most of them start alike."""
+    starts = {start for start in {marker[:4] for marker in markers} if start in text}
+    return [m for m in markers if len(m) > 1 and m[:4] in starts and m in text]
+
+
+def _occurrences(marker: str, text: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(marker, at + 1)) >= 0:
+        yield at

@@ -28,12 +28,12 @@ HARMONY = ThinkingForm(
     answer_opening="<|channel|>final<|message|>",
     other_markers=("<|constrain|>",),
 )
+FORMS = HARMONY, GEMMA, MISTRAL, THINK_TAGS
 
 
 def thinking_form(template: str) -> ThinkingForm | None:
     """The form that a chat template mentions, if any."""
-    forms = HARMONY, GEMMA, MISTRAL, THINK_TAGS
-    form = next((form for form in forms if form.opening in template), None)
+    form = next((form for form in FORMS if form.opening in template), None)
     return form or (THINK_TAGS if THINK_TAGS.closing in template else None)
 
 

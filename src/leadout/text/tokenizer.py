@@ -12,7 +12,7 @@ from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.text.gguf_repairs import ModelfilePrompt, completed_metadata, with_ollamas_prompt
 from leadout.text.messages import checked_messages
 from leadout.text.segments import SegmentCache
-from leadout.text.template_sandbox import TemplateSandbox
+from leadout.text.template_sandbox import Rendering, TemplateSandbox
 from leadout.text.vocabulary import SPACE_MARK, TokenizerParts
 
 # Tokenizing takes a hundred bytes or more per character, so length is capped first.
@@ -152,6 +152,17 @@ class Tokenizer:
 
         `chat_template` is a Jinja template, or the name of one that the checkpoint carries.
         """
+        return self.trace_chat(messages, tools, chat_template, template_kwargs, {}).text
+
+    def trace_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        chat_template: str | None,
+        template_kwargs: Mapping[str, Any] | None,
+        kept: Mapping[str, Sequence[str]],
+    ) -> Rendering:
+        """As `render_chat`, and also tells which characters the template itself wrote."""
         if tools is not None and not (
             isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
         ):
@@ -173,7 +184,7 @@ class Tokenizer:
             **extra,
         }
         must_read = [*extra, "tools"] if tools else [*extra]
-        return self._sandbox.render(self.template(chat_template, tools), variables, must_read)
+        return self._sandbox.render(self.template(chat_template, tools), variables, must_read, kept)
 
     def _with_opening(self, messages: list[dict[str, Any]]) -> list[Mapping[str, Any]]:
         """A conversation's own system message replaces the model's."""

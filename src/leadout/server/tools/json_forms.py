@@ -1,6 +1,5 @@
 """The forms in which a call is a JSON object with a name and arguments."""
 
-import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -13,6 +12,7 @@ from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules
 from leadout.server.tools.scanner import Malformed, Waiting
 from leadout.server.tools.values import copy_value, dumps, has_item, read_key, read_string
+from leadout.text.chat import as_text
 
 GENERIC_PROMPT = """\
 You can call functions to answer the user. You have access to the following tools:
@@ -74,7 +74,8 @@ class JsonForm(ToolForm):
         )
 
     def _written(self, calls: Sequence[dict[str, Any]]) -> str:
-        return self.opening + dumps([call["function"] for call in calls]) + (self.closing or "")
+        listed = as_text(dumps([call["function"] for call in calls]))
+        return self.opening + listed + (self.closing or "")
 
     def _with_calls_in_content(self, turn: Turn) -> Turn:
         """For a template that would drop them."""
@@ -93,7 +94,7 @@ class Generic(JsonForm):
     def template_input(self, turns: Sequence[Turn], offer: Offer | None) -> tuple[list[Turn], None]:
         plain, tools = super().template_input(turns, offer)
         if tools:
-            prompt = GENERIC_PROMPT.format(tools=json.dumps(tools, ensure_ascii=False))
+            prompt = GENERIC_PROMPT.format(tools=as_text(dumps(tools)))
             if plain[0]["role"] == "system":
                 prompt = f"{plain.pop(0)['content']}\n\n{prompt}"
             plain.insert(0, {"role": "system", "content": prompt})
@@ -129,7 +130,8 @@ class SmolLM3(Qwen):
         return [*map(self._with_calls_in_content, turns)]
 
     def _written(self, calls: Sequence[dict[str, Any]]) -> str:
-        return "\n".join(f"{self.opening}\n{dumps(c['function'])}\n{self.closing}" for c in calls)
+        texts = (as_text(dumps(call["function"])) for call in calls)
+        return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
 
 
 class Granite(JsonForm):
