@@ -17,14 +17,14 @@ from leadout.text import Tokenizer
 
 # How each form writes a call of probe with a=1.
 WRITTEN_CALLS: tuple[tuple[str, ToolForm], ...] = (
-    (r'<tool_call>\s*\{"name": "probe", "arguments": \{"a": 1\}\}', Qwen()),
+    (r'<tool_call>\s*\{"name": ?"probe", ?"arguments": ?\{"a": ?1\}\}', Qwen()),
     (r"<tool_call>\s*<function=probe>\s*<parameter=a>", Xml()),
     (r"<\|tool_call>call:probe\{a:1\}", Gemma()),
-    (r'to=functions\.probe\s*<\|channel\|>[^{]*<\|message\|>\{"a": 1\}', Harmony()),
-    (r'\[TOOL_CALLS\] ?\[\{"name": "probe"', MistralList()),
+    (r'to=functions\.probe\s*<\|[^{]*message\|>\{"a": ?1\}', Harmony()),
+    (r'\[TOOL_CALLS\] ?\[\{"name": ?"probe"', MistralList()),
     (r"\[TOOL_CALLS\]probe\[CALL_ID\]", Mistral(has_ids=True)),
     (r"\[TOOL_CALLS\]probe\[ARGS\]", Mistral(has_ids=False)),
-    (r'\{"name": "probe", "parameters": \{"a": 1\}\}', Llama3()),
+    (r'\{"name": ?"probe", ?"parameters": ?\{"a": ?1\}\}', Llama3()),
 )
 # Some templates drop the call, but tell the model how to write one.
 INSTRUCTIONS: tuple[tuple[str, ToolForm], ...] = (

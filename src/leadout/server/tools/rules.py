@@ -42,6 +42,9 @@ class Rules:
         return self.define(" | ".join(options))
 
     def json(self, schema: Mapping[str, Any]) -> str:
+        """Keywords that no grammar can express are left to the check of the finished answer."""
+        if isinstance(options := schema.get("x-guidance", {}), Mapping):
+            schema = {**schema, "x-guidance": {"lenient": True, **options}}
         return self.define(f"%json {json.dumps(schema)}")
 
     def text_through(self, marker: str, text: str = ANY_TEXT) -> str:
