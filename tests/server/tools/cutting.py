@@ -12,10 +12,11 @@ def reader_for(form, parallel=True, **schemas):
     return AnswerReader(thoughts, form, Offer(functions, parallel=parallel) if functions else None)
 
 
-def read(pieces, form, **options):
+def read(pieces, form, cut=False, **options):
     reader, texts, calls = reader_for(form, **options), {"thought": "", "text": ""}, []
     for count, piece in enumerate(pieces, 1):
-        for part in reader.add(piece, last=count == len(pieces)):
+        last = count == len(pieces)
+        for part in reader.add(piece, last, cut and last):
             if part.kind == "call":
                 calls.append([part.text, ""])
             elif part.kind == "arguments":

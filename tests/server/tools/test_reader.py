@@ -63,6 +63,21 @@ LONG = "a long line. " * 8
             '<|message|>{"x": "é"}',
             ("hm", "Wait.", [F_CALL]),
         ),
+        (
+            Gemma(),
+            "<|tool_call>call:f{x:['Ana', 'O'Neil' ,'a\\'b\"'],'y':{z:San Jose,n:1.5}}<tool_call|>",
+            ("", "", [("f", {"x": ["Ana", "O'Neil", "a'b\""], "y": {"z": "San Jose", "n": 1.5}})]),
+        ),
+        (
+            QWEN,
+            r"""<tool_call>{'name': 'f', "arguments": {"x": "it's \d"}}</tool_call>""",
+            ("", "", [("f", {"x": r"it's \d"})]),
+        ),
+        (
+            XML,
+            "<tool_call><function=f><parameter=n>['a']</parameter></function></tool_call>",
+            ("", "", [("f", {"n": ["a"]})]),
+        ),
         (HARMONY, "<|channel|>final <|constrain|>json<|message|> {}", ("", " {}", [])),
     ],
 )
@@ -101,6 +116,48 @@ def test_what_is_no_call_stays_text(form, text):
     assert however_cut(text, form) == ("", text, [])
 
 
+FORMS = {"generic": GENERIC, "qwen": QWEN, "llama3": LLAMA, "qwen3.5": XML}
+FORMS |= {"mistral": MISTRAL, "gemma4": Gemma(), "harmony": HARMONY}
+
+
+@pytest.mark.parametrize("family", ["qwen", "qwen3.5", "gemma4", "mistral"])
+def test_a_call_may_end_a_thought_but_a_mention_of_one_does_not(family):
+    form, call = FORMS[family], FAMILIES[family].calls(F_CALL)
+    mention = f"I use {form.opening} here."
+    for text, expected in (
+        (f"{mention}\n\n{call}\n{call}", (mention, "", [F_CALL] * 2)),
+        (f"So.\n{call}\n</think>\n", ("So.", "", [F_CALL])),
+        (f"{mention} {form.opening}", (f"{mention} {form.opening}", "", [])),
+        (f"Say {call}? No.", (f"Say {call}? No.", "", [])),
+        (f"Say {call}</think>No.", (f"Say {call}", "No.", [])),
+    ):
+        assert however_cut(f"<think>{text}", form, **TOOLS) == expected
+    assert read([f"<think>So. {call}"], form) == (f"So. {call}", "", [])
+    assert read([f"<think>So. {call}"], form, cut=True, **TOOLS) == ("So.", "", [])
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_a_limit_on_tokens_leaves_a_partial_call_or_none_and_never_markup(family):
+    for arguments in {"x": "é"}, {"x": LONG}:
+        text = FAMILIES[family].calls(("f", arguments))
+        whole = json.dumps(arguments, ensure_ascii=False)
+        for end in range(len(text) + 1):
+            thought, words, calls = read([text[:end]], FORMS[family], cut=True, **TOOLS)
+            assert (thought, words) == ("", "")
+            assert all(name == "f" and whole.startswith(part) for name, part in calls)
+        assert calls == [["f", whole]]
+
+
+@pytest.mark.parametrize(("form", "text"), [(QWEN, "a <b> \n"), (LLAMA, '{"answer": "It is')])
+def test_a_limit_on_tokens_drops_no_words(form, text):
+    assert read([text], form, cut=True, **TOOLS) == ("", text, [])
+
+
+def test_a_tool_in_a_namespace_may_be_called_by_its_own_name():
+    assert however_cut(f"<tool_call>{G}", QWEN, a__g=None)[2] == [("a__g", {})]
+    assert however_cut(f"<tool_call>{G}", QWEN, a__g=None, b__g=None)[2] == []
+
+
 def test_text_is_held_no_longer_than_it_must_be():
     reader = reader_for(QWEN, **TOOLS)
     pieces = ["Hi", " <to", "p>", '<tool_call>{"name": "f", "arguments": {"x": "', LONG, "b", '"}}']
@@ -116,14 +173,9 @@ def test_a_call_that_breaks_after_it_began_to_stream_stays_invalid(rest, after):
     assert (words, arguments.startswith(f'{{"x": "{LONG}')) == (after, True)
 
 
-@pytest.mark.parametrize(
-    ("family", "form"),
-    [
-        *(("generic", GENERIC), ("llama3", LLAMA), ("qwen3.5", XML)),
-        *(("mistral", MISTRAL), ("gemma4", Gemma()), ("harmony", HARMONY)),
-    ],
-)
-def test_a_damaged_answer_is_read_the_same_however_it_arrives(family, form):
+@pytest.mark.parametrize("family", FORMS)
+def test_a_damaged_answer_is_read_the_same_however_it_arrives(family):
+    form = FORMS[family]
     rng, calls = random.Random(0), [("f", {"x": LONG, "n": [1, {"a": None}]}), F_CALL]
     whole = FAMILIES[family].calls(*calls) * 2
     for _ in range(100):
@@ -132,4 +184,5 @@ def test_a_damaged_answer_is_read_the_same_however_it_arrives(family, form):
             whole[:start] + whole[source:][: rng.randrange(9)] + whole[start + rng.randrange(9) :]
         )
         text = text[: rng.choice([None, rng.randrange(len(text))])]
-        assert read([*text, ""], form, **TOOLS) == read([text], form, **TOOLS)
+        text, options = rng.choice(["", "<think>"]) + text, TOOLS | {"cut": rng.random() < 0.3}
+        assert read([*text, ""], form, **options) == read([text], form, **options)

@@ -24,6 +24,8 @@ To call one or more of them, reply in exactly this format, with no other text:
 ]</tool_call>
 Results come back in <tool_response> tags. When no call is needed, answer in plain words."""
 
+CALL_KEYS = ("name", "arguments", "type", "id")
+
 
 class JsonForm(ToolForm):
     """The opening marker is followed by a list of calls."""
@@ -54,6 +56,8 @@ class JsonForm(ToolForm):
         while (yield from has_item(scanner, "}", len(keys))):
             key = yield from read_key(scanner)
             key = "arguments" if key == "parameters" else key
+            if not (keys or self.opening or key in CALL_KEYS):
+                raise Malformed  # with no marker before it, this is an answer in JSON
             if key == "name":
                 reader.name((yield from read_string(scanner)))
             elif key == "arguments" and key not in keys:

@@ -7,6 +7,8 @@ from typing import Any, Self
 from leadout.server.bodies import check_size
 from leadout.server.refusals import Refusal
 
+NAMESPACE_JOINER = "__"  # as in the names of MCP tools, which models know
+
 
 @dataclass(frozen=True)
 class Function:
@@ -27,6 +29,12 @@ class Offer:
     functions: Sequence[Function]  # those that may be called
     required: bool = False
     parallel: bool = True
+
+    def function(self, name: str) -> Function | None:
+        """The one that a model means by `name`, from which it may have dropped the namespace."""
+        found = [function for function in self.functions if function.name == name]
+        found = found or [f for f in self.functions if f.name.endswith(NAMESPACE_JOINER + name)]
+        return found[0] if len(found) == 1 else None
 
     def with_only_strict_schemas(self) -> Self:
         """The other tools then take any arguments."""

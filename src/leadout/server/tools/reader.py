@@ -1,5 +1,6 @@
 """Splits an answer into thought, text and tool calls, the same wherever its chunks end."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -29,20 +30,28 @@ class AnswerReader:
 
     def __init__(self, thoughts: ThoughtSplitter, form: "ToolForm", offer: Offer | None) -> None:
         self.scanner, self.offer, self.has_called = Scanner(), offer, False
-        self._thoughts, self._parser = thoughts, form.read_answer(self)
+        self._thoughts, self._form, self._thought_scanner = thoughts, form, Scanner()
+        self._parsers = self._read_thought(), form.read_answer(self)
         self._parts: list[Part] = []
         self._held: list[_HeldCall] = []
         self._muted = False  # for the calls after the first, if only one is wanted
         self._releases = 0
         self.in_arguments = False
 
-    def add(self, text: str, last: bool = False) -> list[Part]:
+    def add(self, text: str, last: bool = False, cut: bool = False) -> list[Part]:
+        """`cut` says that a limit on tokens has ended the answer. What may be the start of a call
+        is then dropped, since its markup is not meant for the user."""
+        last = last and not (cut and self.offer)
         thought, answer = self._thoughts.add(text, last)
         self._parts = []
-        self.thought(thought)
+        self._thought_scanner.text += thought
         self.scanner.text += answer
+        self._thought_scanner.ended = last or bool(self.scanner.text)
         self.scanner.ended = last
-        next(self._parser, None)
+        for parser in self._parsers:
+            next(parser, None)
+        if cut and not last:
+            self._end_cut_answer()
         return self._parts
 
     def thought(self, text: str) -> None:
@@ -55,11 +64,10 @@ class AnswerReader:
         self._held.append(_HeldCall(self.scanner.at))
 
     def name(self, name: str) -> Function:
-        functions = self.offer.functions if self.offer else ()
-        function = next((function for function in functions if function.name == name), None)
+        function = self.offer.function(name) if self.offer else None
         if function is None or not self._held or self._held[-1].name:
             raise Malformed
-        self._held[-1].name = name
+        self._held[-1].name = function.name
         return function
 
     def arguments(self, text: str) -> None:
@@ -101,6 +109,45 @@ class AnswerReader:
         self._release()
         return True
 
+    def _read_thought(self) -> Waiting[None]:
+        """Some models go from their thought straight to their calls, without closing it."""
+        scanner, form = self._thought_scanner, self._form
+        openings = [m for m in (form.opening, *form.other_openings) if m] if self.offer else []
+        while marker := (yield from scanner.until(openings, self.thought, bool(openings))):
+            start = scanner.at
+            if calls := (yield from self._closing_calls()):
+                self._parts += calls
+                self.has_called = True
+                return
+            scanner.at = scanner.text.index(marker, start) + len(marker)
+            self.thought(scanner.text[start : scanner.at])
+
+    def _closing_calls(self) -> Waiting[list[Part]]:
+        """The rest of the thought as calls, if it holds nothing else and no answer follows it.
+        Otherwise the thought only mentions a call, and there are none."""
+        assert self.offer
+        scanner, parts = self._thought_scanner, list[Part]()
+        trial = AnswerReader(ThoughtSplitter(None), self._form, self.offer)
+        # No grammar has checked a call in a thought, so a strict tool cannot be called there.
+        strict = {function.name for function in self.offer.functions if function.strict}
+        while not self.scanner.text:
+            new = trial.add(scanner.text[scanner.at :], scanner.ended)
+            if any(p.kind == "text" or (p.kind == "call" and p.text in strict) for p in new):
+                break
+            scanner.at, parts = len(scanner.text), parts + new
+            if scanner.ended:
+                return parts
+            yield
+        return []
+
+    def _end_cut_answer(self) -> None:
+        """Gives the calls whose arguments are complete, and white space that was held back."""
+        rest = self.scanner.text[self.scanner.at :]
+        if not self._held and not self.in_arguments and rest.isspace():
+            self.text(rest)
+        self._held = [call for call in self._held if call.name and _is_json(call.arguments)]
+        self._release()
+
     def _release(self) -> None:
         self._releases += 1
         for call in self._held:
@@ -117,3 +164,11 @@ class AnswerReader:
         if self._parts and self._parts[-1].kind == part.kind != "call":
             part = Part(part.kind, self._parts.pop().text + part.text)
         self._parts.append(part)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
