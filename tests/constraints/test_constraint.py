@@ -173,6 +173,7 @@ CHAIN = "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"\n' for n in range(15000)) +
         ("json_schema", doubling(50), "over the limit"),
         ("json_schema", '{"items": ' * 200 + "{}" + "}" * 200, "levels deep"),
         ("json_schema", {"type": "text"}, "Invalid type: text"),
+        ("grammar", 'start: %json {"uniqueItems": true}', "uniqueItems"),
         ("json_schema", {"uniqueItems": True, "x-guidance": {"lenient": False}}, "uniqueItems"),
         ("json_schema", {"$ref": "other.json"}, "another document"),
         ("json_schema", {"$ref": "#"}, "nothing can satisfy"),

@@ -66,7 +66,10 @@ def test_what_was_written_with_drafts_passes_without_them(rig, llm, settings):
     )
 
 
-def test_an_encoder_decoder_and_a_scored_prompt_pass(llm, tiny_pairs):
+def test_an_encoder_decoder_an_empty_prompt_and_a_scored_one_pass(llm, tiny_pairs):
+    empty = llm.generate([], max_tokens=3, **SAMPLED)
+    assert len(empty.receipt["prompt"]["token_ids"]) == empty.stats.prompt_tokens == 1
+    assert leadout.verify(empty, llm)
     t5 = leadout.load(tiny_pairs["t5"][0], None, threads=1)
     assert leadout.verify(t5.generate(PROMPT, max_tokens=9, n=2, **SAMPLED), t5)
     assert leadout.verify(llm.generate(PROMPT, max_tokens=0, prompt_logprobs=1, receipt=True), llm)

@@ -36,7 +36,8 @@ def as_lark(name: str, value: Any) -> str:
     if isinstance(value, str):
         _check_text(name, value)
     if name == "json_schema":
-        return f"start: %json {_schema_text(_parsed(value) if isinstance(value, str) else value)}"
+        schema = _parsed(value) if isinstance(value, str) else value
+        return f"start: %json {_schema_text(schema, lenient=True)}"
     if name == "regex":
         from llguidance import regex_to_lark
 
@@ -71,7 +72,8 @@ def _parsed(text: str) -> Any:
         raise LeadoutError(f"json_schema is not valid JSON ({error}); correct it") from None
 
 
-def _schema_text(schema: Any) -> str:
+def _schema_text(schema: Any, lenient: bool) -> str:
+    """`lenient` drops what no grammar can express, and so needs a check of the finished answer."""
     schema = {} if schema is True else schema
     if not isinstance(schema, Mapping):
         raise LeadoutError('json_schema must be an object, such as {"type": "integer"}')
@@ -82,7 +84,7 @@ def _schema_text(schema: Any) -> str:
     _check_size(schema)
     if isinstance(options := schema.get("x-guidance", {}), Mapping):
         layout = {} if {*LAYOUT, "whitespace_pattern"} & options.keys() else LAYOUT
-        options = {"lenient": True, **layout, **options}
+        options = {"lenient": lenient, **layout, **options}
         schema = {**expressible(schema, relax=bool(options["lenient"])), "x-guidance": options}
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
@@ -130,7 +132,8 @@ def _from_gbnf(text: str) -> str:
 
 
 def _checked_lark(lark: str) -> str:
-    """With each %json laid out as json_schema is."""
+    """With each %json laid out as json_schema is. Its part of the answer cannot be found and
+    checked afterwards, so it is refused unless the grammar enforces all of it."""
     pieces, copied, position = [], 0, 0
     while part := _LARK_PARTS.search(lark, position):
         position = part.end()
@@ -146,7 +149,7 @@ def _checked_lark(lark: str) -> str:
                 raise LeadoutError(f"grammar has a %json that is not JSON ({error})") from None
             # The same count of lines, so that errors further on give the right one.
             lines = "\n" * lark.count("\n", part.end(), position)
-            pieces += [lark[copied : part.end()], "{", lines, _schema_text(schema)[1:]]
+            pieces += [lark[copied : part.end()], "{", lines, _schema_text(schema, False)[1:]]
             copied = position
     return "".join(pieces) + lark[copied:]
 

@@ -162,7 +162,8 @@ class InputProcessor:
         request = None
         if settings.receipt:
             effective = replace(settings, max_tokens=0 if settings.max_tokens == 0 else max_tokens)
-            request = describe_request(target.digest, target.formats, prompt, effective)
+            read = (source or tokens) if prompt is given else prompt  # with any start token
+            request = describe_request(target.digest, target.formats, read, effective)
         choice += settings.choice
         return self.assemble(tokens, source, sampler, text, seed, choice, own, request)
 
