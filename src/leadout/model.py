@@ -20,7 +20,7 @@ class Cache(Protocol):
         """Keep the first `length` slots, then `slots` (rising, with ancestors), renumbered."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     """New tokens for one cache. A token sees only its ancestors; their count is its position."""
 
@@ -52,7 +52,7 @@ class Abilities:
     trees = True  # whether a span may branch
     rolls_back = True  # whether `Cache.keep` may drop slots
     layers = 0  # whose inputs a head can read. With any, the model is a `Tappable`
-    tree_rows = 64  # the most rows that the planner puts into one pass
+    tree_rows = 64  # the most rows of one sequence's draft tree
     # The most tokens that one pass prefills. On a CPU, this many make a pass bound by arithmetic,
     # and Ctrl-C is still answered soon.
     prefill_rows = 144

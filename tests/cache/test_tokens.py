@@ -20,6 +20,7 @@ def test_texts_that_share_an_array_behave_like_separate_lists(changes):
             texts.append((longer, plain + ids))
         for text, plain in texts:
             assert [*text] == text.array().tolist() == plain
-            assert (text[1:-1], text[-2:], text.distinct()) == (plain[1:-1], plain[-2:], {*plain})
+            assert (text[1:-1], text[-2:], text[::-1]) == (plain[1:-1], plain[-2:], plain[::-1])
+            assert sorted(text.distinct()) == sorted({*plain})
             shared = max(n for n in range(len(plain) + 1) if plain[:n] == texts[-1][1][:n])
             assert text.shared_length(texts[-1][0]) == min(shared, len(texts[-1][1]))

@@ -10,7 +10,7 @@ import pytest
 from leadout import Draft, LeadoutError
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.paged import PagedCache
-from leadout.speculation.drafters.protocol import DeclaredDrafter, Reads
+from leadout.speculation.drafters.protocol import DeclaredDrafter
 from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
 from tests.tiny_models import write_mistral
 
@@ -129,21 +129,17 @@ def test_a_resumed_sequence_and_the_one_that_it_displaces_both_keep_their_caches
     assert [first.caches.target, second.caches.target] == caches != [None, None]
 
 
-def test_a_drafter_gets_what_it_declares_and_a_block_is_drafted_in_one_call(tiny_llama):
+def test_a_block_is_drafted_in_one_call_and_without_the_targets_states(tiny_llama):
     answer = Rig(tiny_llama).generate([9], **LONG).token_ids
-    seen, queries = [], []
+    queries = []
 
     class Block(DeclaredDrafter):
-        reads, block = Reads(logits=True), 4
+        block = 4
 
         def propose(self, asked):
             queries.extend(asked)
             return [Draft([*answer[len(query.tokens) - 1 :][:3], 0], [0.9] * 4) for query in asked]
 
-        def observe(self, tree, state):
-            seen.extend(node.logits.shape for node in tree.nodes)
-
     out = Rig(tiny_llama, Block()).generate([9], **LONG)
     assert_mixed(out)
-    assert seen == [(300,)] * (1 + out.stats.target_calls + out.stats.drafted)
     assert {(query.drafted, query._target) for query in queries} == {(0, None)}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,18 @@ import numpy as np
 from leadout.bench.passages import Passage
 from leadout.bench.runs import Clock
 from leadout.cache.cached_tokens import CachedTokens, score_together
+from leadout.cache.tokens import Tokens
 from leadout.kernels import Floats
 from leadout.model import Model
 from leadout.sampling.noise import Noise
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.protocol import DeclaredDrafter
-from leadout.speculation.drafts import attach
-from leadout.speculation.tree import Node
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft
+from leadout.speculation.drafts import keep_probs
+from leadout.speculation.tree import ROOT, Tree
 
 BULK = 32  # positions that a model scores in one pass
+
+First = tuple[int, Floats | None] | None  # a draft, and the distribution that it was drawn from
 
 
 @dataclass(frozen=True)
@@ -78,16 +81,13 @@ class _FirstDrafts:
 
     def __init__(self, drafter: DeclaredDrafter, text: Passage, clock: Clock) -> None:
         self._drafter, self._text, self._state = drafter, text, dict[str, Any]()
-        # Under this rule, attach() checks and keeps a draft's distribution.
-        settings = replace(text.sampler.settings, rule="rejection")
-        self._sampler = replace(text.sampler, settings=settings)
         if drafter.reads.keys_and_values:
             text.settled(text.prompt)  # the target's work is not the drafter's prefill
         start = clock()
         self._first = self._at(range(1))
         self.prefill_seconds = clock() - start
 
-    def __iter__(self) -> Iterator[Node | None]:
+    def __iter__(self) -> Iterator[First]:
         yield from self._first
         # Any other drafter might learn a position's token from the queries after it.
         bulk = BULK if isinstance(self._drafter, ModelDrafter) else 1
@@ -95,13 +95,16 @@ class _FirstDrafts:
         for start in range(0, len(positions), bulk):
             yield from self._at(positions[start : start + bulk])
 
-    def _at(self, positions: range) -> list[Node | None]:
+    def _at(self, positions: range) -> list[First]:
         queries = [self._text.query(at, self._state, at - positions[0]) for at in positions]
-        drafts = self._drafter.propose(queries)
-        roots = [Node() for _ in drafts]
-        for draft, root in zip(drafts, roots, strict=True):
-            attach(draft, 0, root, 1, self._sampler, chain=True)
-        return [next(iter(root.children.values()), None) for root in roots]
+        return [self._first_of(draft) for draft in self._drafter.propose(queries)]
+
+    def _first_of(self, draft: Draft) -> First:
+        tree = Tree(Tokens.of(()), Noise(0), sampler := self._text.sampler)
+        nodes = tree.attach(ROOT, 0, draft.tokens, draft.confidence, draft.parents, 1, True)
+        if draft.probs is not None:
+            keep_probs(tree, draft, nodes, sampler.vocab_size)
+        return next(((tree.token(n), tree.draft_probs.get(n)) for n in tree.chain(ROOT)), None)
 
 
 def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
@@ -115,13 +118,11 @@ def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
             yield text.sampler.distribution(text.before(at), logits)
 
 
-def _judge(
-    text: Passage, position: int, p: Floats, draft: Node | None
-) -> tuple[bool | None, float]:
+def _judge(text: Passage, position: int, p: Floats, draft: First) -> tuple[bool | None, float]:
     if draft is None:
         return None, 0.0
-    settings, written, token = text.sampler.settings, text.answer[position], draft.path[-1]
-    q = _one_hot(token, len(p)) if draft.draft_probs is None else draft.draft_probs
+    settings, written, token = text.sampler.settings, text.answer[position], draft[0]
+    q = _one_hot(token, len(p)) if draft[1] is None else draft[1]
     noise = Noise(text.seed, position, choice=1)  # apart from the noise that drew the draft
     if settings.acceptance_rule.keeps_text:
         accepted = token == written

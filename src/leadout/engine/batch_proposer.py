@@ -4,86 +4,83 @@ from collections.abc import Callable
 
 from leadout.engine.scheduler import Batch
 from leadout.engine.sequence import Sequence, isolated
-from leadout.sampling.noise import Noise
+from leadout.kernels._drafting import Planner
+from leadout.speculation.proposer import Proposer
 from leadout.speculation.strategies import Expansion
 from leadout.speculation.tree import Tree
 
-Call = dict[Sequence, Expansion]  # what one call of one drafter is to expand
+Trees = dict[Sequence, Tree]
+Call = list[tuple[Sequence, Proposer, Expansion]]  # what one call of one drafter is to expand
 
 
 class BatchProposer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
 
-    def propose(self, batch: Batch) -> dict[Sequence, Tree]:
-        """A tree for each decoding sequence, but for those that fail."""
-        for sequence, drafter in batch.drafter_prefills.items():
-            with isolated(sequence):
-                start, proposer = self._clock(), sequence.proposer
-                if tokens := proposer.prefill(drafter, _new_tree(sequence), sequence.caches):
-                    costs = proposer.planner.drafters[drafter].prefill_costs
-                    costs.observe(tokens, self._clock() - start)
-        for sequence in batch.decoding:
-            planner = sequence.proposer.planner
-            planner.batch_size, planner.beside_prefill = len(batch.decoding), bool(batch.prefilling)
-        return self._trees(batch.decoding)
+    def propose(self, batch: Batch) -> Trees:
+        """A tree for each decoding sequence, but for those that fail, and those that wait for a
+        drafter to be prefilled."""
+        return self._trees(batch.decoding, batch)
 
-    def _trees(self, sequences: list[Sequence]) -> dict[Sequence, Tree]:
-        trees = {sequence: _new_tree(sequence) for sequence in sequences}
-        proposals = {
-            sequence: sequence.proposer.propose(tree, sequence.caches, sequence.generated)
-            for sequence, tree in trees.items()
-        }
-        while proposals:
+    def _trees(self, sequences: list[Sequence], batch: Batch) -> Trees:
+        trees: Trees = {}
+        drafting: dict[Sequence, Proposer] = {}
+        size, crowded, prefilled = len(batch.decoding), bool(batch.prefilling), False
+        for sequence in sequences:
+            trees[sequence] = tree = sequence.new_tree()
+            proposer, caches = sequence.proposer, sequence.caches
+            if not (proposer and proposer.begin(tree, caches, sequence.generated, size, crowded)):
+                continue
+            if proposer.unprefilled is None or sequence.unprefilled:
+                drafting[sequence] = proposer
+                continue
+            del trees[sequence]
+            if not prefilled:  # one chunk a step, so that the others hardly wait
+                prefilled = True
+                with isolated(sequence):
+                    proposer.prefill(proposer.unprefilled, tree, caches, self._clock)
+        while drafting:
             calls: dict[int, Call] = {}
-            for sequence, proposal in list(proposals.items()):
-                sequence.proposer.planner.still_drafting = len(proposals)
+            for sequence, proposer in [*drafting.items()]:
                 try:
-                    expansion = next(proposal)
-                except StopIteration as finished:
-                    trees[sequence].nodes = finished.value
-                    del proposals[sequence]
+                    expansion = proposer.next_expansion(len(drafting))
+                except Exception as error:  # from the sequence's grammar
+                    sequence.fail(error)
+                    del trees[sequence], drafting[sequence]
+                    continue
+                if expansion is None:
+                    del drafting[sequence]
                 else:
-                    drafter = sequence.proposer.drafters[expansion.drafter]
-                    calls.setdefault(id(drafter), {})[sequence] = expansion
+                    drafter = id(proposer.drafters[expansion.drafter])
+                    calls.setdefault(drafter, []).append((sequence, proposer, expansion))
             for call in calls.values():
                 try:
                     self._call(call, trees)
                 except Exception as error:
-                    for sequence in call:
-                        del proposals[sequence], trees[sequence]
-                    trees |= self._recover(call, error)
+                    for sequence, _, _ in call:
+                        del trees[sequence], drafting[sequence]
+                    trees |= self._recover(call, batch, error)
         return trees
 
-    def _call(self, call: Call, trees: dict[Sequence, Tree]) -> None:
-        start = self._clock()
-        places = [(sequence, node) for sequence in call for node in call[sequence].nodes]
-        first, index = places[0][0].proposer, call[places[0][0]].drafter
-        queries = [s.proposer.query(trees[s], s.caches, call[s], node) for s, node in places]
-        drafts = first.drafters[index].propose(queries)
-        for (sequence, node), draft in zip(places, drafts, strict=True):
-            sequence.proposer.add(trees[sequence], call[sequence], node, draft)
-        records = [sequence.proposer.planner.drafters[index] for sequence in call]
-        if all(record.warm for record in records):
-            records[0].costs.observe(len(places), self._clock() - start)
-        elif prefilled := sum(record.missing for record in records):
-            records[0].prefill_costs.observe(prefilled, self._clock() - start)
-        for sequence, expansion in call.items():
-            sequence.proposer.planner.record_queries(index, len(expansion.nodes))
+    def _call(self, call: Call, trees: Trees) -> None:
+        start, queries, served = self._clock(), [], []
+        for sequence, proposer, expansion in call:
+            queries += proposer.queries(trees[sequence], sequence.caches, expansion)
+            served.append((proposer.planner, len(expansion.nodes)))
+        index = expansion.drafter
+        drafts = proposer.drafters[index].propose(queries)
+        for sequence, proposer, expansion in call:
+            proposer.add(trees[sequence], expansion, drafts)
+            drafts = drafts[len(expansion.nodes) :]
+        Planner.record_call(served, index, self._clock() - start)
 
-    def _recover(self, call: Call, error: Exception) -> dict[Sequence, Tree]:
+    def _recover(self, call: Call, batch: Batch, error: Exception) -> Trees:
         """A failed call does not say whose query was at fault, so each starts again by itself."""
-        trees: dict[Sequence, Tree] = {}
-        for sequence, expansion in call.items():
-            sequence.caches.drafter_states.pop(expansion.drafter, None)
+        trees: Trees = {}
+        for sequence, _, expansion in call:
+            sequence.forget_drafter(expansion.drafter)
             if len(call) == 1:
-                sequence.error = error
+                sequence.fail(error)
             else:
-                trees |= self._trees([sequence])
+                trees |= self._trees([sequence], batch)
         return trees
-
-
-def _new_tree(sequence: Sequence) -> Tree:
-    noise = Noise(sequence.seed, sequence.generated, sequence.choice)
-    roots = sequence.verifier.roots()
-    return Tree(sequence.tokens, noise, sequence.sampler.rules.end, roots, roots)

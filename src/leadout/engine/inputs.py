@@ -20,17 +20,14 @@ from leadout.engine.receipt import EncodedPrompt, Formats, describe_request
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.model import Model, abilities
+from leadout.sampling.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
-from leadout.speculation.beam_search import BeamSearch, DraftBeams
 from leadout.speculation.drafters.forced import ForcedDrafter
 from leadout.speculation.drafters.prediction import PredictionDrafter
 from leadout.speculation.drafters.protocol import DeclaredDrafter
-from leadout.speculation.planner.estimates import Estimates
-from leadout.speculation.proposer import Proposer
-from leadout.speculation.strategies import FixedChain, PlannedChain, PlannedTree, Strategy
-from leadout.speculation.verifiers import ChainVerifier, TreeVerifier, Verifier
+from leadout.speculation.speculator import Speculator
 from leadout.text import TextStream, Tokenizer
 from leadout.text.chat import ChatEncoder, ChatPrompt
 from leadout.text.infill import InfillPrompt
@@ -72,13 +69,8 @@ class Target:
 class InputProcessor:
     """Any thread may use it. `choice` numbers a request's answers, from `settings.choice` on."""
 
-    def __init__(
-        self, target: Target, drafters: abc.Sequence[DeclaredDrafter], estimates: Estimates
-    ) -> None:
-        self._target, self.drafters = target, drafters
-        self._estimates = estimates
-        models = target.model, *(drafter.model for drafter in drafters if drafter.model)
-        self._takes_trees = all(abilities(model).trees for model in models)
+    def __init__(self, target: Target, speculator: Speculator) -> None:
+        self._target, self._speculator, self.drafters = target, speculator, speculator.drafters
         self.context = target.model.context_length
         has_encoder = target.rules.decoder_start is not None
         self.chat = ChatEncoder(target.tokenizer, self.context, special_tokens=has_encoder)
@@ -139,7 +131,7 @@ class InputProcessor:
         if rules.decoder_start is not None:
             tokens, source = [rules.decoder_start], tuple(tokens)
         self.token_ids(list(settings.logit_bias), "logit_bias")
-        if settings.num_beams > 1 and not self._takes_trees:
+        if settings.num_beams > 1 and not self._speculator.takes_trees:
             raise LeadoutError("this model or its draft cannot score beams; leave out num_beams")
         room = self.context - len(tokens)
         if settings.min_tokens > room:
@@ -191,40 +183,18 @@ class InputProcessor:
     ) -> Sequence:
         """A sequence from parts that are already checked. `request` is the start of its receipt."""
         settings, shared = sampler.settings, len(self.drafters)
-        keeps_text = settings.acceptance_rule.keeps_text
-        drafters, planner = [], self._estimates.plain_planner()
+        verifier, proposer = self._speculator.verifier(sampler), None
         if self._speculates(settings, bool(shared or own_drafters)):
-            drafters = [*self.drafters, *own_drafters]
-            kind = settings.temperature == 0, keeps_text, *map(type, own_drafters)
-            planner = self._estimates.planner(kind, len(source) + len(prompt), len(own_drafters))
-        # A chain comes from the sequence's own drafters first, and then from the model's best.
-        fit = [
-            i for i, d in enumerate(drafters) if not (d.optional and settings.drafts_decide_text)
-        ]
-        for_chains = [i for i in fit if i >= shared][::-1] + [i for i in fit if i < shared][-1:]
-        is_fixed, queried = settings.draft_length is not None, for_chains
-
-        verifier: Verifier = TreeVerifier(sampler) if keeps_text else ChainVerifier(sampler)
-        strategy: Strategy
-        if settings.num_beams > 1:
-            verifier = BeamSearch(sampler, planner)
-            strategy = DraftBeams(verifier, for_chains, is_fixed)
-        elif is_fixed:
-            strategy = FixedChain(for_chains)
-        elif keeps_text and self._takes_trees:
-            strategy, queried = PlannedTree(fit), fit
-        else:
-            strategy = PlannedChain(for_chains)
-
+            length = len(source) + len(prompt)
+            proposer = self._speculator.proposer(sampler, verifier, length, own_drafters)
         output = Output(sampler, seed, text, len(source or prompt), choice, request)
-        output.prediction_drafter = shared if settings.prediction and drafters else None
+        output.prediction_drafter = shared if settings.prediction and proposer else None
         return Sequence(
             Tokens.of(prompt),
             sampler,
-            seed,
-            choice,
+            Noise(seed, 0, choice),
             SequenceCaches(source, _message_boundaries(prompt, self._target.rules.end)),
-            Proposer(sampler, drafters, planner, strategy, queried),
+            proposer,
             verifier,
             output,
             unprefilled=len(prompt),

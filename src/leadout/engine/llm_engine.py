@@ -19,10 +19,10 @@ from leadout.model import abilities
 from leadout.settings import BatchLimits
 from leadout.speculation.drafters.history import HistoryDrafter
 from leadout.speculation.drafters.protocol import Drafts
-from leadout.speculation.planner.estimates import Estimates
+from leadout.speculation.speculator import Speculator
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Update:
     sequence: Sequence
     outcome: Chunk | Exception  # an exception has ended this sequence, and no other
@@ -46,10 +46,10 @@ class LLMEngine:
         model, limits = target.model, limits or BatchLimits()
         self._history = HistoryDrafter() if limits.share_text else None
         drafters = [*([self._history] if self._history else []), *drafts.drafters]
-        estimates = Estimates(drafters)
+        speculator = Speculator(model, drafters)
         self._proposer = BatchProposer(clock)
-        self._runner = Runner(model, estimates.target_costs, clock)
-        self.inputs = InputProcessor(target, drafters, estimates)
+        self._runner = Runner(model, speculator.target_costs, clock)
+        self.inputs = InputProcessor(target, speculator)
         sizes = [abilities(model).cache_bytes, *(drafter.cache_bytes for drafter in drafters)]
         self.scheduler = Scheduler(model, limits, lambda n: sum(size(n) for size in sizes))
         self._listeners: dict[Sequence, Listener] = {}
@@ -83,8 +83,8 @@ class LLMEngine:
             listener(Update(sequence, error, last=True))
 
     def step(self, unless: Callable[[], bool] = lambda: False) -> None:
-        """Run one step, or wait for the one that another thread is running. `unless` is checked at
-        a moment when no step can end unnoticed."""
+        """Run one step, or wait for the one that another thread is running. Return early if
+        `unless()` is true. It is checked under the lock, so no wake-up is lost."""
         self._notice_fork()
         with self._stepped:
             if unless():

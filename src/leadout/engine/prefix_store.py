@@ -60,7 +60,7 @@ class PrefixStore:
         if _load(self._target, caches.target, text, caches.salt) and not sequence.output.started:
             sequence.output.stats.cached_tokens = len(text) - 1 - caches.target.missing(text)
         for index, (drafter, stored) in self._drafts.items():
-            if sequence.proposer.drafters and len(text) <= drafter.model.context_length:
+            if sequence.speculates and len(text) <= drafter.model.context_length:
                 cache = drafter.cache(caches.drafter_state(index), ())
                 cache.snapshots = caches.snapshots
                 _load(stored, cache, text, caches.salt)

@@ -4,57 +4,78 @@ from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from leadout.cache.cached_tokens import Job, score_together
 from leadout.engine.scheduler import Batch
-from leadout.engine.sequence import Sequence, isolated
+from leadout.engine.sequence import Sequence
 from leadout.kernels import Floats
-from leadout.model import Model
-from leadout.speculation.planner.costs import RowCosts
-from leadout.speculation.tree import Tree
+from leadout.kernels._drafting import RowCosts
+from leadout.logits import Logits, Ranking
+from leadout.model import Model, Span, run_pass
+from leadout.speculation.tree import Scores, Tree
+
+Rows = dict[Sequence, abc.Sequence[int]]  # the rows of a pass's logits that belong to each sequence
 
 
 class Runner:
-    """Runs any `Model`, through its `forward`. It adds the times of its passes to `costs`."""
+    """It adds the times of its passes to `costs`."""
 
     def __init__(self, model: Model, costs: RowCosts, clock: Callable[[], float]) -> None:
         self._model, self._costs, self._clock = model, costs, clock
 
-    def score(self, batch: Batch, trees: Mapping[Sequence, Tree]) -> None:
+    def score(
+        self, batch: Batch, trees: Mapping[Sequence, Tree]
+    ) -> tuple[dict[Sequence, Scores], dict[Sequence, list[Floats]]]:
+        """Run the batch's prefills and trees in one pass. Returns each tree's scores, and the
+        logits of each prefill chunk whose log-probabilities are wanted."""
         start = self._clock()
-        if not (jobs := target_jobs(batch, trees)):
-            return
-        for sequence, rows in zip(jobs, score_together(self._model, [*jobs.values()]), strict=True):
-            if sequence not in trees:
-                score_prompt(sequence, rows)
-                continue
-            for node, logits in zip(trees[sequence].nodes, rows, strict=True):
-                node.logits = logits
+        spans, rows = _spans(batch, trees)
+        if not spans:
+            return {}, {}
+        logits = run_pass(self._model, spans)
+        scored = _scores(logits, trees, rows)
+        if batch.prefilling:
+            chunks = rows.keys() - trees.keys()
+            return scored, {sequence: [*map(logits.row, rows[sequence])] for sequence in chunks}
         if batch.only_decodes:
-            count = sum(len(span.tokens) for span, _ in jobs.values())
+            count = 0
+            for span in spans:
+                count += len(span.tokens)
             self._costs.observe(count, self._clock() - start)
+        return scored, {}
 
 
-def target_jobs(batch: Batch, trees: Mapping[Sequence, Tree]) -> dict[Sequence, Job]:
+def _spans(batch: Batch, trees: Mapping[Sequence, Tree]) -> tuple[list[Span], Rows]:
     """What each sequence puts into the pass. A tree's span includes the end of its prefill."""
-    jobs: dict[Sequence, Job] = {}
+    spans, start = [], 0
+    rows: Rows = {}
     for sequence in batch.sequences:
         if sequence.error or (cache := sequence.caches.target) is None:
             continue
-        rows = batch.prefilling.get(sequence, 0)
-        sequence.unprefilled -= rows
-        if sequence in trees:
-            paths = [node.path for node in trees[sequence].nodes]
-            jobs[sequence] = cache.score(sequence.tokens, paths)
-        elif rows:
-            span = cache.prefill(sequence.tokens, rows)
-            scored = len(span.tokens) if sequence.output.scores_prompt else 0
-            jobs[sequence] = replace(span, scored=scored), range(scored)
-    return jobs
+        if (tree := trees.get(sequence)) is not None:
+            span, own = cache.score(sequence.tokens, tree.paths())
+            rows[sequence] = [start + row for row in own] if start else own
+        elif tokens := batch.prefilling.get(sequence):
+            span = cache.prefill(sequence.tokens, tokens)
+            if sequence.output.scores_prompt:
+                span = replace(span, scored=len(span.tokens))
+                rows[sequence] = range(start, start + span.scored)
+        else:
+            continue
+        spans.append(span)
+        start += span.scored
+    return spans, rows
 
 
-def score_prompt(sequence: Sequence, rows: abc.Sequence[Floats]) -> None:
-    """Hand over the logits of a prefill chunk, of which there are some only if they are wanted."""
-    if len(rows):
-        with isolated(sequence):
-            end = len(sequence.tokens) - 1 - sequence.unprefilled
-            sequence.output.add_prompt_logits(sequence.tokens, end, rows)
+def _scores(logits: Logits, trees: Mapping[Sequence, Tree], rows: Rows) -> dict[Sequence, Scores]:
+    """All of the step's rankings are asked for together, so that a device is waited for once."""
+    rankings, asked = [], []
+    for sequence, tree in trees.items():
+        if choices := sequence.verifier.ranking(tree, rows[sequence]):
+            rankings.append(choices)
+        if count := sequence.proposer.candidates if sequence.proposer else 0:
+            rankings.append(Ranking(rows[sequence], count))
+        asked.append((sequence, tree, choices, count))
+    answers, scored = iter(logits.rank(rankings) if rankings else ()), {}
+    for sequence, tree, choices, count in asked:
+        chosen, likeliest = next(answers) if choices else None, next(answers) if count else None
+        scored[sequence] = Scores(tree, logits, rows[sequence], chosen, likeliest)
+    return scored

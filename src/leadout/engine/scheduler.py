@@ -32,7 +32,6 @@ class Batch:
     sequences: list[Sequence] = field(default_factory=list)
     decoding: list[Sequence] = field(default_factory=list)  # also those whose prefill ends now
     prefilling: dict[Sequence, int] = field(default_factory=dict)  # with their tokens in this pass
-    drafter_prefills: dict[Sequence, int] = field(default_factory=dict)  # with the drafter's index
 
     @property
     def only_decodes(self) -> bool:
@@ -116,14 +115,8 @@ class Scheduler:
         batch.prefilling = self._share_prefill(sound)
         for sequence in sound:
             prefills_on = sequence.unprefilled > batch.prefilling.get(sequence, 0)
-            if prefills_on or sequence.output.scores_prompt:
-                continue
-            proposer, caches = sequence.proposer, sequence.caches
-            drafter = proposer.drafter_to_prefill(sequence.tokens, caches, sequence.generated)
-            if drafter is None or sequence.unprefilled:
+            if not (prefills_on or sequence.output.scores_prompt):
                 batch.decoding.append(sequence)
-            elif not batch.drafter_prefills:  # one chunk a step, so that others hardly wait
-                batch.drafter_prefills[sequence] = drafter
         return batch
 
     def _admit(self, excluded: Collection[Sequence]) -> list[Sequence]:

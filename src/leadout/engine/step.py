@@ -14,16 +14,17 @@ def step(batch: Batch, proposer: BatchProposer, runner: Runner) -> None:
     trees = proposer.propose(batch)
 
     # 2. One pass of the target gives its distribution p after every draft.
-    runner.score(batch, trees)
+    scored, prompt_logits = runner.score(batch, trees)
 
-    for sequence, tree in trees.items():
+    for sequence, tokens in batch.prefilling.items():
+        with isolated(sequence):
+            sequence.add_prefill(tokens, prompt_logits.get(sequence, ()))
+
+    for sequence, scores in scored.items():
         with isolated(sequence):
             # 3. Accept the first n drafts. 4. Sample one more token, from the adjusted p.
-            verdict = sequence.verifier.verify(tree)
+            verdict = sequence.verifier.verify(scores)
 
             # 5. Commit those n + 1 tokens, as far as no stop condition cuts them short. The
             # caches drop the rejected drafts when they next see the text.
-            verdict = sequence.output.add(tree, verdict)
-            sequence.tokens = sequence.tokens.extended(verdict.tokens)
-
-            sequence.proposer.learn(tree, sequence.caches, verdict)
+            sequence.commit(scores, verdict)

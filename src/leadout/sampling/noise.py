@@ -1,6 +1,7 @@
 """Randomness that is a function of where it is used, not of what was drawn before."""
 
 import operator
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
@@ -24,6 +25,17 @@ class Noise:
         self._position = position
         self._draws = 0
 
+    def at(self, position: int) -> "Noise":
+        """The same answer's noise, for a step that starts at another position."""
+        noise = Noise.__new__(Noise)
+        noise._key, noise._position, noise._draws = self._key, position, 0
+        return noise
+
+    def keys(self, offsets: Iterable[int]) -> list[int]:
+        """The keys of the noise that `choose` uses at these offsets, for a device to draw it."""
+        base, position = mix(self._key, _BY_POSITION), self._position
+        return [mix(base, (position + offset) % 2**64) for offset in offsets]
+
     def choose(self, probs: ArrayLike, offset: int = 0) -> int:
         """argmax(log p + g), with Gumbel noise g that is the same whoever asks, and whenever,
         for the token `offset` places into the step."""
@@ -38,7 +50,7 @@ class Noise:
         return uniform(self._fresh_key(), 0)
 
     def _key_at(self, offset: int) -> int:
-        return mix(mix(self._key, _BY_POSITION), (self._position + int(offset)) % 2**64)
+        return self.keys([int(offset)])[0]
 
     def _fresh_key(self) -> int:
         # No two steps start at one position, so it names the step.

@@ -6,7 +6,7 @@ distribution of the token that follows the first i drafts.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import Protocol
 
@@ -94,7 +94,7 @@ class AcceptanceRule:
     takes_lenience: bool = False
     judges_blocks: bool = False  # whether a draft's fate may depend on the drafts after it
 
-    @property
+    @cached_property
     def needs_draft_probs(self) -> bool:
         """Whether drafts must be drawn with fresh noise, and come with their distribution q."""
         return not self.keeps_text

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,8 @@ from leadout import kernels
 from leadout.cache.tokens import Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
+from leadout.logits import Truncation
+from leadout.sampling.rules import AcceptanceRule
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
 
@@ -43,26 +46,33 @@ class Sampler:
     max_tokens: int
     constraint: Grammar | None = None
 
-    @property
-    def reshapes(self) -> bool:
-        """Whether a setting changes the logits so much that drafts must go by it too."""
-        asked = self.settings
-        penalties = asked.repetition_penalty - 1, asked.presence_penalty, asked.frequency_penalty
-        return bool(
-            asked.logit_bias or any(penalties) or asked.logits_processors or self.constraint
-        )
+    @cached_property
+    def rule(self) -> AcceptanceRule:
+        return self.settings.acceptance_rule
+
+    @cached_property
+    def truncation(self) -> Truncation:
+        cuts = self.settings
+        return Truncation(cuts.temperature, cuts.top_k, cuts.top_p, cuts.min_p)
+
+    @cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        return tuple(self.rules.end)
 
     def adjusts(self, length: int) -> bool:
         """Whether `adjusted` may change anything for a text of this many tokens or more."""
-        rules, generated = self.rules, length - self.prompt_length
-        return (
-            self.reshapes
-            or bool(
-                rules.banned or rules.forced_last or (rules.suppressed_first and generated <= 1)
-            )
-            or generated < self.settings.min_tokens
-            or any(position >= length for position in rules.forced)
-        )
+        return length < self._adjusted_below
+
+    @cached_property
+    def _adjusted_below(self) -> float:
+        asked, rules = self.settings, self.rules
+        penalties = asked.repetition_penalty - 1, asked.presence_penalty, asked.frequency_penalty
+        if asked.logit_bias or any(penalties) or asked.logits_processors or self.constraint:
+            return math.inf
+        if rules.banned or rules.forced_last:
+            return math.inf
+        opening = max(asked.min_tokens, 2 if rules.suppressed_first else 0)
+        return max(self.prompt_length + opening, max(rules.forced, default=-1) + 1)
 
     def distribution(self, tokens: Sequence[int], logits: Floats) -> Floats:
         return self.truncated(self.adjusted(tokens, logits))
@@ -76,11 +86,8 @@ class Sampler:
 
     def truncated(self, logits: Floats) -> Floats:
         """Temperature, top-k, top-p and min-p, in that order."""
-        cuts = self.settings
         try:
-            return kernels.distribution(
-                logits, cuts.temperature, cuts.top_k, cuts.top_p, cuts.min_p
-            )
+            return kernels.distribution(logits, *self.truncation)
         except ValueError:
             raise NoTokenError from None
 
@@ -106,7 +113,7 @@ class Sampler:
     def _penalize(self, tokens: Sequence[int], logits: Floats) -> None:
         settings = self.settings
         if (penalty := settings.repetition_penalty) != 1:
-            seen = list(Tokens.of(tokens).distinct())
+            seen = Tokens.of(tokens).distinct()
             values = logits[seen]
             logits[seen] = np.where(values < 0, values * penalty, values / penalty)
         if settings.presence_penalty or settings.frequency_penalty:

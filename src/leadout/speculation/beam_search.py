@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leadout.cache.tokens import Path
 from leadout.kernels import top
+from leadout.kernels._drafting import Planner
 from leadout.sampling.logprobs import TokenLogprob, token_logprob
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
-from leadout.speculation.planner.planner import Planner
-from leadout.speculation.strategies import Expansion, Proposal
-from leadout.speculation.tree import Node, Tree
+from leadout.speculation.strategies import Expansion, Proposal, TreeDrafters
+from leadout.speculation.tree import NO_NODE, Scores, Tree
 from leadout.speculation.verifiers import Verdict, Verifier
 
 MAX_PLANNED_LEVELS = 8
@@ -23,7 +24,7 @@ MAX_PLANNED_LEVELS = 8
 
 @dataclass(frozen=True)
 class Beam:
-    node: Node
+    path: Path
     score: float
     logprobs: tuple[TokenLogprob, ...] = ()
 
@@ -31,41 +32,40 @@ class Beam:
 class BeamSearch(Verifier):
     """Scores, ties and the stopping rule are those of transformers' default beam search."""
 
-    def __init__(self, sampler: Sampler, planner: Planner) -> None:
+    def __init__(self, sampler: Sampler) -> None:
         super().__init__(sampler)
-        self._planner = planner
-        self.beams = [Beam(Node(), 0.0)]
+        self.beams = [Beam((), 0.0)]
         self._finished: list[Beam] = []  # best first, with the length penalty in their scores
+        # For each level of the last step that had drafts, whether they held all of its beams.
+        self.hits: list[bool] = []
 
-    def roots(self) -> list[Node]:
-        self.beams = [Beam(Node(beam.node.path), beam.score, beam.logprobs) for beam in self.beams]
-        return [beam.node for beam in self.beams]
-
-    def verify(self, tree: Tree) -> Verdict:
+    def verify(self, scores: Scores) -> Verdict:
         """Commits nothing until the search is over."""
-        levels = 0
+        tree, levels, self.hits = scores.tree, 0, []
         while True:
-            queried = {drafter for beam in self.beams for drafter in beam.node.votes}
-            self._extend(tree)
+            had_drafts = any(tree.was_queried(tree.find(beam.path)) for beam in self.beams)
+            self._extend(scores)
             if self._is_over():
-                return self._best(levels)
-            all_scored = all(beam.node.scored for beam in self.beams)
-            for drafter in queried:
-                self._planner.drafters[drafter].record_outcome(all_scored)
+                return self._best(scores, levels)
+            nodes = (tree.find(beam.path) for beam in self.beams)
+            all_scored = all(node != NO_NODE and tree.place(node) >= 0 for node in nodes)
+            if had_drafts:
+                self.hits.append(all_scored)
             if not all_scored:
-                return Verdict([], None, accepted_levels=levels)
+                self.roots = [beam.path for beam in self.beams]
+                return Verdict([], None, scores, accepted_levels=levels)
             levels += 1
 
-    def _extend(self, tree: Tree) -> None:
+    def _extend(self, scored: Scores) -> None:
         """Move every beam on by one token."""
         settings, length = self._sampler.settings, self.uncommitted + 1
-        width = settings.num_beams
-        kept = max(2, 1 + len(tree.end)) * width  # enough to fill the beams whichever of them end
+        tree, width, end = scored.tree, settings.num_beams, self._sampler.rules.end
+        kept = max(2, 1 + len(end)) * width  # enough to fill the beams whichever of them end
         candidates = []
         for beam in self.beams:
-            assert beam.node.logits is not None
-            logprobs = log_probabilities(beam.node.logits)
-            scores = self._sampler.adjusted(tree.text_at(beam.node), logprobs)
+            node = tree.find(beam.path)
+            logprobs = log_probabilities(scored.logits_at(node))
+            scores = self._sampler.adjusted(tree.text_at(node), logprobs)
             for token, score in zip(*top(scores + np.float32(beam.score), kept), strict=True):
                 candidates.append((score, token, beam, logprobs))
         candidates.sort(key=lambda candidate: -candidate[0])
@@ -73,14 +73,14 @@ class BeamSearch(Verifier):
         beams: list[Beam] = []
         finished = list(self._finished)
         for rank, (score, token, beam, logprobs) in enumerate(candidates[:kept]):
-            ends = token in tree.end or length == self._sampler.max_tokens
+            ends = token in end or length == self._sampler.max_tokens
             if (rank if ends else len(beams)) >= width:
                 continue
             entries = beam.logprobs
             if settings.logprobs is not None:
                 entries += (token_logprob(token, logprobs, settings.logprobs),)
             score = self._penalized(score, length) if ends else score
-            (finished if ends else beams).append(Beam(beam.node.child(token), score, entries))
+            (finished if ends else beams).append(Beam((*beam.path, token), score, entries))
         self.beams, self.uncommitted = beams, length
         self._finished = sorted(finished, key=lambda beam: -beam.score)[:width]
 
@@ -94,12 +94,12 @@ class BeamSearch(Verifier):
         is_full = len(self._finished) == self._sampler.settings.num_beams
         return is_full and best <= self._finished[-1].score
 
-    def _best(self, levels: int) -> Verdict:
+    def _best(self, scores: Scores, levels: int) -> Verdict:
         if not self._finished:
             raise NoTokenError
         best, self.uncommitted = self._finished[0], 0
         logprobs = None if self._sampler.settings.logprobs is None else [*best.logprobs]
-        return Verdict([*best.node.path], logprobs, accepted_levels=levels)
+        return Verdict([*best.path], logprobs, scores, accepted_levels=levels)
 
 
 @dataclass(frozen=True)
@@ -110,26 +110,27 @@ class DraftBeams:
     drafters: Sequence[int]  # only the first is queried
     fixed: bool  # whether the depth is the caller's, and not the planner's
 
-    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
-        scores, drafter = {beam.node: beam.score for beam in self.search.beams}, self.drafters[0]
-        nodes, record = list(scores), planner.drafters[drafter]
-        width = len(nodes) + (len(nodes) + 1) // 2
+    def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
+        scores = {tree.find(beam.path): beam.score for beam in self.search.beams}
+        drafter, width = self.drafters[0], len(scores) + (len(scores) + 1) // 2
+        record = planner.drafter(drafter)
+        for hit in self.search.hits:
+            record.record_outcome(hit)
         for level in range(1, 1 + (depth if self.fixed else min(depth, MAX_PLANNED_LEVELS))):
             if not (self.fixed or record.probe_due):
-                price = planner.row_price(len(nodes) - len(tree.roots), width)
-                price += planner.rate * record.costs(len(scores))
+                price = planner.row_price(tree.drafted, width)
+                price += planner.rate * record.query_seconds(len(scores))
                 if not record.prefilled or record.hit_rate**level < price:
                     break
             yield Expansion(drafter, list(scores), 1, width)
             found = {
-                node.children[token]: score + math.log(max(confidence, 1e-30))
+                child: score + math.log(max(confidence, 1e-30))
                 for node, score in scores.items()
-                for token, confidence in node.votes[drafter].items()
-                if token not in tree.end
+                for child, confidence in tree.proposals(node, drafter)
+                if not tree.ends_at(child)
             }
             best = sorted(found, key=found.__getitem__, reverse=True)[:width]
             scores = {node: found[node] for node in best}
-            nodes += best
+            tree.add_scored(best)
             if not best:
                 break
-        return nodes

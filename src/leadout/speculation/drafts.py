@@ -1,53 +1,101 @@
 """Turns a drafter's logits into drafts, and a drafter's drafts into nodes."""
 
-import math
-from collections.abc import Sequence, Sized
-from numbers import Integral
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
+from leadout.kernels._drafting import NOT_A_TOKEN, softmax
+from leadout.logits import Logits, Ranking
 from leadout.sampling.noise import Noise, contenders
 from leadout.sampling.sampler import NoTokenError, Sampler
-from leadout.speculation.drafters.protocol import Draft
+from leadout.speculation.drafters.protocol import NO_DRAFT, Draft, Query
 from leadout.speculation.sparse_logits import SparseLogits
-from leadout.speculation.tree import Node
+from leadout.speculation.tree import Tree
 
 CONTENDERS = 12  # the likeliest tokens, among which a drafter's confidence is shared out
 # A draft's logits differ from the target's by about this much, which scales its confidence.
 LOGIT_ERROR = 0.8
-UNSTATED_CONFIDENCE = 0.6
+
+
+@dataclass(slots=True)
+class Guesser:
+    """A query's `guess`: it turns the logits after one node into a draft."""
+
+    sampler: Sampler
+    noise: Noise
+    tokens: Tokens  # up to the node
+    depth: int
+    branches: int
+
+    def __call__(self, logits: ArrayLike) -> Draft:
+        return self.after((), logits)
+
+    def after(self, path: Path, logits: ArrayLike) -> Draft:
+        """For the token after some more drafts."""
+        text = self.tokens.with_drafts(path)
+        if self.sampler.rule.needs_draft_probs:
+            return drawn_draft(self.sampler, self.noise, text, logits)
+        offset = self.depth + len(path)
+        return ranked_draft(self.sampler, self.noise, text, offset, self.branches, logits)
+
+    def ranking(self, row: int) -> Ranking | None:
+        """What to ask of a pass's logits, or None if the whole row is needed."""
+        sampler = self.sampler
+        if sampler.rule.needs_draft_probs or sampler.adjusts(len(self.tokens)):
+            return None
+        cuts = sampler.truncation
+        keys = self.noise.keys([self.depth]) if cuts.temperature else ()
+        return Ranking((row,), max(self.branches, CONTENDERS), cuts, keys)
+
+
+def guess_rows(queries: Sequence[Query], logits: Logits, rows: Sequence[int]) -> list[Draft]:
+    """Each query's guess from its row of a draft model's pass. Few need the whole row."""
+    drafts: list[Draft] = [NO_DRAFT] * len(queries)
+    rankings, waiting = [], []
+    for index, query in enumerate(queries):
+        guess = query.guess
+        if isinstance(guess, Guesser) and (ranking := guess.ranking(rows[index])):
+            rankings.append(ranking)
+            waiting.append((index, guess.branches, ranking.truncation.temperature))
+        else:
+            drafts[index] = guess(logits.row(rows[index]))
+    for place, ranked in enumerate(logits.rank(rankings) if rankings else ()):
+        index, branches, temperature = waiting[place]
+        drafts[index] = _siblings(*ranked[0], branches, temperature)
+    return drafts
 
 
 def ranked_draft(
     sampler: Sampler, noise: Noise, tokens: Sequence[int], offset: int, count: int, raw: ArrayLike
 ) -> Draft:
     """The `count` tokens that the target is likeliest to choose, given the noise it will use."""
-    temperature = sampler.settings.temperature
+    temperature, adjusts = sampler.settings.temperature, sampler.adjusts(len(tokens))
     try:
-        if isinstance(raw, SparseLogits) and not sampler.adjusts(len(tokens)):
+        if isinstance(raw, SparseLogits) and not adjusts:
             sparse, logits = raw, raw.values
         else:
             sparse, logits = None, sampler.adjusted(tokens, _fitted(raw, sampler))
         if temperature == 0:
             ids, scores = top(logits, max(count, CONTENDERS))
-            ids = sparse.ids[ids].tolist() if sparse else ids
+            ids = sparse.ids[ids[:count]].tolist() if sparse else ids
         else:
             probs = sampler.truncated(logits)
             by_id = sparse.spread(probs, 0) if sparse else probs  # the noise is keyed on the id
             ids, scores = contenders(noise, by_id, offset, CONTENDERS)
     except NoTokenError:
-        return Draft()
-    return Draft(ids[:count], confidences(scores, temperature)[:count], [-1] * len(ids[:count]))
+        return NO_DRAFT
+    return _siblings(ids, scores, count, temperature)
 
 
-def confidences(scores: Sequence[float], temperature: float) -> list[float]:
-    """For each of the best scores, falling, the probability that the target chooses its token."""
-    weights = [math.exp((s - scores[0]) * (temperature or 1) / LOGIT_ERROR) for s in scores]
-    total = sum(weights)
-    return [weight / total for weight in weights]
+def _siblings(ids: list[int], scores: list[float], count: int, temperature: float) -> Draft:
+    """The best few tokens, each with the probability that the target chooses it."""
+    confidence = softmax(scores, (temperature or 1) / LOGIT_ERROR, count)
+    return Draft(ids[:count], confidence, [-1] * len(confidence))
 
 
 def drawn_draft(sampler: Sampler, noise: Noise, tokens: Sequence[int], raw: ArrayLike) -> Draft:
@@ -57,7 +105,7 @@ def drawn_draft(sampler: Sampler, noise: Noise, tokens: Sequence[int], raw: Arra
     try:
         probs = sampler.distribution(tokens, _fitted(raw, sampler))
     except NoTokenError:
-        return Draft()
+        return NO_DRAFT
     token = noise.draw(probs)
     return Draft([token], [float(probs[token])], probs=[probs])
 
@@ -72,46 +120,17 @@ def _fitted(raw: ArrayLike, sampler: Sampler) -> Floats:
     return np.pad(logits, (0, sampler.vocab_size - len(logits)), constant_values=-np.inf)
 
 
-def attach(
-    draft: Draft, drafter: int, onto: Node, limit: int, sampler: Sampler, chain: bool
-) -> None:
-    """Add what is usable of `draft` below a node. With `chain`, that is its first branch."""
-    _check(draft)
-    onto.votes.setdefault(drafter, {})
-    nodes = {-1: onto}
-    for index, token in enumerate(draft.tokens[: 8 * limit + CONTENDERS * 8]):
-        parent = nodes.get(index - 1 if draft.parents is None else draft.parents[index])
-        if parent is None or len(parent.path) - len(onto.path) >= limit:
+def keep_probs(tree: Tree, draft: Draft, nodes: Sequence[int], vocab_size: int) -> None:
+    """Note the distribution q of each drawn token. `nodes` is what `Tree.attach` returned."""
+    assert draft.probs is not None
+    for token, node, row in zip(draft.tokens, nodes, draft.probs, strict=True):
+        if node < 0 and node != NOT_A_TOKEN:
             continue
-        ended = parent is not onto and parent.path[-1] in sampler.rules.end
-        if ended or (chain and parent.children):
-            continue
-        is_token = isinstance(token, int | Integral) and 0 <= token < sampler.vocab_size
-        probs = None
+        probs = np.asarray(row, np.float32)
         # Dropping a drawn draft would bias the text, so a bad one is an error.
-        if draft.probs is not None and sampler.settings.acceptance_rule.needs_draft_probs:
-            probs = np.asarray(draft.probs[index], np.float32)
-            if probs.shape != (sampler.vocab_size,) or not (is_token and probs[token] > 0):
-                raise LeadoutError(
-                    f"a draft's probs must be the {sampler.vocab_size} probabilities that its "
-                    "token was drawn from; use query.guess(), or leave probs out"
-                )
-        if is_token:
-            nodes[index] = node = parent.child(int(token))
-            node.draft_probs = probs
-            stated = UNSTATED_CONFIDENCE if draft.confidence is None else draft.confidence[index]
-            confidence = float(stated) if 0 <= stated <= 1 else UNSTATED_CONFIDENCE
-            parent.votes.setdefault(drafter, {})[int(token)] = confidence
-
-
-def _check(draft: object) -> None:
-    if not isinstance(draft, Draft):
-        raise LeadoutError(f"a drafter must propose leadout.Draft, not {type(draft).__name__}")
-    if not isinstance(draft.tokens, Sized):
-        raise LeadoutError("a draft's tokens must be a list of ids, which may be empty")
-    for name in ("confidence", "parents", "probs"):
-        values = getattr(draft, name)
-        if values is not None and not (
-            isinstance(values, Sized) and len(values) == len(draft.tokens)
-        ):
-            raise LeadoutError(f"a draft's {name} must have one entry for each of its tokens")
+        if probs.shape != (vocab_size,) or node == NOT_A_TOKEN or not probs[token] > 0:
+            raise LeadoutError(
+                f"a draft's probs must be the {vocab_size} probabilities that its "
+                "token was drawn from; use query.guess(), or leave probs out"
+            )
+        tree.draft_probs[node] = probs

@@ -1,139 +1,168 @@
 """One sequence's drafters, and the queries that build its draft trees."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-
-from numpy.typing import ArrayLike
+from collections.abc import Callable, Sequence
 
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.sequence_caches import SequenceCaches
-from leadout.cache.tokens import Path, Tokens
+from leadout.cache.tokens import Tokens
+from leadout.kernels._drafting import Planner
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
-from leadout.speculation.drafts import attach, drawn_draft, ranked_draft
+from leadout.speculation.drafts import Guesser, keep_probs
 from leadout.speculation.excerpt import Excerpt
-from leadout.speculation.planner.planner import Planner
 from leadout.speculation.strategies import Expansion, Proposal, Strategy
-from leadout.speculation.tree import Node, Tree
+from leadout.speculation.tree import ROOT, Scores, Tree
 from leadout.speculation.verifiers import Verdict
 
 
-@dataclass
 class Proposer:
-    sampler: Sampler
-    drafters: Sequence[DeclaredDrafter]  # cheapest first; none for plain decoding
-    planner: Planner
-    strategy: Strategy
-    queried: Sequence[int]  # those of the drafters that the strategy may query
-    _stalled: set[int] = field(default_factory=set)  # drafters that a prefill got no further
-    _excerpt: Excerpt = field(default_factory=Excerpt)
+    def __init__(
+        self,
+        sampler: Sampler,
+        drafters: Sequence[DeclaredDrafter],
+        planner: Planner,
+        strategy: Strategy,
+        queried: Sequence[int],
+        in_tree: Sequence[int] = (),
+    ) -> None:
+        """`drafters` come cheapest first. The strategy may query those whose indices are in
+        `queried`, and the planner asks those of `in_tree` about every node."""
+        self.drafters, self.planner = drafters, planner
+        self._sampler, self._strategy = sampler, strategy
+        self._queried, self._in_tree = queried, in_tree
+        self._proposal: Proposal = iter(())
+        self._observers: list[int] = []  # the drafters that learn from this step's pass
+        self.candidates = 0  # how many of each row's likeliest tokens they want
+        self.unprefilled: int | None = None  # a drafter that this step wants, but must prefill
+        self._stalled: set[int] = set()  # drafters that a prefill got no further
+        self._excerpt = Excerpt()
+        self._reads_all = [
+            drafter.reads.whole_text or sampler.settings.drafts_decide_text for drafter in drafters
+        ]
 
     def depth(self, generated: int) -> int:
         """The most drafts in a row. The first token needs no pass of its own, so it has none, and
         the last token of a step is always the target's."""
-        length, room = self.sampler.settings.draft_length, self.sampler.max_tokens - generated - 1
-        if not (generated and self.drafters) or (length is None and not self.planner.may_draft):
+        length = self._sampler.settings.draft_length
+        if not generated or (length is None and not self.planner.may_draft):
             return 0
+        room = self._sampler.max_tokens - generated - 1
         return max(room if length is None else min(length, room), 0)
 
-    def propose(self, tree: Tree, caches: SequenceCaches, generated: int) -> Proposal:
-        self._tell_planner(tree.tokens, caches, generated)
-        self.planner.begin_step(len(tree.roots))
-        if not (depth := self.depth(generated)):
-            return tree.roots
-        return (yield from self.strategy.propose(tree, self.planner, depth))
+    def prefill(
+        self, index: int, tree: Tree, caches: SequenceCaches, clock: Callable[[], float]
+    ) -> None:
+        """One chunk of a drafter's prefill."""
+        start, before = clock(), self._missing(index, tree.tokens, caches)
+        self.drafters[index].prefill(self.queries(tree, caches, Expansion(index, (ROOT,), 1))[0])
+        if (done := before - self._missing(index, tree.tokens, caches)) == PREFILL_ROWS:
+            self.planner.drafter(index).record_prefill(done, clock() - start)
+        elif not done:
+            self._stalled.add(index)
 
-    def drafter_to_prefill(
+    def begin(
+        self, tree: Tree, caches: SequenceCaches, generated: int, batch_size: int, crowded: bool
+    ) -> bool:
+        """Start a step, and return whether it drafts. `crowded` says that a prefill has taken the
+        pass's cheap rows."""
+        planner = self.planner
+        planner.begin_step(len(tree.scored), batch_size, crowded)
+        self._observers, self.candidates = [], 0
+        if not (depth := self.depth(generated)):
+            return False
+        self.unprefilled = self._find_unprefilled(tree.tokens, caches, generated)
+        cheap = []
+        for index in self._in_tree:
+            drafter = self.drafters[index]
+            if drafter.needs_cheap_rows and not planner.rows_are_cheap:
+                continue
+            if in_tree := drafter.in_tree:
+                cheap.append((index, in_tree(caches.drafter_state(index), caches.source)))
+            if drafter.reads.candidates:
+                self._observers.append(index)
+                self.candidates = max(self.candidates, drafter.reads.candidates)
+        self._proposal = self._strategy.propose(tree, planner, depth, cheap)
+        return True
+
+    def next_expansion(self, still_drafting: int) -> Expansion | None:
+        """None once the tree is finished. `still_drafting` sequences share the drafters' calls."""
+        self.planner.still_drafting = still_drafting
+        return next(self._proposal, None)
+
+    def queries(self, tree: Tree, caches: SequenceCaches, expansion: Expansion) -> list[Query]:
+        index, sampler, queries = expansion.drafter, self._sampler, []
+        reads, state = self.drafters[index].reads, caches.drafter_state(index)
+        target = caches.target if reads.hidden_layers or reads.keys_and_values else None
+        excerpt = None if self._reads_all[index] else self._excerpt.of(tree.tokens)
+        for node in expansion.nodes:
+            tokens, depth = tree.text_at(node), tree.depth(node)
+            guess = Guesser(sampler, tree.noise, tokens, depth, expansion.branches)
+            query = Query(
+                tokens if excerpt is None else excerpt.with_drafts(tree.path(node)),
+                depth,
+                sampler.prompt_length,
+                expansion.limit,
+                caches.source,
+                state,
+                guess,
+                target,
+                sampler.rule.needs_draft_probs,
+                guess.after,
+            )
+            queries.append(query)
+        return queries
+
+    def add(self, tree: Tree, expansion: Expansion, drafts: Sequence[Draft]) -> None:
+        """`drafts` answer the expansion's queries."""
+        sampler, index, is_chain = self._sampler, expansion.drafter, expansion.branches == 1
+        for place, node in enumerate(expansion.nodes):
+            draft, limit = drafts[place], expansion.limit
+            added = tree.attach(
+                node, index, draft.tokens, draft.confidence, draft.parents, limit, is_chain
+            )
+            if draft.probs is not None and sampler.rule.needs_draft_probs:
+                keep_probs(tree, draft, added, sampler.vocab_size)
+            if sampler.constraint:
+                self._prune(tree, node, index)
+
+    def learn(self, scores: Scores, caches: SequenceCaches, verdict: Verdict) -> None:
+        tree, generated = scores.tree, len(verdict.nodes) or 1 + verdict.accepted_levels
+        self.planner.end_step(tree, verdict.nodes, verdict.tokens, generated)
+        if (ranked := scores.candidates) is not None:
+            rows = [ranked[place] for place in range(len(scores.rows))]
+            for index in self._observers:
+                self.drafters[index].observe(tree, rows, caches.drafter_state(index))
+
+    def text_for(self, index: int, tokens: Tokens) -> Tokens:
+        """What this drafter reads of the text."""
+        return tokens if self._reads_all[index] else self._excerpt.of(tokens)
+
+    def _find_unprefilled(
         self, tokens: Tokens, caches: SequenceCaches, generated: int
     ) -> int | None:
-        """A drafter that the next step would query, and that lacks more than a chunk of the text.
-        A drafter that does not pay is never prefilled."""
-        if not self.depth(generated):
-            return None
-        self._tell_planner(tokens, caches, generated)
-        is_fixed = self.sampler.settings.draft_length is not None
-        for index in self.queried:
-            if not self.planner.drafters[index].prefilled and (
-                is_fixed or self.planner.would_query(index)
-            ):
-                return index
-        return None
-
-    def prefill(self, index: int, tree: Tree, caches: SequenceCaches) -> int:
-        """One chunk of a drafter's prefill. Returns its tokens, or 0 if they are not known."""
-        before = self._missing(index, tree.tokens, caches)
-        self.drafters[index].prefill(self.query(tree, caches, Expansion(index, (), 1), Node()))
-        if (after := self._missing(index, tree.tokens, caches)) == before:
-            self._stalled.add(index)
-        return PREFILL_ROWS if before - after == PREFILL_ROWS else 0
-
-    def query(self, tree: Tree, caches: SequenceCaches, expansion: Expansion, node: Node) -> Query:
-        tokens, sampler, depth = tree.text_at(node), self.sampler, len(node.path)
-        needs_probs = sampler.settings.acceptance_rule.needs_draft_probs
-
-        def guess_after(path: Path, logits: ArrayLike) -> Draft:
-            text, offset = tokens.with_drafts(path), depth + len(path)
-            if needs_probs:
-                return drawn_draft(sampler, tree.noise, text, logits)
-            return ranked_draft(sampler, tree.noise, text, offset, expansion.branches, logits)
-
-        reads = self.drafters[expansion.drafter].reads
-        return Query(
-            tokens=self._text_for(expansion.drafter, tree.tokens).with_drafts(node.path),
-            drafted=depth,
-            prompt_length=sampler.prompt_length,
-            limit=expansion.limit,
-            source=caches.source,
-            state=caches.drafter_state(expansion.drafter),
-            guess=partial(guess_after, ()),
-            _target=caches.target if reads.hidden_layers or reads.keys_and_values else None,
-            _needs_probs=needs_probs,
-            _guess_after=guess_after,
-        )
-
-    def add(self, tree: Tree, expansion: Expansion, node: Node, draft: Draft) -> None:
-        is_chain = expansion.branches == 1
-        attach(draft, expansion.drafter, node, expansion.limit, self.sampler, is_chain)
-        if self.sampler.constraint:
-            self._prune(tree, node, expansion.drafter)
-
-    def learn(self, tree: Tree, caches: SequenceCaches, verdict: Verdict) -> None:
-        for node, token in zip(verdict.nodes, verdict.tokens, strict=False):
-            self.planner.calibration.learn(node.votes, token)
-            for index, proposed in node.votes.items():
-                self.planner.drafters[index].record_outcome(token in proposed)
-        self.planner.end_step(tree.drafted, len(verdict.nodes) or 1 + verdict.accepted_levels)
-        for index in self.queried:
-            if self.drafters[index].reads.logits:
-                self.drafters[index].observe(tree, caches.drafter_state(index))
-
-    def _tell_planner(self, tokens: Tokens, caches: SequenceCaches, generated: int) -> None:
-        self.planner.tokens_left = self.sampler.max_tokens - generated
-        for index in self.queried:
-            record = self.planner.drafters[index]
-            record.missing = self._missing(index, tokens, caches)
-            record.prefilled = record.missing <= PREFILL_ROWS or index in self._stalled
+        """Tell the planner what each drafter lacks of the text. Returns one that lacks more than a
+        chunk and would be queried, so a drafter that does not pay is never prefilled."""
+        found, left = None, self._sampler.max_tokens - generated
+        is_fixed = self._sampler.settings.draft_length is not None
+        for index in self._queried:
+            missing = self._missing(index, tokens, caches)
+            prefilled = missing <= PREFILL_ROWS or index in self._stalled
+            self.planner.set_missing(index, missing, prefilled, left)
+            if not prefilled and (is_fixed or self.planner.would_query(index)):
+                found = index
+        return found
 
     def _missing(self, index: int, tokens: Tokens, caches: SequenceCaches) -> int:
-        text = self._text_for(index, tokens)
+        text = self.text_for(index, tokens)
         return self.drafters[index].missing(text, caches.drafter_state(index))
 
-    def _text_for(self, index: int, tokens: Tokens) -> Tokens:
-        if self.drafters[index].reads.whole_text or self.sampler.settings.drafts_decide_text:
-            return tokens
-        return self._excerpt.of(tokens)
-
-    def _prune(self, tree: Tree, node: Node, drafter: int) -> None:
+    def _prune(self, tree: Tree, node: int, drafter: int) -> None:
         """Spend no rows on drafts that the grammar forbids. A draft model's logits are masked
         already, but lookup has none."""
-        assert self.sampler.constraint is not None
-        for token in list(node.votes.get(drafter, ())):
-            child = node.children[token]
+        assert self._sampler.constraint is not None
+        for child, _ in tree.proposals(node, drafter):
             # A draft that was drawn must be verified, or the text would be biased.
-            if child.draft_probs is not None or self.sampler.constraint.allows(tree.text_at(child)):
+            if child in tree.draft_probs or self._sampler.constraint.allows(tree.text_at(child)):
                 self._prune(tree, child, drafter)
             else:
-                del node.children[token]
-                for proposed in node.votes.values():
-                    proposed.pop(token, None)
+                tree.remove(child)

@@ -1,37 +1,39 @@
 """Ways to build a step's draft tree.
 
 A strategy does not call a drafter. It yields the nodes that it wants expanded, so that the engine
-can serve every sequence of a batch with one call. It returns the nodes that the target is to score.
+can serve every sequence of a batch with one call. It ends by choosing the drafts to be scored.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from leadout.speculation.planner.costs import MAX_ROWS
-from leadout.speculation.planner.planner import Planner
-from leadout.speculation.tree import Node, Tree
+from leadout.kernels._drafting import Planner, TreeDrafter
+from leadout.sampling.sampler import Grammar
+from leadout.speculation.tree import ROOT, Tree
 
-BRANCHES = 3  # children of one node; a fourth is hardly ever accepted often enough to pay
+BRANCHES = 3  # children that one query gives a node; a fourth seldom pays for its row
+WIDE_BRANCHES = 6  # the same, where rows are cheap
 LONGEST_CHAIN = 40  # that the planner requests in one query
-LEAST_ACCEPTANCE = 0.01  # no row of a pass is cheap enough for a draft less likely than this
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Expansion:
     """Nodes after which one drafter is to propose tokens."""
 
     drafter: int
-    nodes: Sequence[Node]
+    nodes: Sequence[int]
     limit: int  # the longest chain after each
     branches: int = 1  # 1 requests a chain
 
 
-Proposal = Generator[Expansion, None, list[Node]]
+Proposal = Iterator[Expansion]
+# Drafters that the planner itself asks about every node of a tree, each with its index.
+TreeDrafters = Sequence[tuple[int, TreeDrafter]]
 
 
 class Strategy(Protocol):
-    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
+    def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
         """`depth` is the most drafts in a row, and at least 1."""
 
 
@@ -41,15 +43,15 @@ class FixedChain:
 
     drafters: Sequence[int]
 
-    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
-        chain = [tree.root]
+    def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
+        tip = ROOT
         for drafter in self.drafters:
-            while len(chain) <= depth and not tree.ends_at(chain[-1]):
-                yield Expansion(drafter, chain[-1:], depth + 1 - len(chain))
-                if not chain[-1].children:
+            while depth and not tree.ends_at(tip):
+                yield Expansion(drafter, (tip,), depth)
+                if not (proposed := tree.chain(tip)):
                     break
-                chain = list(tree.root.walk())
-        return chain
+                tree.add_scored(proposed)
+                tip, depth = proposed[-1], depth - len(proposed)
 
 
 @dataclass(frozen=True)
@@ -59,82 +61,46 @@ class PlannedChain:
 
     drafters: Sequence[int]
 
-    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
-        chain = [tree.root]
+    def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
         if planner.explore(depth, depth) == 0:
-            return chain
+            return
+        tip = ROOT
         for drafter in self.drafters:
-            while len(chain) <= depth and not tree.ends_at(tip := chain[-1]):
-                price = planner.row_price(len(chain) - 1)
-                pays = planner.nodes_to_expand(drafter, [tip.path_acceptance], price)
-                if not (pays or planner.drafters[drafter].probe_due):
+            while tree.drafted < depth and not tree.ends_at(tip):
+                if not planner.extends_chain(tree, drafter, tip):
                     break
-                yield Expansion(drafter, [tip], min(depth + 1 - len(chain), LONGEST_CHAIN))
-                _rank(tree.root, planner)
-                proposed = list(tip.walk())[1:]
-                if not any(node.draft_probs is not None for node in proposed):
-                    count = _drafts_to_verify(planner, chain + proposed)
-                    del proposed[max(0, count + 1 - len(chain)) :]
-                chain += proposed
-                if not proposed or chain[-1].children:
-                    chain[-1].children.clear()
+                yield Expansion(drafter, (tip,), min(depth - tree.drafted, LONGEST_CHAIN))
+                proposed, paying = tree.chain(tip), planner.chain_length(tree)
+                if tree.draft_probs.keys().isdisjoint(proposed):
+                    del proposed[max(paying - tree.drafted, 0) :]
+                tree.add_scored(proposed)
+                tip = proposed[-1] if proposed else tip
+                if not proposed or tree.chain(tip):
+                    tree.cut_children(tip)
                     break
-        return chain
 
 
 @dataclass(frozen=True)
 class PlannedTree:
     """Spends the pass's cheap rows where acceptance is likeliest: on alternatives where the
-    drafters are unsure, and on depth where they are sure."""
+    drafters are unsure, and on depth where they are sure. Lookup and recycling vote on every node,
+    so each continues the other's drafts, and those of a head."""
 
-    drafters: Sequence[int]
+    drafters: Sequence[int]  # those that take queries
+    constraint: Grammar | None
 
-    def propose(self, tree: Tree, planner: Planner, depth: int) -> Proposal:
-        ranked, expanded = [tree.root], True
+    def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
+        grammar = self.constraint
+        allows = (lambda node: grammar.allows(tree.text_at(node))) if grammar and cheap else None
+        branches = WIDE_BRANCHES if planner.rows_are_cheap else BRANCHES
+        planner.grow(tree, cheap, depth, allows)
+        expanded = True
         while expanded:
             expanded = False
             for drafter in self.drafters:
-                if nodes := self._nodes_to_expand(tree, planner, depth, drafter, ranked):
-                    limit = min(depth - len(nodes[-1].path), LONGEST_CHAIN)
-                    yield Expansion(drafter, nodes, limit, BRANCHES)
-                    ranked, expanded = _rank(tree.root, planner), True
-        count = planner.explore(_drafts_to_verify(planner, ranked), len(ranked) - 1)
-        chosen = set(ranked[: count + 1])
-        return [node for node in tree.root.walk() if node in chosen]
-
-    def _nodes_to_expand(
-        self, tree: Tree, planner: Planner, depth: int, drafter: int, ranked: Sequence[Node]
-    ) -> list[Node]:
-        """Shallowest first."""
-        record, count = planner.drafters[drafter], _drafts_to_verify(planner, ranked)
-        # A new draft takes one more row, or the row of the least likely draft.
-        price = min(planner.row_price(count), ranked[count].path_acceptance)
-        # The probability that the target gets to a node, and then chooses none of its children.
-        misses = {
-            node: node.path_acceptance * (1 - sum(c.acceptance for c in node.children.values()))
-            for node in (ranked[:1] if record.block > 1 else ranked[: count + 1])
-            if drafter not in node.votes and len(node.path) < depth and not tree.ends_at(node)
-        }
-        nodes = sorted(misses, key=misses.__getitem__, reverse=True)
-        del nodes[planner.nodes_to_expand(drafter, [misses[node] for node in nodes], price) :]
-        if not nodes and record.probe_due:
-            return [tree.root]
-        return sorted(nodes, key=lambda node: len(node.path))
-
-
-def _drafts_to_verify(planner: Planner, nodes: Sequence[Node]) -> int:
-    return planner.drafts_to_verify([node.path_acceptance for node in nodes[1:]])
-
-
-def _rank(root: Node, planner: Planner) -> list[Node]:
-    """Estimate each node's acceptance. Returns those that might pay for a row, likeliest first."""
-    nodes = [root]
-    for node in nodes:
-        rates = {t: planner.calibration.acceptance_rate(node.votes, t) for t in node.children}
-        scale = 1 / max(1, sum(rates.values()) / 0.998)  # at most one child is accepted
-        for token, child in node.children.items():
-            child.acceptance = rates[token] * scale
-            child.path_acceptance = node.path_acceptance * child.acceptance
-            if child.path_acceptance > LEAST_ACCEPTANCE:
-                nodes.append(child)
-    return sorted(nodes, key=lambda node: -node.path_acceptance)[:MAX_ROWS]
+                if nodes := planner.nodes_to_expand(tree, drafter, depth):
+                    limit = min(depth - tree.depth(nodes[-1]), LONGEST_CHAIN)
+                    yield Expansion(drafter, nodes, limit, branches)
+                    planner.grow(tree, cheap, depth, allows)
+                    expanded = True
+        planner.select(tree)

@@ -10,101 +10,118 @@ import numpy as np
 from leadout.cache.tokens import Path
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
+from leadout.logits import Ranking
 from leadout.sampling.logprobs import TokenLogprob, token_logprob
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
-from leadout.speculation.tree import Node, Tree
+from leadout.speculation.tree import NO_NODE, ROOT, Scores, Tree
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verdict:
     tokens: list[int]  # the accepted drafts, then the bonus token unless a draft ends the answer
     logprobs: list[TokenLogprob] | None
-    nodes: Sequence[Node] = ()  # for each token, the node whose logits it was chosen from
+    scores: Scores
+    nodes: Sequence[int] = ()  # for each token, the node whose logits it was chosen from
     accepted: int = 0  # how many of the leading tokens were drafts
     rejected: Path = ()  # the likeliest chain of drafts that the bonus token replaced
     accepted_levels: int = 0  # under beam search, the further tokens that every beam moved on by
 
     def logits(self) -> list[Floats]:
         """For each token, the target's logits that it was chosen from."""
-        return [node.logits for node in self.nodes if node.logits is not None]
+        return [*map(self.scores.logits_at, self.nodes)]
 
 
 class Verifier(ABC):
     """Serves one sequence."""
 
     uncommitted = 0  # tokens that are verified, but may yet be replaced: the length of the beams
+    roots: Sequence[Path] = ()  # where the next tree starts, if not at the committed text's end
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
 
-    def roots(self) -> list[Node]:
-        """Where the next draft tree starts."""
-        return [Node()]
+    def ranking(self, tree: Tree, rows: Sequence[int]) -> Ranking | None:
+        """Asks the pass for the target's token at each of the tree's rows. None means that
+        `verify` fetches whole rows."""
+        return None
 
     @abstractmethod
-    def verify(self, tree: Tree) -> Verdict: ...
+    def verify(self, scores: Scores) -> Verdict: ...
 
-    def _target_probs(self, tree: Tree, node: Node) -> Floats:
-        assert node.logits is not None
-        return self._sampler.distribution(tree.text_at(node), node.logits)
+    def _target_probs(self, scores: Scores, node: int) -> Floats:
+        return self._sampler.distribution(scores.tree.text_at(node), scores.logits_at(node))
 
-    def _verdict(self, tree: Tree, tokens: list[int]) -> Verdict:
-        nodes = [tree.root]
-        for token in tokens[:-1]:
-            nodes.append(nodes[-1].children[token])
-        logprobs = None
+    def _verdict(self, scores: Scores, tokens: list[int], nodes: list[int]) -> Verdict:
+        tree, logprobs = scores.tree, None
         if (alternatives := self._sampler.settings.logprobs) is not None:
-            rows = (log_probabilities(node.logits) for node in nodes if node.logits is not None)
-            pairs = zip(tokens, rows, strict=True)
-            logprobs = [token_logprob(token, row, alternatives) for token, row in pairs]
-        if nodes[-1].scored_child(tokens[-1]):
-            return Verdict(tokens, logprobs, nodes, len(tokens))
-        return Verdict(tokens, logprobs, nodes, len(tokens) - 1, nodes[-1].likeliest_chain())
+            logprobs = [
+                token_logprob(token, log_probabilities(scores.logits_at(node)), alternatives)
+                for token, node in zip(tokens, nodes, strict=True)
+            ]
+        if not tree.drafted:
+            return Verdict(tokens, logprobs, scores, nodes)
+        if tree.scored_child(nodes[-1], tokens[-1]) != NO_NODE:
+            return Verdict(tokens, logprobs, scores, nodes, len(tokens))
+        rejected = tree.likeliest_chain(nodes[-1])
+        return Verdict(tokens, logprobs, scores, nodes, len(tokens) - 1, rejected)
 
 
 class TreeVerifier(Verifier):
     """The coupled rule. The target samples each token as it would in plain decoding, and a draft is
     accepted if it is that token."""
 
-    def verify(self, tree: Tree) -> Verdict:
-        tokens = [self._sample(tree, node := tree.root)]
-        while (child := node.scored_child(tokens[-1])) and not tree.ends_at(child):
+    def ranking(self, tree: Tree, rows: Sequence[int]) -> Ranking | None:
+        if self._sampler.adjusts(len(tree.tokens)):
+            return None
+        cuts = self._sampler.truncation
+        return Ranking(rows, 1, cuts, tree.noise.keys(tree.depths()) if cuts.temperature else ())
+
+    def verify(self, scores: Scores) -> Verdict:
+        tree, node = scores.tree, ROOT
+        tokens, nodes = [self._sample(scores, ROOT)], [ROOT]
+        while (node := tree.scored_child(node, tokens[-1])) != NO_NODE and not tree.ends_at(node):
             try:
-                tokens.append(self._sample(tree, node := child))
+                tokens.append(self._sample(scores, node))
             except NoTokenError:
                 break  # an error only if the answer goes on from here, which the next step finds
-        return self._verdict(tree, tokens)
+            nodes.append(node)
+        return self._verdict(scores, tokens, nodes)
 
-    def _sample(self, tree: Tree, node: Node) -> int:
-        if self._sampler.settings.temperature == 0 and node.logits is not None:
-            return self._sampler.likeliest(tree.text_at(node), node.logits)
-        return tree.noise.choose(self._target_probs(tree, node), len(node.path))
+    def _sample(self, scores: Scores, node: int) -> int:
+        tree = scores.tree
+        if scores.choices is not None:
+            if not (chosen := scores.choices[tree.place(node)][0]):
+                raise NoTokenError
+            return chosen[0]
+        if self._sampler.settings.temperature == 0:
+            return self._sampler.likeliest(tree.text_at(node), scores.logits_at(node))
+        return tree.noise.choose(self._target_probs(scores, node), tree.depth(node))
 
 
 class ChainVerifier(Verifier):
     """Any rule that is a function of a chain of drafts, their q and the target's p."""
 
-    def verify(self, tree: Tree) -> Verdict:
-        chain, usable = tree.nodes, len(tree.nodes)
-        target_probs = [self._target_probs(tree, tree.root)]
+    def verify(self, scores: Scores) -> Verdict:
+        tree, chain = scores.tree, scores.tree.scored
+        target_probs, usable = [self._target_probs(scores, ROOT)], len(chain)
         for index, node in enumerate(chain[1:], 1):
             try:
-                target_probs.append(self._target_probs(tree, node))
+                target_probs.append(self._target_probs(scores, node))
             except NoTokenError:
                 # Nothing may follow this draft. That is an error only if the answer goes on from
                 # it, which the next step finds. Until then any distribution can stand in.
                 target_probs.append(target_probs[-1])
                 usable = min(usable, index)
-        drafts, draft_probs = chain[-1].path, [*map(self._draft_probs, chain[1:])]
-        rule = self._sampler.settings.acceptance_rule
-        tokens = rule.function(drafts, draft_probs, target_probs, tree.noise)
-        return self._verdict(tree, self._checked(tokens, drafts)[:usable])
+        drafts, draft_probs = tree.path(chain[-1]), [self._draft_probs(tree, n) for n in chain[1:]]
+        result = self._sampler.rule.function(drafts, draft_probs, target_probs, tree.noise)
+        tokens = self._checked(result, drafts)[:usable]
+        return self._verdict(scores, tokens, chain[: len(tokens)])
 
-    def _draft_probs(self, node: Node) -> Floats:
-        if node.draft_probs is not None:
-            return node.draft_probs
+    def _draft_probs(self, tree: Tree, node: int) -> Floats:
+        if node in tree.draft_probs:
+            return tree.draft_probs[node]
         certain = np.zeros(self._sampler.vocab_size, np.float32)
-        certain[node.path[-1]] = 1
+        certain[tree.token(node)] = 1
         return certain
 
     def _checked(self, result: object, drafts: Path) -> list[int]:

@@ -61,7 +61,7 @@ class _TranslatedCache(CachedTokens):
         return min(untranslated, self._context) + self.missing(_trunk(self._window))
 
     def drop_drafts(self, text: Tokens) -> None:
-        self._keep(text.prefix(len(text) - 1), ())
+        self.rewind(text.prefix(len(text) - 1))
 
 
 class BridgeDrafter(DeclaredDrafter):

@@ -1,15 +1,25 @@
 """Continues the longest earlier match in the prompt and the answer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from leadout.cache.tokens import Tokens
-from leadout.speculation.drafters.matching import LONGEST_MATCH, continuation, longest_match
+from leadout.kernels._drafting import LONGEST_MATCH, LookupIndex
+from leadout.speculation.drafters.matching import continuation, longest_match
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 
 class LookupDrafter(DeclaredDrafter):
+    """A query gets one chain. In a tree, every earlier match votes for the token after it."""
+
+    def in_tree(self, state: dict[str, Any], source: Sequence[int]) -> LookupIndex:
+        if "index" not in state:
+            state["index"] = LookupIndex(source)
+        index: LookupIndex = state["index"]
+        return index
+
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         return [self._continue(query) for query in queries]
 

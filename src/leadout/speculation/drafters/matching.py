@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from leadout import kernels
 from leadout.cache.tokens import Ids
+from leadout.kernels import _drafting
 from leadout.speculation.drafters.protocol import Draft
-
-LONGEST_MATCH = 64  # a longer one says no more about the next token
 
 
 def longest_match(text: Sequence[int], within: Ids, start: int | None = None) -> tuple[int, int]:
     """The end and the length of the longest suffix of `text` that occurs in `within`. Of several
     occurrences it takes the first that ends at `start` or later, or else the last."""
-    suffix = np.array(text[-LONGEST_MATCH:], np.int32)
-    return kernels.longest_match(suffix, within, len(within) if start is None else start)
+    suffix = text[-_drafting.LONGEST_MATCH :]
+    return _drafting.longest_match(suffix, within, len(within) if start is None else start)
 
 
 def continuation(tokens: Sequence[int], matched: float) -> Draft:

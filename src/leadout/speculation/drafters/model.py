@@ -2,21 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, Job, score_together
+from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, Job
 from leadout.cache.tokens import Path, Tokens
-from leadout.model import Model, Span
-from leadout.speculation.drafters.protocol import (
-    DeclaredDrafter,
-    Draft,
-    Query,
-    Reads,
-    by_sequence,
-    split_drafts,
-)
+from leadout.kernels._drafting import split
+from leadout.model import Model, Span, run_pass
+from leadout.speculation.drafters.protocol import NO_DRAFT, DeclaredDrafter, Draft, Query, Reads
+from leadout.speculation.drafts import guess_rows
 
 
 class TrimmedModel(Protocol):
@@ -35,19 +30,23 @@ class ModelDrafter(DeclaredDrafter):
         self.model, self._trimmed, self.reads = model, trimmed, Reads(whole_text=whole_text)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
-        jobs, asked = [], list[int]()
-        for group in by_sequence(queries):
-            if fitting := [index for index in group if self._fits(queries[index])]:
-                first, paths = queries[fitting[0]], [split_drafts(queries[i])[1] for i in fitting]
-                jobs.append(
-                    self.job(self.cache(first.state, first.source), split_drafts(first)[0], paths)
-                )
-                asked += fitting
-        drafts = [Draft()] * len(queries)
-        logits = self._score(jobs, [queries[index] for index in asked]) if jobs else []
-        for index, row in zip(asked, logits, strict=True):
-            drafts[index] = queries[index].guess(row)
-        return drafts
+        sequences: dict[int, tuple[Query, Tokens, list[Path], list[int]]] = {}
+        context = self.model.context_length
+        for index, query in enumerate(queries):
+            if len(query.tokens) <= context and len(query.source) <= context:
+                text, path = split(query.tokens, query.drafted)
+                _, _, paths, indices = sequences.setdefault(id(query.state), (query, text, [], []))
+                paths.append(path)
+                indices.append(index)
+        jobs, asked = [], []
+        for query, text, paths, indices in sequences.values():
+            jobs.append(self._job(self.cache(query.state, query.source), text, paths))
+            asked += indices
+        if len(sequences) == 1 and len(asked) == len(queries):
+            return self._guess(jobs, queries)
+        guesses = self._guess(jobs, [queries[index] for index in asked]) if jobs else []
+        by_index = dict(zip(asked, guesses, strict=True))
+        return [by_index.get(index, NO_DRAFT) for index in range(len(queries))]
 
     def missing(self, text: Tokens, state: dict[str, Any]) -> int:
         if len(text) > self.model.context_length:
@@ -61,33 +60,35 @@ class ModelDrafter(DeclaredDrafter):
         if "cache" not in state:
             fitting = source[: self.model.context_length]
             state["cache"] = CachedTokens(self.model, self._known(fitting))
-        return cast(CachedTokens, state["cache"])
+        cache: CachedTokens = state["cache"]
+        return cache
 
-    def job(self, cache: CachedTokens, text: Tokens, paths: Sequence[Path]) -> Job:
+    def _job(self, cache: CachedTokens, text: Tokens, paths: Sequence[Path]) -> Job:
         """One pass that prefills the last of the text, and scores the paths."""
         while cache.missing(text) > PREFILL_ROWS:  # only where no scheduler has prefilled it
             self._prefill(cache, text)
         span, rows = cache.score(text, paths)
         return self._for_model(span), rows
 
-    def _score(self, jobs: Sequence[Job], queries: Sequence[Query]) -> Sequence[ArrayLike]:
+    def _guess(self, jobs: Sequence[Job], queries: Sequence[Query]) -> list[Draft]:
         if self._trimmed:
-            return self._trimmed.score(jobs, queries)
-        return [row for rows in score_together(self.model, jobs) for row in rows]
+            logits = self._trimmed.score(jobs, queries)
+            return [query.guess(row) for query, row in zip(queries, logits, strict=True)]
+        spans, rows, start = [], list[int](), 0
+        for span, own in jobs:
+            spans.append(span)
+            rows += [start + row for row in own] if start else own
+            start += span.scored
+        return guess_rows(queries, run_pass(self.model, spans), rows)
 
     def _prefill(self, cache: CachedTokens, text: Sequence[int]) -> None:
-        self.model.forward([self._for_model(cache.prefill(text))])
-
-    def _fits(self, query: Query) -> bool:
-        return max(len(query.tokens), len(query.source)) <= self.model.context_length
+        self.model.forward([self._for_model(cache.prefill(text, PREFILL_ROWS))])
 
     def _for_model(self, span: Span) -> Span:
-        known = self._known(span.tokens)
-        return span if known is span.tokens else replace(span, tokens=known)
+        fits = not span.tokens or max(span.tokens) < self.model.vocab_size
+        return span if fits else replace(span, tokens=self._known(span.tokens))
 
     def _known(self, tokens: Sequence[int]) -> Sequence[int]:
         """The target may pad its vocabulary further than the draft does."""
         size = self.model.vocab_size
-        if max(tokens, default=0) < size:
-            return tokens
         return [token if token < size else 0 for token in tokens]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leadout.speculation.drafters.matching import LONGEST_MATCH, continuation, longest_match
+from leadout.kernels._drafting import LONGEST_MATCH
+from leadout.speculation.drafters.matching import continuation, longest_match
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 ANCHOR_LENGTH = 4  # a match this long is no accident

@@ -1,21 +1,26 @@
 """What the engine asks of a drafter."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from itertools import islice
+from numbers import Integral
+from typing import Any, Protocol, cast, runtime_checkable
 
 from numpy.typing import ArrayLike
 
 from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
+from leadout.kernels._drafting import TreeDrafter, split
+from leadout.logits import Ranked
 from leadout.model import Cache, Model, abilities
 from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Tree
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draft:
     """Tokens that may follow a query: a chain, or with `parents` a tree."""
 
@@ -28,6 +33,9 @@ class Draft:
     probs: Sequence[Floats] | None = None
 
 
+NO_DRAFT = Draft()
+
+
 class TargetState(Protocol):
     """What the target has cached for a sequence."""
 
@@ -38,7 +46,7 @@ class TargetState(Protocol):
         """The target's cache with `text` in its first slots, to be read and not changed."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Query:
     """A place in one sequence after which the engine wants drafts."""
 
@@ -76,7 +84,7 @@ class OutputLayer(Protocol):
 class Reads:
     """What a drafter reads of the target. Every drafter reads the tokens."""
 
-    logits: bool = False  # of every scored row, through `observe`
+    candidates: int = 0  # this many of each scored row's likeliest tokens, through `observe`
     hidden_layers: Sequence[int] = ()  # the inputs of these layers, through a query
     keys_and_values: bool = False  # through a query
     whole_text: bool = True  # if not, its queries hold only an excerpt of a long text
@@ -90,6 +98,10 @@ class DeclaredDrafter(ABC):
     block = 1  # above 1, a call drafts this many tokens, and only after the committed text
     model: Model | None = None  # the draft model that it runs, if any
     optional = False  # loaded only if it is at hand, so a seed's text must not depend on it
+    needs_cheap_rows = False  # whether it sits out the steps in which a wide tree would not pay
+    # For a drafter that is cheap enough for the planner to ask about every node of a tree, in place
+    # of queries: a function of a sequence's state and source that gives what the planner asks.
+    in_tree: Callable[[dict[str, Any], Sequence[int]], TreeDrafter] | None = None
 
     @abstractmethod
     def propose(self, queries: Sequence[Query]) -> Sequence[Draft]: ...
@@ -104,8 +116,8 @@ class DeclaredDrafter(ABC):
     def prefill(self, query: Query) -> None:  # noqa: B027 - most drafters have no cache
         """Prefill one chunk of what is missing."""
 
-    def observe(self, tree: Tree, state: dict[str, Any]) -> None:  # noqa: B027 - few read logits
-        """Called with each tree once the target has scored it, if `reads.logits`."""
+    def observe(self, tree: Tree, rows: Sequence[Ranked], state: dict[str, Any]) -> None:  # noqa: B027
+        """Learn from the target's likeliest tokens after each of the tree's scored nodes."""
 
 
 class UserDrafter(DeclaredDrafter):
@@ -118,7 +130,32 @@ class UserDrafter(DeclaredDrafter):
         drafts = self._drafter.propose([replace(q, tokens=[*q.tokens]) for q in queries])
         if not isinstance(drafts, Sequence) or len(drafts) != len(queries):
             raise LeadoutError("a drafter's propose() must return a list, with a Draft per query")
-        return drafts
+        return [_checked(draft, query.limit) for draft, query in zip(drafts, queries, strict=True)]
+
+
+def _checked(draft: object, limit: int) -> Draft:
+    """A user's draft, cut to a length that could be used, and holding only numbers."""
+    if not isinstance(draft, Draft):
+        raise LeadoutError(f"a drafter must propose leadout.Draft, not {type(draft).__name__}")
+    if not isinstance(draft.tokens, Sized):
+        raise LeadoutError("a draft's tokens must be a list of ids, which may be empty")
+    lists: dict[str, Any] = {}
+    for name in ("tokens", "confidence", "parents", "probs"):
+        if (values := getattr(draft, name)) is None:
+            continue
+        if not isinstance(values, Sized) or len(values) != len(draft.tokens):
+            raise LeadoutError(f"a draft's {name} must have one entry for each of its tokens")
+        lists[name] = [*islice(cast(Iterable[Any], values), 8 * (limit + 12))]
+    for name in {"tokens", "parents"} & lists.keys():
+        lists[name] = [_index(value) for value in lists[name]]
+    if "confidence" in lists:
+        lists["confidence"] = [float(c) if 0 <= c <= 1 else math.nan for c in lists["confidence"]]
+    return Draft(**lists)
+
+
+def _index(value: Any) -> int:
+    """Anything else becomes -2, which is neither a token nor a parent."""
+    return int(value) if isinstance(value, int | Integral) and -1 <= int(value) < 2**31 else -2
 
 
 @dataclass(frozen=True)
@@ -141,5 +178,4 @@ def by_sequence(queries: Sequence[Query]) -> list[list[int]]:
 
 def split_drafts(query: Query) -> tuple[Tokens, tuple[int, ...]]:
     """A query's committed text, and the drafts after it."""
-    committed = len(query.tokens) - query.drafted
-    return Tokens.of(query.tokens).prefix(committed), tuple(query.tokens[committed:])
+    return split(query.tokens, query.drafted)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from leadout.speculation.planner.costs import MAX_ROWS, RowCosts
+from leadout.kernels._drafting import MAX_ROWS, RowCosts
 
 
 def flat_then_steep(rows):

@@ -1,1 +1,0 @@
-"""Estimates costs and acceptance rates, and from them how much to draft."""
