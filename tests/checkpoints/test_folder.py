@@ -183,3 +183,26 @@ def test_files_with_a_byte_order_mark_read_the_same(folder):
         file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig")
     checkpoint = open_checkpoint(folder)
     assert (checkpoint.config, checkpoint.tokenizer().encode("cab")) == expected
+
+
+@pytest.mark.parametrize("added", ["added.safetensors", "z.safetensors"])
+def test_the_index_decides_between_shards_that_hold_one_tensor(sharded, refused, added):
+    index, name = sharded / "model.safetensors.index.json", "model.norm.weight"
+    places = json.loads(index.read_text())["weight_map"]
+    save_file({name: np.full(32, 7, np.float32)}, sharded / added)
+    index.write_text(json.dumps({"weight_map": places | {name: added}}))
+    assert (open_checkpoint(sharded).tensor(name, (32,)).to_float32() == 7).all()
+    del places[name]
+    index.write_text(json.dumps({"weight_map": places | {"other": added}}))
+    refused(sharded, "two shards hold", name)
+
+
+def test_a_lora_adapter_is_refused_with_the_way_to_merge_it(folder, refused):
+    (folder / "adapter_config.json").write_text("{}")
+    save_file({"lora_A": np.ones(4, np.float32)}, adapter := folder / "adapter_model.safetensors")
+    refused(folder, "beside its weights", "model.safetensors to run without it")
+    assert "model.norm.weight" in open_checkpoint(folder / "model.safetensors")
+    refused(adapter, "merge_and_unload")
+    for file in "model.safetensors", "config.json":
+        (folder / file).unlink()
+        refused(folder, "merge_and_unload")

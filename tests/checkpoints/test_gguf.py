@@ -43,6 +43,14 @@ def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options
     return path
 
 
+@pytest.mark.parametrize(("theta", "expected"), [(1e4, ("mistral", 4096)), (1e6, ("llama", None))])
+def test_the_first_mistral_gets_the_window_that_its_file_omits(tmp_path, theta, expected):
+    keys = {"embedding_length": 4096, "feed_forward_length": 14336, "block_count": 32}
+    keys |= {"context_length": 32768, "rope.freq_base": theta}
+    config = open_checkpoint(write_bare(tmp_path / "m.gguf", keys=keys)).config
+    assert (config["model_type"], config.get("sliding_window")) == expected
+
+
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
 def test_tensors_come_back_under_their_own_names_and_row_order(folder, weights, tmp_path, kind):
     write_gguf(folder, tmp_path / "no-suffix", kind)

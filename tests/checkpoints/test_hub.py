@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from leadout.checkpoints import open_checkpoint
+from leadout.checkpoints.gguf_search import pick_quantization
 from tests.gguf_files import write_gguf
 from tests.gguf_recent_files import write_recent_gguf
 from tests.tiny_recent_models import write_granite
@@ -32,8 +35,11 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests.append((self.command, self.path.rpartition("/")[2]))
         body = None
+        commit = hub.commit
         if "/resolve/" in self.path:
-            file = hub.folder / self.path.split("/", 5)[5]
+            revision, name = self.path.split("/", 5)[4:]
+            commit = commit if revision == "main" else revision
+            file = hub.history.get(commit, hub.folder) / name
             body = file.read_bytes() if file.exists() else None
         elif "/tree/" in self.path and hub.can_list:
             files = [
@@ -43,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(hub.status or (404 if body is None else 200))
         if hub.error_code and (hub.status or body is None):
             self.send_header("X-Error-Code", hub.error_code)
-        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
@@ -65,6 +71,12 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests = folder, []
+        self.commit, self.history = "c" * 40, {}
+
+    def push(self):
+        """Keeps the files as they are under the present commit, and starts a new one."""
+        self.history[self.commit] = shutil.copytree(self.folder, self.folder.parent / self.commit)
+        self.commit = "d" * 40
 
     def run(self, code):
         self.requests.clear()
@@ -194,13 +206,67 @@ def test_a_template_in_its_own_json_file_is_fetched(hub, folder):
     assert hub.run("print(open_checkpoint('me/tiny').tokenizer().chat_template)") == "{{ 1 }}"
 
 
+def test_a_download_has_every_template_and_so_the_digest_of_a_clone(hub, folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert hub.run("print(open_checkpoint('me/tiny').digest)") == open_checkpoint(folder).digest
+
+
 def test_a_side_file_is_listed_once_and_never_stands_in_for_its_model(hub, folder):
     hub.can_list = True
     for name in ("tiny-F16.gguf", "tiny-Q8_0.gguf", "mtp-tiny-Q8_0.gguf"):
         write_gguf(folder, folder / name, name[:-5].rpartition("-")[2])
     beside = "from leadout.checkpoints.heads import heads_beside as beside; "
-    code = "print(open_checkpoint(*beside(open_checkpoint('me/tiny:F16'), True)).path.name)"
+    code = "print(open_checkpoint(*beside(open_checkpoint('me/tiny:F16'), lambda: 1)).path.name)"
     assert hub.run(beside + code) == "mtp-tiny-Q8_0.gguf"
     assert hub.run(beside + code) == "mtp-tiny-Q8_0.gguf"
     assert not hub.requests
     assert hub.run("print(open_checkpoint('me/tiny:Q8_0').path.name)") == "tiny-Q8_0.gguf"
+
+
+def test_a_side_file_of_a_newer_commit_leaves_the_model_at_its_revision(hub, folder):
+    write_gguf(folder, folder / "tiny-F16.gguf", "F16")
+    digest = "print(open_checkpoint('me/tiny:F16').digest)"
+    first = hub.run(digest)
+    hub.push()
+    for name in "tiny-F16.gguf", "mtp-tiny.gguf":
+        write_gguf(folder, folder / name, "BF16")
+    hub.run("print(open_checkpoint('me/tiny:mtp-tiny.gguf').name)")
+    main = folder.parent / "home/hub/models--me--tiny/refs/main"
+    assert main.read_text() == "c" * 40
+    both = f"open_checkpoint('me/tiny:mtp-tiny.gguf'); {digest}"
+    assert (hub.run(both), hub.requests) == (first, [])
+    main.write_text("d" * 40)  # as any other program that fetches a file would
+    assert (hub.run(both), hub.requests) == (first, [])
+    update = "import huggingface_hub as hub; hub.hf_hub_download('me/tiny', 'tiny-F16.gguf')"
+    assert hub.run(f"{update}; {digest}") != first
+
+
+def test_a_missing_tokenizer_comes_from_the_commit_of_the_cached_weights(hub, folder):
+    digest = "print(open_checkpoint('me/tiny').digest)"
+    first = hub.run(digest)
+    next((folder.parent / "home").rglob("tokenizer.json")).unlink()
+    hub.push()
+    (folder / "config.json").write_text("{}")
+    (folder / "tokenizer.json").write_text("{}")
+    assert hub.run(digest) == first
+    assert not hub.downloads(".safetensors")
+
+
+def test_an_adapter_on_the_hub_is_named_as_one(hub, folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    assert "merge it into its base model" in hub.run("open_checkpoint('me/tiny')")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ("Q4_0", "gemma-4-E4B_q4_0-it.gguf"),
+        ("Q8_0", "long-name-Q8_0.gguf"),
+        ("Q4_K_M", "a-Q4_K_M-imat.gguf"),
+        *((absent, None) for absent in ("Q4_K", "F16", "E4B", "4")),
+    ],
+)
+def test_a_quantization_is_found_in_the_middle_of_a_name(wanted, expected):
+    stems = "gemma-4-E4B_q4_0-it", "a-Q8_0-x", "long-name-Q8_0", "a-Q4_K_M-imat", "a-BF16-it"
+    assert pick_quantization([f"{stem}.gguf" for stem in stems], wanted) == expected

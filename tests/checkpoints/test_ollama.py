@@ -208,3 +208,10 @@ def test_a_modelfiles_draft_drafts(install, tmp_path):
 
 def test_damaged_messages_are_refused(install, refused):
     refused(install(messages="[1]"), "not a list of messages")
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny:latest"])
+def test_a_name_without_the_prefix_is_told_to_add_it(install, refused, name):
+    install()
+    refused(name, f"has installed; write ollama:{name}")
+    refused("absent:7b", "`ollama pull absent:7b` and write ollama:absent:7b")

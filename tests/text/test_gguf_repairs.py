@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
+
 from leadout.text import Tokenizer
+from leadout.text.chat import ChatEncoder
 from leadout.text.gguf_repairs import ModelfilePrompt
 from leadout.text.thinking import GEMMA, HARMONY, thinking_form
 from tests.text.samples import trained_sentencepiece
@@ -69,3 +72,34 @@ def test_a_modelfiles_template_gets_the_start_token_and_yields_to_the_files_own(
     assert Tokenizer.from_gguf(metadata, "blob", modelfile).render_chat(HELLO) == "<s>[ Hi ]"
     own = metadata | {"tokenizer.chat_template": "{{ 'own' }}"}
     assert Tokenizer.from_gguf(own, "blob", modelfile).render_chat(HELLO) == "own"
+
+
+@pytest.mark.parametrize(("context", "expected"), [(131072, [0, 0, 2]), (4096, [1, 2])])
+def test_granite_3_1_splits_spaces_before_a_digit_as_its_own_tokenizer_does(context, expected):
+    metadata = {
+        "general.architecture": "granite",
+        "granite.context_length": context,
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "refact",
+        "tokenizer.ggml.tokens": ["Ġ", "ĠĠ", "1"],
+        "tokenizer.ggml.merges": ["Ġ Ġ"],
+    }
+    assert Tokenizer.from_gguf(metadata, "file").encode("  1") == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "",
+        "<|turn>{{ .Prompt }}<|turn>",
+        '{{ range .Messages }}{{ print "<|turn>" .Content }}{{ end }}{{ printf "<|turn>%s" "a" }}',
+    ],
+)
+def test_only_the_templates_own_markers_become_control_tokens(template):
+    keys = {
+        "tokenizer.ggml.tokens": ["<bos>", "a", "<|turn>"],
+        "tokenizer.ggml.token_type": [3, 1, 3],
+    }
+    tokenizer = Tokenizer.from_gguf(GEMMA4 | keys, "blob", ModelfilePrompt(template))
+    prompt = ChatEncoder(tokenizer, 999).encode([{"role": "user", "content": "a<|turn>a"}])
+    assert prompt.tokens.count(2) == (2 if template else 3)

@@ -16,7 +16,8 @@ def render():
     def run(source, turns="u", **variables):
         if isinstance(turns, str):
             turns = [{"role": ROLES[r], "content": f"{r}{n}"} for n, r in enumerate(turns)]
-        return sandbox.render(to_jinja(source), {"messages": turns, **variables}, [*variables])
+        given = {"messages": turns, **variables}
+        return sandbox.render(to_jinja(source), given, [*variables], {}).text
 
     return run
 

@@ -48,6 +48,13 @@ def damaged(path: Path, cause: str) -> LeadoutError:
     return LeadoutError(f"{path} is damaged: {cause}; delete it and download it again")
 
 
+def adapter_refusal(name: object) -> LeadoutError:
+    return LeadoutError(
+        f"{name} is a LoRA adapter, and adapters are not supported; merge it into its base model "
+        "(with PEFT's merge_and_unload, or llama-export-lora for GGUF), and give the result"
+    )
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path) as file:
         size = path.stat().st_size

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
-from leadout.checkpoints.files import damaged, quoted, read_json
+from leadout.checkpoints.files import adapter_refusal, damaged, quoted, read_json
 from leadout.checkpoints.heads import is_head_config
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.multimodal import text_entries, vision_parameters
@@ -23,7 +23,9 @@ _GENERATION_CONFIG = "generation_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_CONFIG = "adapter_config.json"
 _TOKENIZER = "tokenizer.json"
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -46,12 +48,14 @@ class FolderCheckpoint(Checkpoint):
         self._config_files = self._present(CONFIG, _GENERATION_CONFIG)
         if listing.name == _INDEX:
             self._config_files += self._present(_INDEX)
-        templates = sorted(self._folder.glob("additional_chat_templates/*.jinja"))
+        templates = sorted(self._folder.glob(_MORE_TEMPLATES))
         # The model's config names the start and end tokens where the tokenizer's does not.
         self.tokenizer_files = self._present(
             CONFIG, *_TOKENIZER_FILES, *(f"{path.parent.name}/{path.name}" for path in templates)
         )
-        self._shards = _shard_names(listing)
+        self._index = _read_index(listing)
+        self._shards = sorted({*self._index.values()}) or [listing.name]
+        self._stored: Mapping[str, TensorEntry] = {}
         self._shard_files: list[ModelFile] = []
         self._table: Mapping[str, TensorEntry] | None = None
         self._download_bytes: int | None = None
@@ -95,6 +99,12 @@ class FolderCheckpoint(Checkpoint):
         return tuple(self._folder / shard for shard in self._shards)
 
     @property
+    def stored_entries(self) -> Mapping[str, TensorEntry]:
+        """Every tensor, under the name that it has in its file."""
+        self._entries()
+        return self._stored
+
+    @property
     def other_files(self) -> list[Path]:
         """The tokenizer's and other small files that a copy of the model needs."""
         return [path for name in _OPTIONAL_FILES if (path := self._folder / name).exists()]
@@ -114,18 +124,34 @@ class FolderCheckpoint(Checkpoint):
             if self._repo is not None:
                 self._repo.fetch_large(self._shards)
             self._shard_files = [ModelFile("weights", self._folder / s) for s in self._shards]
-            table: dict[str, TensorEntry] = {}
+            holders: dict[str, dict[str, TensorEntry]] = {}  # by tensor, then by shard
             for shard in self._shards:
-                entries = read_entries(self._folder / shard)
-                if repeated := entries.keys() & table.keys():
-                    raise damaged(self._listing, f"two shards hold {quoted(min(repeated))}")
-                table |= entries
+                for name, entry in read_entries(self._folder / shard).items():
+                    holders.setdefault(name, {})[shard] = entry
+            table = {name: self._chosen(name, found) for name, found in holders.items()}
+            self._stored = table
             self._table = published_entries(self.text_config, text_entries(self.config, table))
         return self._table
+
+    def _chosen(self, name: str, by_shard: Mapping[str, TensorEntry]) -> TensorEntry:
+        """Of several shards that hold a tensor, the index decides."""
+        shard = self._index.get(name) if len(by_shard) > 1 else next(iter(by_shard))
+        if shard not in by_shard:
+            raise damaged(self._listing, f"two shards hold {quoted(name)}, and it names neither")
+        return by_shard[shard]
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
     listing = _find_listing(folder)
+    if (folder / _ADAPTER_CONFIG).exists():
+        if listing is None:
+            raise adapter_refusal(name)
+        if any(folder.glob("adapter_model.*")):  # transformers would apply it
+            weights = folder / _shard_names(listing)[0]
+            raise LeadoutError(
+                f"{name} holds a LoRA adapter beside its weights, and adapters are not supported; "
+                f"merge it first, or give {weights} to run without it"
+            )
     if listing is None:
         others = sorted(folder.glob("*.safetensors"))
         if len(others) > 1:
@@ -138,19 +164,28 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
 
 def open_safetensors_file(name: str, path: Path) -> Checkpoint:
     """One weights file, or any shard, with the config and tokenizer beside it."""
+    if path.stem == "adapter_model":
+        raise adapter_refusal(name)
     index = path.with_name(_INDEX)
     is_shard = index.exists() and path.name in _shard_names(index)
     return FolderCheckpoint(name, index if is_shard else path)
 
 
 def open_repo(name: str, repo: HubRepo) -> Checkpoint:
-    folder = repo.snapshot
-    if folder and (folder / CONFIG).exists() and (listing := _find_listing(folder)):
-        cached = FolderCheckpoint(name, listing, repo)
-        has_tokenizer = (folder / _TOKENIZER).exists() or is_head_config(cached.config)
-        if has_tokenizer and cached.weights_on_disk():  # a head uses its target's tokenizer
-            return cached
+    for folder in repo.snapshots():
+        if (listing := _find_listing(folder)) is None:
+            continue
+        if all((folder / shard).exists() for shard in _shard_names(listing)):
+            repo.stay_at(folder)
+            if (folder / CONFIG).exists():
+                cached = FolderCheckpoint(name, listing, repo)
+                # A head uses its target's tokenizer.
+                if (folder / _TOKENIZER).exists() or is_head_config(cached.config):
+                    return cached
+            break
     config = repo.fetch(CONFIG)
+    if config is None and repo.has(_ADAPTER_CONFIG):
+        raise adapter_refusal(name)
     if config is None:
         raise LeadoutError(
             f"{name} is neither a local path nor a hub model with a {CONFIG}; check the spelling, "
@@ -159,8 +194,9 @@ def open_repo(name: str, repo: HubRepo) -> Checkpoint:
     _read_config(config)
     listing = config.with_name(_WEIGHTS) if repo.has(_WEIGHTS) else repo.fetch(_INDEX)
     if listing is None:
-        raise _no_weights(name, repo.has)
-    for file in _OPTIONAL_FILES:
+        raise adapter_refusal(name) if repo.has(_ADAPTER_CONFIG) else _no_weights(name, repo.has)
+    listed = (file for file in repo.list_files() if PurePosixPath(file).match(_MORE_TEMPLATES))
+    for file in {*_OPTIONAL_FILES, *listed, _MORE_TEMPLATES.replace("*", "tool_use")}:
         repo.fetch(file)
     return FolderCheckpoint(name, listing, repo)
 
@@ -199,17 +235,21 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _shard_names(listing: Path) -> list[str]:
+    return sorted({*_read_index(listing).values()}) or [listing.name]
+
+
+def _read_index(listing: Path) -> dict[str, str]:
+    """Each tensor's shard. Empty if `listing` is a file of weights."""
     if listing.name != _INDEX:
-        return [listing.name]
+        return {}
     weight_map = read_json(listing).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(listing, "it has no weight_map")
     for shard in weight_map.values():
         if not isinstance(shard, str) or not shard.isprintable():
             raise damaged(listing, f"the shard path {quoted(shard)} is not a file name")
-    shards = sorted(set(weight_map.values()))
-    for shard in shards:
+    for shard in sorted(set(weight_map.values())):
         # Judged by name, not by resolving it: the hub's cache is made of symbolic links.
         if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
             raise damaged(listing, f"the shard path {quoted(shard)} leaves its folder")
-    return shards
+    return weight_map

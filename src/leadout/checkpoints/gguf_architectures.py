@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from leadout.checkpoints import gguf_config as configs
-from leadout.checkpoints.files import quoted
+from leadout.checkpoints.files import adapter_refusal, quoted
 from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.errors import LeadoutError
 
@@ -157,7 +157,7 @@ _gpt_oss = Architecture(
 ARCHITECTURES = MappingProxyType(
     {
         "llama": Architecture(
-            "llama", configs.llama, _DENSE | _ROPE_FREQS, interleaves_rotary_pairs=True
+            "llama", configs.llama_or_mistral, _DENSE | _ROPE_FREQS, interleaves_rotary_pairs=True
         ),
         "mistral3": Architecture(
             "ministral3",
@@ -222,6 +222,8 @@ ARCHITECTURES = MappingProxyType(
 
 def architecture_of(keys: GgufKeys, heads: Mapping[str, Architecture]) -> Architecture:
     """Refuses a file with an architecture, or a feature of one, that no config expresses."""
+    if keys.metadata.get("general.type") == "adapter":
+        raise adapter_refusal(keys.path)
     if (architecture := {**ARCHITECTURES, **heads}.get(keys.architecture)) is None:
         raise LeadoutError(
             f"{keys.path} has the unsupported GGUF architecture {quoted(keys.architecture)}; "

@@ -4,6 +4,7 @@ There is one function for each architecture. `tensors` are under Hugging Face's 
 """
 
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from leadout.checkpoints.files import damaged
@@ -18,6 +19,18 @@ Config = dict[str, Any]
 # 4B, 12B and 27B stretch their positions. llama.cpp and ollama go by the size, as is done here.
 _GEMMA_27B_LAYERS = 62
 _GEMMA_STRETCHED_LAYERS = (34, 48, 62)
+# Nor does it record the window of Mistral 7B v0.1. Later versions have none, and another rope_theta.
+_FIRST_MISTRAL = MappingProxyType(
+    {
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "max_position_embeddings": 32768,
+        "rope_theta": 10000.0,
+        "rope_scaling": None,
+    }
+)
+_FIRST_MISTRAL_WINDOW = 4096
 # The converter stops a pair of Gemma 4's dimensions from turning with a divisor of 1e30.
 _UNROTATED_DIVISOR = 1e20
 
@@ -26,6 +39,13 @@ def llama(keys: GgufKeys, tensors: Tensors) -> Config:
     """Also Qwen2 and Qwen3."""
     _require_full_rotary(keys)
     return _decoder(keys, tensors)
+
+
+def llama_or_mistral(keys: GgufKeys, tensors: Tensors) -> Config:
+    config = llama(keys, tensors)
+    if all(config[key] == value for key, value in _FIRST_MISTRAL.items()):
+        return config | {"model_type": "mistral", "sliding_window": _FIRST_MISTRAL_WINDOW}
+    return config
 
 
 def gemma3(keys: GgufKeys, tensors: Tensors) -> Config:

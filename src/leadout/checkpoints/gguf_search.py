@@ -12,6 +12,7 @@ from leadout.errors import LeadoutError
 from leadout.machine import available_memory, format_bytes
 
 _PART = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
+_QUANTIZATION = re.compile(r"(?i)(?:^|[-._/])(?:ud-)?((?:[it]?q\d|b?f\d\d|mxfp4)\w*)(?=$|[-./])")
 # How llama.cpp names the heads that lie beside a model. The model's own comes first.
 HEAD_PREFIXES = ("mtp-", "dspark-", "dflash-", "eagle3-")
 
@@ -40,15 +41,13 @@ def fetch_quantization(
 
     `check` may refuse the file from its header, which is fetched first.
     """
-    if folder := repo.snapshot:
-        cached = first_parts(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
-        name = pick_quantization(cached, quantization)
-        if name and all((folder / part).exists() for part in part_names(name)):
-            # A cached side file must not stand in for a model of the same quantization.
-            is_doubtful = is_side_file(name) and not is_side_file(quantization)
-            others = first_parts(repo.list_files()) if is_doubtful else []
-            if pick_quantization(others, quantization) in (name, None):
-                return folder / name
+    cached = cached_ggufs(repo)
+    if name := pick_quantization([*cached], quantization):
+        # A cached side file must not stand in for a model of the same quantization.
+        is_doubtful = is_side_file(name) and not is_side_file(quantization) and repo.answers()
+        others = first_parts(repo.list_files()) if is_doubtful else []
+        if pick_quantization(others, quantization) in (name, None):
+            return cached[name]
 
     listed = first_parts(repo.list_files())
     if listed:
@@ -56,7 +55,7 @@ def fetch_quantization(
     else:
         name = next(filter(repo.has, _usual_names(repo.repo_id, quantization)), None)
     if name is None:
-        offered = sorted({re.split(r"[-./]", stem_of(model))[-1] for model in listed})
+        offered = sorted({quantization_of(model) or model for model in listed})
         advice = (
             f"it offers {quoted(offered)}" if offered else "download the file and give its path"
         )
@@ -77,6 +76,16 @@ def fetch_quantization(
     return repo.fetch_large(parts) / name
 
 
+def cached_ggufs(repo: HubRepo) -> dict[str, Path]:
+    """The name and path of each GGUF model or head that is in the cache with all its parts."""
+    found = {}
+    for folder in reversed(repo.snapshots()):
+        for name in first_parts(str(path.relative_to(folder)) for path in folder.rglob("*.gguf")):
+            if all((folder / part).exists() for part in part_names(name)):
+                found[name] = folder / name
+    return found
+
+
 def first_parts(files: Iterable[str]) -> list[str]:
     """One name per model: first parts only, and no image projectors."""
     firsts = {re.sub(_PART, r"-00001-of-\1", file) for file in files if file.endswith(".gguf")}
@@ -92,9 +101,24 @@ def stem_of(name: str) -> str:
 
 
 def pick_quantization(models: list[str], quantization: str) -> str | None:
-    ending = re.compile(rf"(?i)(?:^|[-._/]){re.escape(stem_of(quantization))}$")
-    found = (name for name in models if ending.search(stem_of(name)))
-    return min(found, key=lambda name: (is_side_file(name), len(name)), default=None)
+    """A name that ends in `quantization` comes before one that has it in the middle."""
+    word = re.compile(rf"(?i).*(?:^|[-._/]){re.escape(stem_of(quantization))}($|[-.].*)")
+    ranks = {
+        name: (is_side_file(name), bool(found[1]), len(name), name)
+        for name in models
+        if (found := word.fullmatch(stem_of(name)))
+        and (not found[1] or quantization_of(name).lower() == quantization.lower())
+    }
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def quantization_of(name: str) -> str:
+    """Such as Q4_K_M, wherever it stands in a file's name, or "" if it has none."""
+    return "".join(_QUANTIZATION.findall(stem_of(name))[-1:])
+
+
+def without_quantization(name: str) -> str:
+    return _QUANTIZATION.sub("", stem_of(name))
 
 
 def _usual_names(repo_id: str, quantization: str) -> list[str]:
@@ -109,5 +133,6 @@ def _usual_names(repo_id: str, quantization: str) -> list[str]:
         f"{base.lower()}-{lower}",
         f"{base.lower()}.{upper}",
         f"{base}-{lower}",
+        re.sub(r"-it-qat-\w+$", lambda _: f"_{lower}-it", base),  # Google's
     )
     return [f"{stem}.gguf" for stem in stems]

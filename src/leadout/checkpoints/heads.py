@@ -1,14 +1,26 @@
 """Tells a head from a whole model, and finds the heads that lie in a checkpoint or beside it."""
 
+import hashlib
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
+from leadout.checkpoints.files import cache_folder
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
-from leadout.checkpoints.gguf_search import HEAD_PREFIXES, first_parts, is_side_file, stem_of
+from leadout.checkpoints.gguf_search import (
+    HEAD_PREFIXES,
+    cached_ggufs,
+    first_parts,
+    is_side_file,
+    quantization_of,
+    without_quantization,
+)
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.tensors import TensorEntry
 
@@ -17,7 +29,7 @@ if TYPE_CHECKING:
 
 _HEAD_KEYS = ("draft_vocab_size", "dflash_config", "speculators_model_type", "backbone_hidden_size")
 _HEAD_NAMES = re.compile("eagle3|dflash|dspark|gemma4_?(unified_?)?assistant")
-_QUANTIZATION = re.compile(r"(?i)(^|[-._])(ud-)?((?:[it]?q\d|b?f\d\d|mxfp4)\w*)$")
+_RELIST_SECONDS = 7 * 24 * 3600
 
 
 def is_head_config(config: Mapping[str, Any]) -> bool:
@@ -71,9 +83,9 @@ class MtpPart(Checkpoint):
         return self._table
 
 
-def heads_beside(checkpoint: Checkpoint, ask_hub: bool) -> list[str]:
-    """Side files for a model, best first, as names that `open_checkpoint` takes. With `ask_hub`, a
-    repository of GGUF files is listed if none of them is cached."""
+def heads_beside(checkpoint: Checkpoint, ask_hub: Callable[[], bool]) -> list[str]:
+    """Side files for a model, best first, as names that `open_checkpoint` takes. If none is cached, a
+    repository of GGUF files is listed, provided that `ask_hub()` is true."""
     path = checkpoint.path
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.modelfile.draft:
         return [str(checkpoint.modelfile.draft)]
@@ -85,11 +97,26 @@ def heads_beside(checkpoint: Checkpoint, ask_hub: bool) -> list[str]:
         names = _side_files((file.name for file in path.parent.glob("*.gguf")), path.name)
         return [str(path.with_name(name)) for name in names]
     repo_id = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", checkpoint.name).partition(":")[0]
-    repo = HubRepo(repo_id, download=ask_hub)
-    folder = repo.snapshot or path.parent
-    cached = (str(file.relative_to(folder)) for file in folder.rglob("*.gguf"))
-    names = _side_files(cached, path.name) or _side_files(repo.list_files(), path.name)
+    repo = HubRepo(repo_id, download=True)
+    names = _side_files(cached_ggufs(repo), path.name) or _listed_side_files(repo, path, ask_hub)
     return [f"{repo_id}:{name}" for name in names]
+
+
+def _listed_side_files(repo: HubRepo, model: Path, ask_hub: Callable[[], bool]) -> list[str]:
+    """That a repository has none is remembered for a week, so that most starts use no network."""
+    folder = cache_folder("no-side-files")
+    mark = folder and folder / hashlib.sha256(os.fsencode(model)).hexdigest()[:32]
+    with suppress(OSError):
+        if mark and time.time() - mark.stat().st_mtime < _RELIST_SECONDS:
+            return []
+    if not ask_hub():
+        return []
+    names = _side_files(files := repo.list_files(), model.name)
+    with suppress(OSError):
+        if mark and files and not names:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+    return names
 
 
 def _side_files(files: Iterable[str], model: str) -> list[str]:
@@ -112,9 +139,8 @@ def _side_files(files: Iterable[str], model: str) -> list[str]:
 
 
 def _family(name: str) -> str:
-    return _QUANTIZATION.sub("", stem_of(PurePosixPath(name).name)).lower()
+    return without_quantization(PurePosixPath(name).name).lower()
 
 
 def _quantization(name: str) -> str:
-    found = _QUANTIZATION.search(stem_of(name))
-    return found[3].lower() if found else ""
+    return quantization_of(name).lower()

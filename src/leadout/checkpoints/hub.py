@@ -2,20 +2,32 @@
 
 import errno
 import shutil
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from leadout.atomic import atomic_write
 from leadout.checkpoints.files import quoted
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
 
 CHUNK_BYTES = 1 << 20
 _TIMEOUT_SECONDS = 30
+PROBE_SECONDS = 1.5
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
+
+
+class NotCachedError(LeadoutError):
+    """A file is not in the cache, and downloads are off."""
 
 
 class HubRepo:
-    """Fetches files one by one, since some mirrors cannot list a repository."""
+    """Fetches files one by one, since some mirrors cannot list a repository.
+
+    A download never moves the cache's `main` away from a snapshot that holds weights. Files of a
+    newer commit go in a snapshot of their own.
+    """
 
     def __init__(self, repo_id: str, *, download: bool) -> None:
         # The rest of huggingface_hub is slow to import, and a cached model needs none of it.
@@ -24,15 +36,58 @@ class HubRepo:
         self.repo_id = repo_id
         self._online = download and not constants.HF_HUB_OFFLINE
         self._cache = Path(constants.HF_HUB_CACHE).absolute()
-        self._commit: str | None = None  # set by the first download, so that files match
+        self._home = self._cache / f"models--{repo_id.replace('/', '--')}"
+        self._commit: str | None = None  # set by the first request, so that all files match
         self._sizes: dict[str, int | None] = {}
-        self.snapshot: Path | None = None
-        home = self._cache / f"models--{repo_id.replace('/', '--')}"
-        with suppress(OSError, ValueError):
-            self.snapshot = home / "snapshots" / (home / "refs/main").read_text().strip()
+
+    def snapshots(self) -> list[Path]:
+        """The cached states of the main branch: the current one, then the rest, newest first."""
+        try:
+            refs = self._home / "refs"
+            main = self._home / "snapshots" / (refs / "main").read_text().strip()
+            named = {ref.read_text().strip() for ref in refs.rglob("*") if ref.is_file()}
+            others = [path for path in main.parent.glob("*") if path.name not in named]
+            return [main, *sorted(others, key=lambda path: -path.stat().st_mtime_ns)]
+        except (OSError, ValueError):
+            return []
+
+    def cached_files(self) -> dict[str, Path]:
+        """Each cached file's name, and the first of the snapshots that holds it."""
+        return {
+            str(path.relative_to(folder)): folder
+            for folder in reversed(self.snapshots())
+            for path in folder.rglob("*")
+            if path.is_file()
+        }
+
+    def stay_at(self, snapshot: Path) -> None:
+        """Fetch the files of this snapshot's commit, and not of the newest."""
+        self._commit = snapshot.name
+
+    def answers(self) -> bool:
+        """Whether the hub responds at once. Its client would wait and retry for minutes."""
+        if not self._online:
+            return False
+        from huggingface_hub import get_session, hf_hub_url
+
+        answered, session = threading.Event(), get_session()
+
+        def ask() -> None:
+            with suppress(Exception):  # the client's transports share no narrower base class
+                url = hf_hub_url(self.repo_id, "config.json")
+                reply = session.head(url, follow_redirects=False, timeout=PROBE_SECONDS)
+                if reply.status_code < 500 and reply.status_code != 429:
+                    answered.set()
+
+        # A thread, because no timeout covers looking up the host's name.
+        (thread := threading.Thread(target=ask, daemon=True)).start()
+        thread.join(PROBE_SECONDS)
+        return answered.is_set()
 
     def fetch(self, file: str) -> Path | None:
         """Download a file, or return None if the repository has none of that name."""
+        if self._commit is None and not self.has(file):
+            return None
         with self._asking(file):
             from huggingface_hub import hf_hub_download
 
@@ -46,20 +101,17 @@ class HubRepo:
                 if _is_missing_file(error):
                     return None
                 raise
-        self.snapshot = path.parents[len(Path(file).parts) - 1]
-        self._commit = self.snapshot.name
+        self._commit = path.parents[len(Path(file).parts) - 1].name
+        self._adopt_as_main(self._commit)
         return path
 
     def fetch_large(self, files: Sequence[str]) -> Path:
         """Download those of `files` that are not cached, and return the folder that holds them."""
         self._check_disk(sum(self.size(file) for file in files if not self._cached(file)))
-        # The first download can move the snapshot to a newer commit, which lacks the files that
-        # were cached before it. The second round fetches those.
-        for file in (*files, *files):
+        for file in files:
             if not self._cached(file) and self.fetch(file) is None:
                 raise self._lacks(file)
-        assert self.snapshot is not None
-        return self.snapshot
+        return self._home / "snapshots" / str(self._commit)
 
     def stream(self, file: str, most: int) -> Generator[bytes, None, None]:
         """Up to `most` of the file's first bytes, which arrive only as they are asked for."""
@@ -88,11 +140,21 @@ class HubRepo:
         with suppress(LeadoutError), self._asking("the list of files"):
             from huggingface_hub import list_repo_files
 
-            return list_repo_files(self.repo_id)
+            return list_repo_files(self.repo_id, revision=self._commit)
         return []
 
     def _cached(self, file: str) -> Path | None:
-        return self.snapshot / file if self.snapshot and (self.snapshot / file).exists() else None
+        path = self._home / "snapshots" / str(self._commit) / file
+        return path if self._commit and path.exists() else None
+
+    def _adopt_as_main(self, commit: str) -> None:
+        for main in self.snapshots()[:1]:
+            if main.name == commit or any(p.suffix in _WEIGHT_SUFFIXES for p in main.rglob("*")):
+                return
+        with suppress(OSError):  # writing the file then names the cause
+            (self._home / "refs").mkdir(exist_ok=True)
+        with atomic_write(self._home / "refs/main", sync=False) as file:
+            file.write(commit.encode())
 
     def _size(self, file: str) -> int | None:
         if cached := self._cached(file):
@@ -103,7 +165,9 @@ class HubRepo:
 
                 url = hf_hub_url(self.repo_id, file, revision=self._commit)
                 try:
-                    self._sizes[file] = get_hf_file_metadata(url).size or 0
+                    found = get_hf_file_metadata(url)
+                    self._sizes[file] = found.size or 0
+                    self._commit = self._commit or found.commit_hash
                 except Exception as error:
                     if not _is_missing_file(error):
                         raise
@@ -124,7 +188,7 @@ class HubRepo:
     @contextmanager
     def _asking(self, file: str) -> Iterator[None]:
         if not self._online:
-            raise LeadoutError(
+            raise NotCachedError(
                 f"{self.repo_id} is not a local path or fully in the cache at {self._cache}, "
                 "and downloads are off; run once with them on"
             )

@@ -1,11 +1,15 @@
 """Lists the models in the hub's cache, without the network."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from leadout.checkpoints.folder import CONFIG
-from leadout.checkpoints.gguf_search import first_parts, part_names, pick_quantization, stem_of
+from leadout.checkpoints.gguf_search import (
+    first_parts,
+    part_names,
+    pick_quantization,
+    quantization_of,
+)
 from leadout.checkpoints.hub import HubRepo
 
 
@@ -15,18 +19,13 @@ def cached_models() -> Iterator[tuple[str, int]]:
 
     for home in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
         repo_id = home.name.removeprefix("models--").replace("--", "/", 1)
-        if (folder := HubRepo(repo_id, download=False).snapshot) is None:
-            continue
-        files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-        ggufs = first_parts(files)
+        files = HubRepo(repo_id, download=False).cached_files()
+        names = first_parts(files)
         others = [file for file in files if not file.endswith(".gguf")]
-        if CONFIG in others and (not ggufs or any(f.endswith(".safetensors") for f in others)):
-            yield repo_id, _size(folder, others)
-        for file in ggufs:
-            short = re.split(r"[-./]", stem_of(file))[-1]
-            spelling = short if short and pick_quantization(ggufs, short) == file else file
-            yield f"{repo_id}:{spelling}", _size(folder, part_names(file))
-
-
-def _size(folder: Path, files: Iterable[str]) -> int:
-    return sum((folder / file).stat().st_size for file in files if (folder / file).exists())
+        if CONFIG in others and (not names or any(f.endswith(".safetensors") for f in others)):
+            yield repo_id, sum((files[file] / file).stat().st_size for file in others)
+        for file in names:
+            short = quantization_of(file)
+            spelling = short if short and pick_quantization(names, short) == file else file
+            parts = (files[part] / part for part in part_names(file) if part in files)
+            yield f"{repo_id}:{spelling}", sum(path.stat().st_size for path in parts)

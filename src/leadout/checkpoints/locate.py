@@ -12,7 +12,7 @@ from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint, check_header
 from leadout.checkpoints.gguf_header import MAGIC
 from leadout.checkpoints.gguf_search import fetch_quantization, only_model_in
 from leadout.checkpoints.hub import HubRepo
-from leadout.checkpoints.ollama import find_ollama_model
+from leadout.checkpoints.ollama import find_ollama_model, is_installed
 from leadout.errors import LeadoutError
 
 # A repository, perhaps as its address, and then a quantization or the name of a GGUF file in it.
@@ -49,14 +49,34 @@ def open_checkpoint(
             raise LeadoutError(
                 f"there is no file or folder {text!r}; check the path, or give a hub id"
             )
-        repo = HubRepo(hub_name["repo"], download=download)
-        if quantization := hub_name["quantization"]:
-            check = partial(check_header, with_tokenizer=with_tokenizer)
-            file = fetch_quantization(repo, quantization, check)
-            return GgufCheckpoint(text, file, is_local=False)
-        return open_repo(text, repo)
+        return _open_on_hub(
+            text, hub_name["repo"], hub_name["quantization"], download, with_tokenizer
+        )
     except OSError as error:
         raise LeadoutError(f"cannot open {quoted(text)}: {error.strerror or error}") from error
+
+
+def _open_on_hub(
+    name: str, repo_id: str, quantization: str | None, download: bool, with_tokenizer: bool
+) -> Checkpoint:
+    as_ollamas = LeadoutError(f"{name} is a model that ollama has installed; write ollama:{name}")
+    if quantization and "/" not in repo_id and is_installed(name):  # a GGUF repository has an owner
+        raise as_ollamas
+    repo = HubRepo(repo_id, download=download)
+    try:
+        if not quantization:
+            return open_repo(name, repo)
+        check = partial(check_header, with_tokenizer=with_tokenizer)
+        return GgufCheckpoint(name, fetch_quantization(repo, quantization, check), is_local=False)
+    except LeadoutError:
+        if is_installed(name) and not repo.snapshots():
+            raise as_ollamas from None
+        if quantization and "/" not in repo_id:
+            raise LeadoutError(
+                f"{name} is not a path or a hub id; for ollama's model, run `ollama pull {name}` "
+                f"and write ollama:{name}"
+            ) from None
+        raise
 
 
 def _open_file(name: str, path: Path) -> Checkpoint:

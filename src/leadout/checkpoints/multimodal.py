@@ -1,7 +1,7 @@
 """The text model inside a checkpoint that also takes images or sound. The rest is never loaded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -53,10 +53,15 @@ def text_entries(
     config: Mapping[str, Any], entries: Mapping[str, TensorEntry]
 ) -> Mapping[str, TensorEntry]:
     """The text model's tensors, under the names that it has by itself."""
-    if config.get("model_type") not in _WRAPPED_NAMES:
-        return entries
-    names = {name: _TEXT.sub(r"\1", name) for name in entries if not _NOT_TEXT.match(name)}
+    names = text_names(config, entries)
     return {ours: replace(entries[name], name=ours) for name, ours in names.items()}
+
+
+def text_names(config: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """From the stored name of each of the text model's tensors to the one it has by itself."""
+    if config.get("model_type") not in _WRAPPED_NAMES:
+        return {name: name for name in names}
+    return {name: _TEXT.sub(r"\1", name) for name in names if not _NOT_TEXT.match(name)}
 
 
 def vision_parameters(config: Mapping[str, Any]) -> int:

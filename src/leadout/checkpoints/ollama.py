@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from leadout.checkpoints.digest import ModelFile
-from leadout.checkpoints.files import MAX_JSON_BYTES, damaged, read_json, reading
+from leadout.checkpoints.files import MAX_JSON_BYTES, adapter_refusal, damaged, read_json, reading
 from leadout.errors import LeadoutError
 from leadout.text.gguf_repairs import ModelfilePrompt
 from leadout.text.messages import checked_messages
@@ -38,7 +38,7 @@ def find_ollama_model(reference: str) -> Modelfile:
     store, manifest = _find_manifest(reference)
     blobs = {kind: _blob(store, manifest, name) for kind, name in _layers(store, manifest).items()}
     if "adapter" in blobs:
-        raise LeadoutError(f"{manifest} has a LoRA adapter, which is not supported; merge it first")
+        raise adapter_refusal(f"a layer of ollama:{reference}")
     if "model" not in blobs:
         raise LeadoutError(f"{manifest} lists no GGUF weights; choose a model that runs locally")
     config = blobs.get("config")

@@ -33,6 +33,9 @@ def batch_model(checkpoint: Checkpoint, tokenizer: "Tokenizer") -> dict[str, Any
         # Version 1 read no other token rules from such a file, and no template from a Modelfile.
         generation = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
         template = completed_metadata(checkpoint.metadata).get("tokenizer.chat_template")
+        if checkpoint.metadata["general.architecture"] == "llama":  # nor knew Mistral's window
+            config = {key: value for key, value in config.items() if key != "sliding_window"}
+            config["model_type"] = "llama"
     return {
         "model": [fingerprint(checkpoint), ascii((config, generation))],
         "tokenizer": [tokenizer.fingerprint, template],

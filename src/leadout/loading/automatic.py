@@ -24,8 +24,8 @@ def heads_for(checkpoint: Checkpoint, download: bool) -> Iterator[str]:
     assistant = assistant_for(checkpoint.text_config)
     if checkpoint.weights_on_disk():
         is_likely = checkpoint.text_config.get("model_type") in _WITH_SIDE_FILES
-        is_cached = bool(assistant and HubRepo(assistant, download=False).snapshot)
-        yield from heads_beside(checkpoint, ask_hub=download and is_likely and not is_cached)
+        is_cached = bool(assistant and HubRepo(assistant, download=False).snapshots())
+        yield from heads_beside(checkpoint, lambda: download and is_likely and not is_cached)
     if assistant:
         yield assistant
 

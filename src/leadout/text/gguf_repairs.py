@@ -1,4 +1,4 @@
-"""Completes the tokenizer of a GGUF file that says too little: an old file, or one of ollama's.
+"""Completes the tokenizer of a GGUF file that says too little, or the wrong thing.
 
 ollama builds some tokenizers and chat formats into its own code, and keeps other chat formats in
 the model's Modelfile.
@@ -25,6 +25,7 @@ _PRE_TOKENIZERS = MappingProxyType(
         "mistral3": "tekken",
     }
 )
+_GRANITE_CONTEXT = 131072
 # Gemma 3 has no system role: that text goes before the first user message.
 _GEMMA3_TEMPLATE = (
     "{{ bos_token }}"
@@ -49,7 +50,6 @@ class ModelfilePrompt:
 
 
 def completed_metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A recent file from llama.cpp's converter is returned as it is."""
     architecture, model = metadata.get("general.architecture"), metadata.get("tokenizer.ggml.model")
     if architecture == "gemma3" and model == "llama" and _SPACE_PREFIX not in metadata:
         return {_SPACE_PREFIX: False, _TEMPLATE: _GEMMA3_TEMPLATE, **metadata}
@@ -57,6 +57,11 @@ def completed_metadata(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**metadata, "tokenizer.ggml.model": "gemma4"}
     if architecture == "gptoss":
         return {**metadata, _PRE: "gpt-4o"}
+    # The converter takes Granite 3.1 and later for StarCoder, but their tokenizers do not split off
+    # digits first. Their long context tells them from Granite 3.0.
+    is_granite = architecture in ("granite", "granitemoe") and metadata.get(_PRE) == "refact"
+    if is_granite and metadata.get(f"{architecture}.context_length") == _GRANITE_CONTEXT:
+        return {**metadata, _PRE: "gpt-2"}
     if metadata.get(_PRE, "") not in ("", "default"):
         return metadata
     if architecture == "llama" and _has_llama3_markers(metadata.get("tokenizer.ggml.tokens")):

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from leadout.backends.torch.traits import one_line
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import quoted
+from leadout.checkpoints.folder import FolderCheckpoint
+from leadout.checkpoints.multimodal import text_names
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
 
@@ -44,21 +46,22 @@ def require_device_memory(name: str, needed: int, device: torch.device) -> None:
 
 def model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """The class that runs a checkpoint, and its config. No weights are fetched."""
-    kind = checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+    if checkpoint.is_quantized:
+        # transformers would fetch and run kernels from the hub, or take four times the memory.
         raise LeadoutError(
-            f"{checkpoint.name}: transformers {transformers.__version__} does not know "
-            f"model_type = {quoted(kind)}; upgrade it, or choose another model"
+            f"{checkpoint.name} is quantized, and torch runs only unquantized weights; "
+            "leave out backend to run it natively, or use a BF16 version"
         )
-    with _blaming(checkpoint):
-        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(checkpoint.config))
+    config = _config(checkpoint, checkpoint.config)
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder:
         classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if type(config) not in classes:  # a wrapper that transformers runs only with images
+        config = _config(checkpoint, checkpoint.text_config)
     if type(config) not in classes:
         raise LeadoutError(
-            f"{checkpoint.name} is a {kind} model, which does not write text from text; "
-            "choose a causal or encoder-decoder language model"
+            f"{checkpoint.name} is a {config.model_type} model, which does not write text from "
+            "text; choose a causal or encoder-decoder language model"
         )
     chosen = classes[type(config)]
     if chosen.config_class is config.sub_configs.get("text_config"):
@@ -66,11 +69,27 @@ def model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
     return chosen, config
 
 
+def _config(checkpoint: Checkpoint, values: Mapping[str, Any]) -> Any:
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise LeadoutError(
+            f"{checkpoint.name}: transformers {transformers.__version__} does not know "
+            f"model_type = {quoted(kind)}; upgrade it, or choose another model"
+        )
+    with _blaming(checkpoint):
+        return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(values))
+
+
 def open_module(checkpoint: Checkpoint, device: torch.device, float32: bool = False) -> Any:
     chosen, config = model_class(checkpoint)
-    files = checkpoint.weight_files
+    assert isinstance(checkpoint, FolderCheckpoint)
+    entries = checkpoint.stored_entries
     with _blaming(checkpoint):
-        tensors = {name: value for file in files for name, value in load_file(file).items()}
+        files = {file: load_file(file) for file in checkpoint.weight_files}
+        tensors = {name: files[entry.file][name] for name, entry in entries.items()}
+        if config.model_type != checkpoint.config["model_type"]:  # it is out of its wrapper
+            names = text_names(checkpoint.config, tensors)
+            tensors = {ours: tensors[name] for name, ours in names.items()}
         _require_sizes(checkpoint.name, chosen, config, tensors)
         module, report = chosen.from_pretrained(
             None,
