@@ -143,18 +143,21 @@ def server(folder):
 def _request_fields(route, body):
     root = body.model_json_schema()
 
-    def walk(node, path):
+    def walk(node, path, within=()):
         if "$ref" in node:
+            if node["$ref"] in within:  # a part may hold parts
+                return
+            within += (node["$ref"],)
             node = root["$defs"][node["$ref"].rpartition("/")[2]]
         for value in node.get("enum", [node["const"]] if "const" in node else []):
             yield f"{path} may be {json.dumps(value)}"
         for option in node.get("anyOf", []):
-            yield from walk(option, path)
+            yield from walk(option, path, within)
         if "items" in node:
-            yield from walk(node["items"], f"{path}[]")
+            yield from walk(node["items"], f"{path}[]", within)
         for name, child in node.get("properties", {}).items():
             yield f"{path}.{name}"
-            yield from walk(child, f"{path}.{name}")
+            yield from walk(child, f"{path}.{name}", within)
 
     return walk(root, route)
 

@@ -12,6 +12,7 @@ from tests.server.shapes import CHAT, HELLO, TEXT, refusal, request_fields, whol
 
 JSON = {"Content-Type": "application/json"}
 TOOL = {"type": "function", "function": {"name": "f"}}
+HUGE = {"name": "f", "strict": True, "parameters": {"description": "x" * MAX_SCHEMA_CHARS}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 UNSUPPORTED = {
     "audio": {"voice": "alloy", "format": "wav"},
@@ -37,9 +38,6 @@ BAD_CHATS = [
     ({"store": True}, "store"),
     ({"modalities": ["audio"]}, "modalities[0]"),
     ({"reasoning_effort": "some"}, "reasoning_effort"),
-    ({"verbosity": "low"}, "verbosity"),
-    ({"service_tier": "flex"}, "service_tier"),
-    ({"prompt_cache_retention": "24h"}, "prompt_cache_retention"),
     ({"messages": None}, "messages"),
     ({"messages": []}, "messages"),
     ({"messages": ["hi"]}, "messages[0]"),
@@ -64,8 +62,8 @@ BAD_CHATS = [
     ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     (with_schema({"description": "x" * MAX_SCHEMA_CHARS}), "response_format"),
-    ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
-    ({"tools": [TOOL, TOOL]}, "tools"),
+    ({"tools": [{"type": "function"}]}, "tools[0]"),
+    ({"tools": [{"type": "function", "function": HUGE}]}, "tools"),
     ({"tools": [TOOL | {"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
     ({"tools": [TOOL], "regex": "a"}, "regex"),
     ({"tool_choice": "required"}, "tool_choice"),

@@ -33,6 +33,18 @@ def with_two_roles(turns: Sequence[Turn]) -> list[Turn]:
     return _merged([*map(_system_as_user, turns)], {("user", "user"), ("tool", "tool")})
 
 
+def with_stray_results_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    """A client may have dropped a result's call, or put another message between the two."""
+    shaped: list[Turn] = []
+    for turn in turns:
+        last = shaped[-1] if shaped else {}
+        if turn["role"] == "tool" and not (last.get("role") == "tool" or last.get("tool_calls")):
+            shaped.append({"role": "user", "content": f"A tool returned:\n{turn['content']}"})
+        else:
+            shaped.append(turn)
+    return shaped
+
+
 def _system_as_user(turn: Turn) -> Turn:
     return turn | {"role": "user"} if turn["role"] == "system" else turn
 

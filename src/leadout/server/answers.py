@@ -51,7 +51,8 @@ class Answer:
         chunk, completion, output = update.chunk, update.completion, self.sequence.output
         parts = [Part("text", chunk.text)]
         if self._chat:
-            parts = self._chat.reader.add(chunk.text, last=completion is not None)
+            is_cut = completion is not None and completion.finish_reason == "length"
+            parts = self._chat.reader.add(chunk.text, last=completion is not None, cut=is_cut)
         self._parts += parts
         is_first = self._echo is None
         self._echo = self._echo or Echo(self._prompt, output.prompt_logprobs, output.prompt_ranks)

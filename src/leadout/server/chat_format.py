@@ -1,26 +1,36 @@
-"""What the server has learnt of the model's chat template, and the prompts that it makes."""
+"""Turns a conversation into a prompt, in a shape that the model's chat template takes."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from types import MappingProxyType
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from leadout.engine.llm_engine import LLMEngine
-from leadout.errors import LeadoutError, PromptTooLongError
-from leadout.server.alternation import alternating, with_late_system_as_user, with_two_roles
+from leadout.errors import LeadoutError
+from leadout.server.alternation import (
+    alternating,
+    with_late_system_as_user,
+    with_stray_results_as_user,
+    with_two_roles,
+)
 from leadout.server.bodies import UnknownFields
+from leadout.server.efforts import EFFORTS, efforts_of, nearest_effort
+from leadout.server.protocols.fields import Json, warn_once
 from leadout.server.refusals import Refusal
 from leadout.server.requests import Conversation, Turn
+from leadout.server.settings import MAX_TOOLS
 from leadout.server.tools.detection import form_of
 from leadout.server.tools.form import ToolForm
 from leadout.server.tools.json_forms import GENERIC
+from leadout.server.tools.parameters import simpler_descriptions
+from leadout.server.truncation import truncated
 from leadout.text.chat import ChatPrompt
+from leadout.text.template_sandbox import TemplateFailure
 from leadout.text.thinking import MISTRAL, thinking_form
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates name it
-# Templates know three levels.
-LEVELS = MappingProxyType({"minimal": "low", "xhigh": "high", "max": "high"})
+HELLO: Turn = {"role": "user", "content": "Hi"}
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -31,18 +41,20 @@ class ChatFormat:
         self._tokenizer, self._encoder = engine.target.tokenizer, engine.inputs.chat
         self._chosen, self._unknown = chat_template, unknown
         self._variables_of = cache(self._tokenizer.template_variables)
+        self._efforts_of = cache(partial(efforts_of, self._tokenizer))
+        self._presentable = lru_cache(maxsize=MAX_TOOLS)(self._first_presentable)
+        self._context = engine.inputs.context
         self._has_template = bool(chat_template or self._tokenizer.chat_template)
         self.form: ToolForm = GENERIC
         self._shows_late_system = True
         if not self._has_template:
             return
-        hello = {"role": "user", "content": "Hi"}
-        if chat_template:  # the operator hears of a broken one now, not each client later
-            self._tokenizer.render_chat([hello], chat_template=chat_template)
+        if chat_template:  # a broken one then stops the start, and not every request
+            self._tokenizer.render_chat([HELLO], chat_template=chat_template)
         self.form = form_of(self._tokenizer, chat_template)
-        turns = [hello, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "§§"}]
+        turns = [HELLO, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "§§"}]
         try:
-            text = self._tokenizer.render_chat([*turns, hello], chat_template=chat_template)
+            text = self._tokenizer.render_chat([*turns, HELLO], chat_template=chat_template)
         except LeadoutError:
             text = ""
         self._shows_late_system = "§§" in text
@@ -53,7 +65,13 @@ class ChatFormat:
                 "this model has no chat template; use /v1/completions, "
                 "or start the server with --chat-template"
             )
-        turns, tools = self.form.template_input(conversation.turns, conversation.offer)
+        if not conversation.truncates:
+            return self._prompt(conversation, conversation.turns)
+        encode = partial(self._prompt, conversation)
+        return truncated(conversation.turns, encode, self._context, conversation.max_tokens)
+
+    def _prompt(self, conversation: Conversation, turns: Sequence[Turn]) -> ChatPrompt:
+        turns, tools = self.form.template_input(turns, conversation.offer)
         template = self._tokenizer.template(self._chosen, tools)
         variables = self._variables(conversation, template)
         if not self._shows_late_system:
@@ -61,18 +79,16 @@ class ChatFormat:
         if thinking_form(template) is MISTRAL:
             turns = [*map(_with_thought_in_content, turns)]
         errors = []
-        for attempt in _attempts(turns):
+        for shaped_turns, shaped_tools in self._shapes(turns, tools):
             try:
                 prompt = self._encoder.encode(
-                    attempt,
-                    tools=tools,
+                    shaped_turns,
+                    tools=shaped_tools,
                     chat_template=self._chosen,
                     template_kwargs=variables,
                     continue_final_message=conversation.continues,
                 )
-            except PromptTooLongError:
-                raise
-            except LeadoutError as error:
+            except TemplateFailure as error:
                 errors.append(error)
                 continue
             if prompt.thought == "optional" and False in map(variables.get, THINKING_SWITCHES):
@@ -80,27 +96,36 @@ class ChatFormat:
             return replace(prompt, has_tools=conversation.offer is not None)
         raise errors[0]
 
+    def _shapes(
+        self, turns: list[Turn], tools: list[Json] | None
+    ) -> Iterator[tuple[list[Turn], list[Json] | None]]:
+        """The input as it is, and then in shapes that ever stricter templates take."""
+        yield turns, tools
+        if tools and not self._presents(tools):
+            yield turns, (tools := [self._presentable(json.dumps(tool)) for tool in tools])
+        for reshape in alternating, with_two_roles, with_stray_results_as_user, _as_plain_chat:
+            if (reshaped := reshape(turns)) != turns:
+                yield (turns := reshaped), tools
+
+    def _first_presentable(self, tool: str) -> Json:
+        """A tool, given as JSON, with its schema simplified until the template can write it."""
+        described: Json = json.loads(tool)
+        options = described, *simpler_descriptions(described)
+        return next((option for option in options if self._presents([option])), described)
+
+    def _presents(self, tools: list[Json]) -> bool:
+        try:
+            self._tokenizer.render_chat([HELLO], tools=tools, chat_template=self._chosen)
+        except TemplateFailure:
+            return False
+        return True
+
     def _variables(self, conversation: Conversation, template: str) -> dict[str, Any]:
         """Those of the request that the template reads."""
         reads, given = self._variables_of(template), dict(conversation.template_kwargs)
-        effort, thinks = conversation.effort, thinking_form(template) is not None
-        wanted, param = given.pop("enable_thinking", None), "chat_template_kwargs"
-        if effort == "none":
-            if wanted:
-                raise Refusal(
-                    f"{conversation.effort_field} and enable_thinking disagree; give one", param
-                )
-            wanted, param = False, conversation.effort_field
-        variables: dict[str, Any] = {}
-        if switch := next((name for name in THINKING_SWITCHES if name in reads), None):
-            if wanted is not None or effort:
-                variables[switch] = wanted is not False
-        elif wanted not in (None, thinks):
-            raise Refusal(f"this model's thinking cannot be switched; leave out {param}", param)
-        elif effort not in (None, "none") and not thinks:
-            self._unknown.ignore(conversation.effort_field)
-        if effort and effort != "none" and "reasoning_effort" in reads:
-            variables["reasoning_effort"] = LEVELS.get(effort, effort)
+        variables = self._thinking(conversation, template, given.pop("enable_thinking", None))
+        if "reasoning_effort" in reads and (effort := given.get("reasoning_effort")) in EFFORTS:
+            given["reasoning_effort"] = nearest_effort(effort, self._efforts_of(template)) or effort
         for name, value in given.items():
             param = f"chat_template_kwargs.{name[:80]}"
             if name in RESERVED_VARIABLES or name.endswith("_token"):
@@ -111,13 +136,42 @@ class ChatFormat:
                 self._unknown.ignore(param)
         return variables
 
+    def _thinking(
+        self, conversation: Conversation, template: str, wanted: bool | None
+    ) -> dict[str, Any]:
+        """The variables that switch thinking and set its effort, as near to the request as the
+        template allows. `wanted` is the request's enable_thinking."""
+        reads, effort = self._variables_of(template), conversation.effort
+        param = "chat_template_kwargs"
+        if effort == "none" and wanted:
+            field = conversation.effort_field
+            raise Refusal(f"{field} and enable_thinking disagree; give one", param)
+        if effort == "none":
+            effort, wanted = None, False
+        variables: dict[str, Any] = {}
+        efforts = self._efforts_of(template) if "reasoning_effort" in reads else []
+        thinks = bool(thinking_form(template) or efforts)
+        if switch := next((name for name in THINKING_SWITCHES if name in reads), None):
+            if wanted is not None or effort:
+                variables[switch] = wanted is not False
+        elif wanted and not thinks:
+            raise Refusal(f"this model does not think; leave out {param}", param)
+        elif wanted is False and thinks:
+            warn_once(
+                "this model's thinking cannot be turned off, so it thinks as little as it can"
+            )
+            effort = effort or "none"
+        elif effort and not thinks:
+            self._unknown.ignore(conversation.effort_field)
+        if effort and (level := nearest_effort(effort, efforts)):
+            variables["reasoning_effort"] = level
+        return variables
 
-def _attempts(turns: list[Turn]) -> Iterator[list[Turn]]:
-    """The turns as they are, and then merged for ever stricter templates."""
-    yield turns
-    for merge in alternating, with_two_roles:
-        if (merged := merge(turns)) != turns:
-            yield (turns := merged)
+
+def _as_plain_chat(turns: Sequence[Turn]) -> list[Turn]:
+    """Calls and results become text, and a user speaks first. Every template takes that."""
+    plain = with_two_roles(alternating(GENERIC.history(turns)))
+    return [{"role": turn["role"], "content": turn["content"]} for turn in plain]
 
 
 def _with_thought_in_content(turn: Turn) -> Turn:

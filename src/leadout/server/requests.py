@@ -23,6 +23,8 @@ class Conversation:
     continues: bool = False  # whether the answer is the rest of the last turn
     effort: Effort | None = None
     effort_field: str = "reasoning_effort"  # its name in the protocol, for errors
+    truncates: bool = False  # whether the oldest turns may be dropped to fit the context
+    max_tokens: int | None = None  # of the answer, which truncation leaves room for
     thinking_budget: int | None = None  # in tokens
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 

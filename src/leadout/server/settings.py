@@ -12,14 +12,14 @@ from leadout.errors import LeadoutError
 from leadout.loading.drafts import DraftChoice
 from leadout.settings import BatchLimits, LoadSettings, Settings
 
-MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 32 * 2**20  # an agent's history keeps every screenshot that its tools took
 MAX_NESTING = 64
 # Parsing holds the GIL, and so delays every stream. Its time depends mostly on these two counts.
 MAX_CONTAINERS = 2**16  # objects and arrays in a body
 MAX_VALUES = 2**19
-MAX_SCHEMA_CHARS = 2**17  # a response format, a regex, a grammar, or all the tools together
+MAX_SCHEMA_CHARS = 2**17  # a response format, a regex, a grammar, or all enforced tools together
 MAX_MESSAGES = 2048
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MAX_N = 16
 MAX_ANSWERS = 64  # prompts times n
 MAX_STOPS = 16

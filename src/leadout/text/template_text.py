@@ -29,7 +29,7 @@ class Traced(str):
     def __str__(self) -> str:
         return self
 
-    def __add__(self, other: str) -> str:
+    def __add__(self, other: str) -> Any:
         if isinstance(other, Markup):
             return safe(_escaped(self)) + other
         if not isinstance(other, str):
@@ -73,7 +73,7 @@ class Traced(str):
     def rsplit(self, sep: str | None = None, maxsplit: SupportsIndex = -1) -> list[str]:
         return self._slices(str.rsplit(self, sep, maxsplit), len(sep or ""))
 
-    def splitlines(self, keepends: bool = False) -> list[str]:  # type: ignore[override]
+    def splitlines(self, keepends: bool = False) -> list[str]:
         return self._slices(str.splitlines(self, keepends), 0)
 
     def partition(self, sep: str, /) -> Any:

@@ -77,17 +77,16 @@ def test_the_limits_hold_in_the_newer_protocols(served, path):
     is_response = path.startswith(RESPONSES)
     body, turns = (BODIES[RESPONSES], "input") if is_response else (BODIES[MESSAGES], "messages")
 
-    def tools(count, description=""):
+    def tools(count):
         fields = {"type": "function"} if is_response else {"input_schema": {}}
-        return [{"name": f"f{n}", "description": description, **fields} for n in range(count)]
+        return [{"name": f"f{n}", **fields} for n in range(count)]
 
     nested = json.loads("[" * limits.MAX_NESTING + "]" * limits.MAX_NESTING)
     for fields, status, cause in (
         ({turns: HELLO * (limits.MAX_MESSAGES + 1)}, 400, "at most 2048"),
         ({turns: [{"role": "user", "content": "\1" * 2**19}]}, 400, "262144"),
-        ({"tools": tools(limits.MAX_TOOLS + 1)}, 400, "at most 128"),
-        ({"tools": tools(1, "x" * limits.MAX_SCHEMA_CHARS)}, 400, "131,072"),
-        ({"metadata": {"a": "x" * limits.MAX_BODY_BYTES}}, 413, "4,194,304 bytes"),
+        ({"tools": tools(limits.MAX_TOOLS + 1)}, 400, "at most 1024"),
+        ({"metadata": {"a": "x" * limits.MAX_BODY_BYTES}}, 413, "33,554,432 bytes"),
         ({"metadata": {"a": nested}}, 400, "64"),
     ):
         response = served.http.post(path, json=body | fields)
@@ -185,8 +184,8 @@ def test_effort_and_other_variables_reach_a_template_that_reads_them(tmp_path):
     with model.http:
         model.ask("a", reasoning_effort="xhigh", chat_template_kwargs={"mood": "Calm. "})
         assert model.prompt.startswith("Calm. Reasoning: high")
-        body = BODIES[CHAT] | {"reasoning_effort": "none"}
-        assert "cannot be switched" in refusal(model.http.post(CHAT, json=body)).message
+        model.ask("a", reasoning_effort="none")
+        assert model.prompt.startswith("Reasoning: low")
 
 
 def test_an_unknown_form_of_call_is_reported_at_the_start(tmp_path, caplog):

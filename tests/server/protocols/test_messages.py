@@ -55,7 +55,7 @@ def test_the_thought_and_the_results_come_back_to_the_model(dictated, display):
     system = [
         {"type": "text", "text": text} for text in ("x-anthropic-billing-header: a=1;", "A", "B")
     ]
-    send(dictated, "Sorry.", messages=[*HELLO, *turns], system=system)
+    send(dictated, "Sorry.", messages=[*HELLO, *turns], system=system, thinking=thinking)
     assert "[system]A\n\nB[user]" in dictated.prompt
     assert "[assistant]Oslo?Wait.<tool_call>" in dictated.prompt
     assert dictated.prompt.endswith("[tool]Error: down[user]So?[assistant]")
@@ -107,7 +107,8 @@ def test_a_failure_in_mid_stream_reaches_the_official_client(served):
         list(served.anthropic.messages.create(**BODY, stream=True, extra_body=dead_end))
 
 
-IMAGE = [{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}]
+IMAGE = [{"type": "image", "source": {"type": "base64", "data": "AAAA"}}]
+SEARCH = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
 
 
 @pytest.mark.parametrize(
@@ -115,11 +116,11 @@ IMAGE = [{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image
     [
         ("", {"max_tokens": None}, 400, "max_tokens is missing"),
         ("", {"stop_sequences": ["a"] * 17}, 400, "at most 16"),
-        ("", {"tools": [{"type": "web_search_20250305", "name": "a"}]}, 400, "tools[0].type"),
-        ("", {"mcp_servers": []}, 400, "mcp_servers is not supported"),
+        ("", SEARCH | {"tool_choice": {"type": "tool", "name": "web_search"}}, 400, "hosted tool"),
+        ("", {"container": "a"}, 400, "container is not supported"),
         ("", {"system": "a " * 2**19}, 400, "prompt is too long"),
         ("/count_tokens", {"messages": [{"role": "user", "content": IMAGE}]}, 400, "text only"),
-        ("/count_tokens", {"system": "a" * 2**22}, 413, "bytes"),
+        ("/count_tokens", {"system": "a" * 2**25}, 413, "bytes"),
         ("/batches", {}, 404, "there is no POST"),
     ],
     ids=lambda value: str(value)[:30],

@@ -68,7 +68,7 @@ def test_a_stored_response_a_reference_and_the_items_themselves_give_one_prompt(
 
 
 @pytest.mark.parametrize(
-    ("limit", "value"), [("MAX_STORED_RESPONSES", 2), ("MAX_STORED_RESPONSE_BYTES", 5000)]
+    ("limit", "value"), [("MAX_STORED_RESPONSES", 2), ("MAX_STORED_RESPONSE_BYTES", 5500)]
 )
 def test_the_store_is_bounded_and_says_what_it_lacks(dictated, monkeypatch, limit, value):
     monkeypatch.setattr(store, limit, value)
@@ -124,18 +124,18 @@ def test_a_failure_in_mid_stream_reaches_the_official_client(served):
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0]"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0]"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
         ),
         ({"input": [{"role": "user", "content": ""}] * 2049}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
         ({"conversation": "conv_1"}, "conversation"),
     ],
     ids=lambda value: str(value)[:40],

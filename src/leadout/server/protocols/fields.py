@@ -1,13 +1,14 @@
 """What the protocols' bodies have in common. In all of them, null means the default."""
 
 import secrets
-from typing import Annotated, Any, TypeAlias
+from functools import lru_cache
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from leadout.server import settings as limits
-from leadout.server.refusals import Refusal
+from leadout.server.refusals import Refusal, log
 from leadout.server.requests import Conversation, RawPrompts, Request
 from leadout.settings import Settings
 
@@ -31,13 +32,25 @@ _AS_THEY_ARE = (
 )
 
 
-def _refuse_media(kind: Any) -> Any:
-    if any(word in str(kind) for word in ("image", "audio", "video", "file", "document")):
-        raise ValueError(f"leadout reads text only; remove the {str(kind)[:40]} part")
-    return kind
+@lru_cache(maxsize=256)  # an agent sends the same things with every request
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
-TEXT_ONLY = BeforeValidator(_refuse_media)  # for the type of a message's part
+def hint(*honoured: str) -> AfterValidator:
+    """For a field that states a preference. Agents set these unasked, so any value is taken."""
+
+    def note(value: str, info: ValidationInfo) -> str:
+        if value not in honoured:
+            warn_once(f"ignoring the {info.field_name} {value[:40]!a}, which means nothing here")
+        return value
+
+    return AfterValidator(note)
+
+
+Verbosity = Annotated[Literal["medium"] | str, hint("medium")]
+ServiceTier = Annotated[Literal["auto", "default"] | str, hint("auto", "default", "standard_only")]
+CacheRetention = Annotated[Literal["in_memory"] | str, hint("in_memory")]
 
 
 class Fields(BaseModel):

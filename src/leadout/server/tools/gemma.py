@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from leadout.constraints.schemas import Schema, warn_relaxed
+from leadout.server.alternation import with_stray_results_as_user
 from leadout.server.requests import Turn
 from leadout.server.tools.form import ToolForm, with_words_as_thought
 from leadout.server.tools.offer import Function, Offer
@@ -24,8 +25,9 @@ class Gemma(ToolForm):
     name, opening, closing = "Gemma 4", "<|tool_call>", "<tool_call|>"
 
     def history(self, turns: Sequence[Turn]) -> list[Turn]:
-        """Its template would put the words after the results, and end the model's turn there."""
-        return [*map(with_words_as_thought, turns)]
+        """Its template would put the words after the results and end the model's turn there, and
+        would drop a result that does not follow its call."""
+        return [*map(with_words_as_thought, with_stray_results_as_user(turns))]
 
     def read_calls(self, reader: AnswerReader) -> Waiting[None]:
         reader.begin_call()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from leadout.server.bodies import check_size
 from leadout.server.refusals import Refusal
 from leadout.server.tools.form import ToolForm
 from leadout.server.tools.offer import Offer
@@ -28,8 +29,11 @@ def answer_grammar(
     rules, thinking = Rules(tokenizer), prompt.thinking
     header = rules.literal(thinking.answer_opening) if thinking and thinking.answer_opening else ""
     options = []
+    if offer:
+        offer = offer.with_only_strict_schemas() if is_free else offer
+        check_size([function.parameters for function in offer.functions], "tools")
     if offer and is_free:
-        options = _words_or_calls(rules, form, offer.with_only_strict_schemas(), header)
+        options = _words_or_calls(rules, form, offer, header)
     elif offer:
         options.append(f"{rules.literal(form.opening)} {form.grammar(rules, offer)}")
     if schema is not None and not (offer and offer.required):

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from leadout.server.bodies import check_size
-from leadout.server.refusals import Refusal
-
 NAMESPACE_JOINER = "__"  # as in the names of MCP tools, which models know
 
 
@@ -41,20 +38,3 @@ class Offer:
         free = {"type": "object"}
         functions = [f if f.strict else replace(f, parameters=free) for f in self.functions]
         return replace(self, functions=functions)
-
-
-def offer_of(
-    functions: Sequence[Function], mode: str, allowed: Sequence[str] | None, parallel: bool
-) -> Offer | None:
-    """`mode` is none, auto or required. `allowed` names the callable tools, if not all are."""
-    check_size([function.described() for function in functions], "tools")
-    by_name = {function.name: function for function in functions}
-    if len(by_name) < len(functions):
-        raise Refusal("two tools have the same name; rename one", "tools")
-    names = [] if mode == "none" else [*dict.fromkeys(by_name if allowed is None else allowed)]
-    for name in names:
-        if name not in by_name:
-            raise Refusal(f"tool_choice names {name!r}; add it to tools", "tool_choice")
-    if mode == "required" and not names:
-        raise Refusal("tool_choice requires a call, but there is no tool; add one", "tool_choice")
-    return Offer([by_name[name] for name in names], mode == "required", parallel) if names else None

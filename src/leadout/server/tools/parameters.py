@@ -8,6 +8,7 @@ from typing import Any
 
 from leadout.constraints.schemas import Schema, expressible, resolved, warn_relaxed
 from leadout.server.tools.offer import Function
+from leadout.server.tools.values import dumps
 
 TYPES = ("object", "array", "string", "number", "boolean", "null")
 COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
@@ -22,6 +23,26 @@ def arguments_schema(function: Function) -> Schema:
     closed = is_whole and all(name in properties(schema) for name in required(schema))
     defaults = {"additionalProperties": False} if closed else {}
     return defaults | schema | {"type": "object", "x-guidance": {}}
+
+
+def simpler_descriptions(tool: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """For a template that fails on a tool's schema. What leaves the schema moves to a description:
+    first all but each argument's type, and then everything."""
+    function = tool["function"]
+    schema = function["parameters"]
+    if (named := properties(schema)) and not {*COMBINATORS, "$defs"} & schema.keys():
+        plain = {name: _plain(value) for name, value in named.items()}
+        parameters = {"type": "object", "properties": plain, "required": required(schema)}
+        yield {**tool, "function": function | {"parameters": parameters}}
+    description = f"{function['description']} JSON schema of the arguments: {dumps(schema)}"
+    yield Function(function["name"], description.strip()).described()
+
+
+def _plain(schema: object) -> Schema:
+    rest = dict(schema) if isinstance(schema, Mapping) else {}
+    about, kinds = rest.pop("description", ""), types(rest)
+    kind = kinds[0] if not isinstance(rest.get("type"), str) else rest["type"]
+    return {"type": kind, "description": f"{about} JSON schema: {dumps(rest)}".strip()}
 
 
 class Parameters:

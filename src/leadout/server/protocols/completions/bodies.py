@@ -7,13 +7,16 @@ from pydantic import Field, model_validator
 
 from leadout.server import settings as limits
 from leadout.server.bodies import check_size
+from leadout.server.protocols import tools as shared
+from leadout.server.protocols.content import Content, refuse_new_media, text_of
 from leadout.server.protocols.fields import (
     FAIL_FAST,
-    TEXT_ONLY,
+    CacheRetention,
     Echoed,
     Fields,
     Json,
     SamplingFields,
+    ServiceTier,
     Stop,
     Stops,
     TemplateKeywords,
@@ -22,28 +25,11 @@ from leadout.server.protocols.fields import (
     ToolName,
     TopLogprobs,
     Unsupported,
+    Verbosity,
 )
 from leadout.server.refusals import Refusal
 from leadout.server.requests import Conversation, Effort, RawPrompts, Request, Turn, tool_call
-from leadout.server.tools import offer
-
-
-class Part(Echoed):
-    type: Annotated[Literal["text", "refusal"], TEXT_ONLY]
-    text: str | None = None
-    refusal: str | None = None
-
-    @model_validator(mode="after")
-    def _has_its_text(self) -> "Part":
-        self._require(self.type)
-        return self
-
-
-Content = str | Annotated[list[Part], FAIL_FAST]
-
-
-def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "".join(vars(p)[p.type] for p in content)
+from leadout.server.tools.offer import Offer
 
 
 class CalledFunction(Echoed):
@@ -51,10 +37,27 @@ class CalledFunction(Echoed):
     arguments: str
 
 
+class CalledCustomTool(Echoed):
+    name: str
+    input: str
+
+
 class ToolCall(Echoed):
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
     id: str | None = None
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def entry(self) -> Json:
+        if self.custom:
+            return tool_call(self.id, self.custom.name, {shared.INPUT: self.custom.input})
+        assert self.function
+        return tool_call(self.id, self.function.name, self.function.arguments)
+
+    @model_validator(mode="after")
+    def _has_its_tool(self) -> "ToolCall":
+        self._require(self.type)
+        return self
 
 
 class Message(Echoed):
@@ -74,6 +77,22 @@ class Message(Echoed):
                 raise ValueError(f"{name} is not supported; use content and tool_calls")
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_words(cls, data: Any) -> Any:
+        """vLLM and ollama have their own names for a thought, and ollama for images."""
+        if not isinstance(data, dict):
+            return data
+        thoughts = (data.get(name) for name in ("reasoning", "thinking"))
+        thought = next((text for text in thoughts if isinstance(text, str)), None)
+        if data.get("role") == "assistant" and data.get("reasoning_content") is None:
+            data = data | {"reasoning_content": thought}
+        content = data.get("content") or ""
+        if data.get("images") and isinstance(content, str | list):
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            data = data | {"content": [*parts, {"type": "image"}]}
+        return data
+
     @model_validator(mode="after")
     def _fits_its_role(self) -> "Message":
         if self.role != "assistant" and (self.content is None or self.tool_calls):
@@ -87,10 +106,7 @@ class Message(Echoed):
         turn["role"] = "system" if self.role == "developer" else self.role
         turn["content"] = text_of(self.content or self.refusal or "")
         if self.tool_calls:  # some templates treat even an empty list as calls
-            turn["tool_calls"] = [
-                tool_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls
-            ]
+            turn["tool_calls"] = [call.entry() for call in self.tool_calls]
         return turn
 
 
@@ -102,8 +118,20 @@ class Function(Fields):
 
 
 class Tool(Fields):
-    type: Literal["function"]
-    function: Function
+    type: Literal["function"] | str
+    function: Function | None = None
+
+    @model_validator(mode="after")
+    def _has_its_function(self) -> "Tool":
+        if self.type == "function":
+            self._require("function")
+        return self
+
+    def converted(self) -> shared.Tool:
+        """This protocol's stream has no place for a custom tool's call, so those are left out."""
+        if self.type == "function" and self.function:
+            return shared.Tool(type="function", **vars(self.function))
+        return shared.Tool(type=f"{self.type} (Chat Completions)")
 
 
 class AllowedTools(Fields):
@@ -184,7 +212,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | AllowedToolsChoice | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
@@ -195,11 +223,11 @@ class ChatBody(Body):
     metadata: Json | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-    prompt_cache_retention: Literal["in_memory"] = "in_memory"
+    prompt_cache_retention: CacheRetention = "in_memory"
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
-    service_tier: Literal["auto", "default"] = "auto"
+    service_tier: ServiceTier = "auto"
     store: Literal[False] = False
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Verbosity = "medium"
 
     audio: Unsupported = None
     function_call: Unsupported = None
@@ -223,6 +251,7 @@ class ChatBody(Body):
                 "add_generation_prompt and continue_final_message must differ; leave out the first",
                 "add_generation_prompt",
             )
+        refuse_new_media([(m.role, m.content or "") for m in self.messages], "messages")
         return Conversation(
             turns=[message.turn() for message in self.messages],
             offer=self._offer(),
@@ -231,16 +260,20 @@ class ChatBody(Body):
             template_kwargs=self.chat_template_kwargs,
         )
 
-    def _offer(self) -> offer.Offer | None:
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, Tool):
-            mode, allowed, parallel = "required", [choice], False
-        elif isinstance(choice, AllowedToolsChoice):
-            mode, allowed = choice.allowed_tools.mode, choice.allowed_tools.tools
+    def _offer(self) -> Offer | None:
+        choice: shared.Mode | shared.Tool | shared.AllowedTools
+        if isinstance(self.tool_choice, AllowedToolsChoice):
+            allowed = self.tool_choice.allowed_tools
+            tools = [tool.converted() for tool in allowed.tools]
+            choice = shared.AllowedTools(mode=allowed.mode, tools=tools)
         else:
-            mode, allowed = choice, self.tools
-        functions = [offer.Function(**vars(tool.function)) for tool in self.tools]
-        return offer.offer_of(functions, mode, [tool.function.name for tool in allowed], parallel)
+            choice = (
+                self.tool_choice.converted()
+                if isinstance(self.tool_choice, Tool)
+                else self.tool_choice
+            )
+        tools = [tool.converted() for tool in self.tools]
+        return shared.offer_of(tools, choice, self.parallel_tool_calls)
 
 
 class CompletionBody(Body):

@@ -1,9 +1,9 @@
 """The reply of /v1/chat/completions."""
 
-import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 
 from leadout.server.events import Delta
+from leadout.server.protocols.blocks import Blocks
 from leadout.server.protocols.completions.bodies import ChatBody
 from leadout.server.protocols.completions.choices import ChoicesReply
 from leadout.server.protocols.fields import Json
@@ -16,7 +16,8 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, body: ChatBody, served: Served) -> None:
         super().__init__(body, served)
-        self.request, self._calls = body.request(), Counter[int]()  # by answer
+        self.request = body.request()
+        self._blocks, self._calls = defaultdict[int, Blocks](Blocks), Counter[int]()  # by answer
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"role": "assistant"} if delta.echo else {}
@@ -35,16 +36,16 @@ class ChatReply(ChoicesReply):
 
     def _tool_calls(self, delta: Delta) -> list[Json]:
         calls: list[Json] = []
-        for part in delta.parts:
-            if part.kind == "call":
+        for step, block in self._blocks[delta.index].steps(delta.parts, bool(delta.ending)):
+            if block.kind == "call" and step == "start":
                 place = {"index": self._calls[delta.index]} if self.streams else {}
-                function = {"name": part.text, "arguments": ""}
-                call_id = f"call_{secrets.token_hex(12)}"
+                function = {"name": block.name, "arguments": ""}
+                call_id = f"call_{block.key}"
                 calls.append({**place, "id": call_id, "type": "function", "function": function})
                 self._calls[delta.index] += 1
-            elif part.kind == "arguments" and calls:
-                calls[-1]["function"]["arguments"] += part.text
-            elif part.kind == "arguments":  # of a call that an earlier chunk began
-                index = self._calls[delta.index] - 1
-                calls.append({"index": index, "function": {"arguments": part.text}})
+            elif block.kind == "call" and step == "delta":
+                if not calls:  # an earlier chunk began this call
+                    index = self._calls[delta.index] - 1
+                    calls.append({"index": index, "function": {"arguments": ""}})
+                calls[-1]["function"]["arguments"] += block.pieces[-1]
         return calls

@@ -1,5 +1,6 @@
 """The request bodies."""
 
+import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -8,26 +9,31 @@ from pydantic import Field, model_validator
 
 from leadout.server import settings as limits
 from leadout.server.bodies import check_size
+from leadout.server.chat_format import THINKING_SWITCHES
+from leadout.server.protocols import tools as shared
+from leadout.server.protocols.content import Content, Part, refuse_new_media, text_of
 from leadout.server.protocols.fields import (
     FAIL_FAST,
-    TEXT_ONLY,
     Echoed,
     Fields,
     Json,
     SamplingFields,
+    ServiceTier,
     Stops,
     TemplateKeywords,
     TokenCount,
     ToolName,
     Unsupported,
+    warn_once,
 )
 from leadout.server.requests import Conversation, Effort, Request, Turn, tool_call
-from leadout.server.tools.offer import Function, Offer, offer_of
+from leadout.server.tools.offer import Offer
 
 # Claude Code starts its system prompt with this line, which changes with every request and so
 # would keep any prefix from being reused.
 BILLING_HEADER = "x-anthropic-billing-header:"
 SIGNATURE = "leadout:"
+JOINER = "\n\n"  # between the text blocks of one message
 
 
 def signature_of(hidden_thought: str) -> str:
@@ -35,31 +41,18 @@ def signature_of(hidden_thought: str) -> str:
     return SIGNATURE + b64encode(hidden_thought.encode()).decode()
 
 
-class TextBlock(Echoed):
-    type: Annotated[Literal["text"], TEXT_ONLY]
-    text: str
-
-
-Texts = str | Annotated[list[TextBlock], FAIL_FAST]
-BlockType = Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
-
-
-class Block(Echoed):
-    type: Annotated[BlockType, TEXT_ONLY]
-    text: str | None = None
+class Block(Part):
     thinking: str | None = None
     signature: str = ""
     id: str | None = None
     name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: Texts = ""
     is_error: bool = False
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> "Block":
         needed = {
-            "text": ("text",),
             "thinking": ("thinking",),
             "tool_use": ("id", "name", "input"),
             "tool_result": ("tool_use_id",),
@@ -88,16 +81,28 @@ class Message(Echoed):
                 raise ValueError(f"a message with the role {self.role} takes no {block.type} block")
         return self
 
+    @property
+    def speaker(self) -> str:
+        blocks = () if isinstance(self.content, str) else self.content
+        return "tool" if any(block.type == "tool_result" for block in blocks) else self.role
+
     def turns(self) -> Iterator[Turn]:
         if isinstance(blocks := self.content, str):
             yield {"role": self.role, "content": blocks}
             return
         results = [block for block in blocks if block.type == "tool_result"]
         for block in results:
-            text = ("Error: " if block.is_error else "") + _text_of(block.content)
+            content = (
+                json.dumps(block.content) if isinstance(block.content, dict) else block.content
+            )
+            text = ("Error: " if block.is_error else "") + text_of(content, JOINER)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-        texts = [block.text for block in blocks if block.type == "text" and block.text]
-        turn: Turn = {"role": self.role, "content": "\n\n".join(texts)}
+        # In the model's own turn, a note for a hosted tool's block would be something to imitate.
+        shown = (
+            ("text",) if self.role == "assistant" else {b.type for b in blocks} - {"tool_result"}
+        )
+        texts = [text for block in blocks if block.type in shown and (text := block.shown())]
+        turn: Turn = {"role": self.role, "content": JOINER.join(texts)}
         if thought := "".join(block.thought() for block in blocks if block.type == "thinking"):
             turn["reasoning_content"] = thought
         if calls := [block for block in blocks if block.type == "tool_use"]:
@@ -107,18 +112,29 @@ class Message(Echoed):
 
 
 class Tool(Fields):
-    type: Literal["custom"] = "custom"
-    name: ToolName
+    type: str = "custom"  # the others are tools that Anthropic defines
+    name: ToolName | None = None
     description: str | None = None
-    input_schema: Json
+    input_schema: Json | None = None
     strict: bool = False
     cache_control: Json | None = None
     eager_input_streaming: bool | None = None  # arguments always stream
 
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "Tool":
+        if self.type == "custom":
+            self._require("name", "input_schema")
+        return self
+
+    def converted(self) -> shared.Tool:
+        kind = "function" if self.type == "custom" else self.type
+        fields = self.model_dump(include={"name", "description", "strict"})
+        return shared.Tool(type=kind, parameters=self.input_schema, **fields)
+
 
 class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
+    name: ToolName | None = None
     disable_parallel_tool_use: bool = False
 
     @model_validator(mode="after")
@@ -131,7 +147,7 @@ class ToolChoice(Fields):
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: TokenCount | None = None
-    display: Literal["summarized", "omitted"] = "summarized"  # the thought stands for its summary
+    display: str = "summarized"  # unless it is "omitted", the thought itself is shown
 
 
 class Format(Fields):
@@ -140,15 +156,16 @@ class Format(Fields):
 
 
 class OutputConfig(Fields):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: Format | None = None
 
 
 class CountBody(SamplingFields):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
-    system: Texts = ""
+    system: Content = ""
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
+    mcp_servers: list[Json] = Field([])
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
@@ -156,20 +173,31 @@ class CountBody(SamplingFields):
     # Labels, and the values that describe what this server does anyway.
     metadata: Json | None = None
     cache_control: Json | None = None
-    service_tier: Literal["auto", "standard_only"] = "auto"
+    service_tier: ServiceTier = "auto"
 
     container: Unsupported = None
-    mcp_servers: Unsupported = None
+
+    @property
+    def asks_to_think(self) -> bool:
+        """As at Anthropic, thinking is off unless the request turns it on."""
+        if self.thinking:
+            return self.thinking.type != "disabled"
+        return any(self.chat_template_kwargs.get(name) for name in THINKING_SWITCHES)
 
     def conversation(self) -> Conversation:
+        refuse_new_media([(m.speaker, m.content) for m in self.messages], "messages")
         system = self.system
         if not isinstance(system, str):
-            system = [block for block in system if not _is_billing_header(block.text)]
-        turns: list[Turn] = [{"role": "system", "content": _text_of(system)}] if system else []
+            system = [block for block in system if not _is_billing_header(block.shown())]
+        turns: list[Turn] = (
+            [{"role": "system", "content": text_of(system, JOINER)}] if system else []
+        )
         turns += (turn for message in self.messages for turn in message.turns())
-        effort: Effort | None = self.output_config.effort
+        effort, variables = self.output_config.effort, dict(self.chat_template_kwargs)
         if thinking := self.thinking:
             effort = "none" if thinking.type == "disabled" else effort or "medium"
+        elif not self.asks_to_think:
+            variables["enable_thinking"] = False
         return Conversation(
             turns=turns,
             offer=self._offer(),
@@ -177,17 +205,20 @@ class CountBody(SamplingFields):
             effort=effort,
             effort_field="thinking" if thinking else "output_config.effort",
             thinking_budget=thinking.budget_tokens if thinking else None,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=variables,
         )
 
     def _offer(self) -> Offer | None:
-        choice = self.tool_choice
-        return offer_of(
-            [Function(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
-            "required" if choice.type in ("any", "tool") else choice.type,
-            None if choice.name is None else [choice.name],
-            parallel=not (choice.disable_parallel_tool_use or choice.name),
-        )
+        if self.mcp_servers:
+            warn_once("leaving out mcp_servers: only functions can be offered")
+        tools, choice = [tool.converted() for tool in self.tools], self.tool_choice
+        parallel = not choice.disable_parallel_tool_use
+        if choice.type != "tool":
+            mode: shared.Mode = "required" if choice.type == "any" else choice.type
+            return shared.offer_of(tools, mode, parallel)
+        named = (tool for tool in tools if tool.name == choice.name)
+        chosen = next(named, shared.Tool(type="function", name=choice.name))
+        return shared.offer_of(tools, chosen, parallel)
 
 
 class MessageBody(CountBody):
@@ -197,15 +228,13 @@ class MessageBody(CountBody):
     def request(self) -> Request:
         schema = self.output_config.format and self.output_config.format.definition
         check_size(schema, "output_config.format")
-        settings = self.settings(
-            max_tokens=self.max_tokens, stop=self.stop_sequences, json_schema=schema
+        return self.request_for(
+            self.conversation(),
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=schema,
         )
-        return Request(self.conversation(), settings, cache_salt=self.cache_salt)
 
 
 def _is_billing_header(text: str) -> bool:
     return text.startswith(BILLING_HEADER) and text.rstrip().endswith(";") and "\n" not in text
-
-
-def _text_of(texts: Texts) -> str:
-    return texts if isinstance(texts, str) else "\n\n".join(block.text for block in texts)

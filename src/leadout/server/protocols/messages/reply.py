@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Sequence
 
-from leadout.server.events import Delta, Ending, Part, Usage, joined
+from leadout.server.events import Delta, Ending, Usage, joined
+from leadout.server.protocols.blocks import Block, Blocks
 from leadout.server.protocols.fields import Json
 from leadout.server.protocols.messages.bodies import MessageBody, signature_of
-from leadout.server.protocols.reply import Event, Reply, Served
+from leadout.server.protocols.reply import Event, Reply, Served, result_fields
 from leadout.server.refusals import Refusal
 from leadout.server.requests import arguments_object
 
@@ -15,9 +16,11 @@ class MessageReply(Reply):
     def __init__(self, body: MessageBody, served: Served) -> None:
         self.request, self.streams = body.request(), body.stream
         self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
+        # Some models always think. A client that did not ask for that takes the first block as
+        # the answer, unless it offers tools, and then the model needs its thought sent back.
+        self._drops_thought = not (body.asks_to_think or body.tools)
+        self._served, self._blocks = served, Blocks()
         self._content: list[Json] = []  # the finished blocks
-        self._block: Json | None = None  # the one that is being written, as it began
-        self._pieces: list[str] = []  # its text
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -26,6 +29,7 @@ class MessageReply(Reply):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
+            **served.identity,
         }
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
@@ -38,8 +42,14 @@ class MessageReply(Reply):
         return [{"type": "message_start", "message": self._message | {"usage": usage}}]
 
     def events(self, delta: Delta) -> list[Event]:
-        events = [event for part in delta.parts for event in self._add(part)]
-        return events + self._end_block() + self._finish(delta.ending) if delta.ending else events
+        parts = [p for p in delta.parts if not (p.kind == "thought" and self._drops_thought)]
+        handlers = {"start": self._begin_block, "delta": self._add, "stop": self._end_block}
+        steps = self._blocks.steps(parts, delta.ending is not None)
+        events = [event for step, block in steps for event in handlers[step](block)]
+        return events + self._finish(delta.ending) if delta.ending else events
+
+    def keep_alive(self) -> list[Event]:
+        return [{"type": "ping"}]
 
     def closing(self) -> list[Event]:
         return [{"type": "message_stop"}]
@@ -47,37 +57,28 @@ class MessageReply(Reply):
     def failure(self, refusal: Refusal) -> list[Event]:
         return [refusal.anthropic_body()]
 
-    def _add(self, part: Part) -> list[Event]:
-        kind = {"thought": "thinking", "text": "text"}.get(part.kind, "tool_use")
-        events = []
-        if part.kind == "call" or not self._block or self._block["type"] != kind:
-            events = self._end_block()
-            self._block = _empty_block(kind, part)
-            events.append(self._event("start", content_block=self._block))
-        if part.kind == "call":
-            return events
-        self._pieces.append(part.text)
-        if kind == "tool_use":
-            events.append(self._delta("input_json", partial_json=part.text))
-        elif not (kind == "thinking" and self._hides_thought):
-            events.append(self._delta(kind, **{kind: part.text}))
-        return events
+    def _begin_block(self, block: Block) -> list[Event]:
+        return [self._event("start", content_block=_empty(block))]
 
-    def _end_block(self) -> list[Event]:
-        if (block := self._block) is None:
-            return []
-        text, events = "".join(self._pieces), []
-        if block["type"] == "thinking":
-            shown, hidden = ("", text) if self._hides_thought else (text, "")
-            block = block | {"thinking": shown, "signature": signature_of(hidden)}
-            events.append(self._delta("signature", signature=block["signature"]))
-        elif block["type"] == "text":
-            block = block | {"text": text}
+    def _add(self, block: Block) -> list[Event]:
+        if block.kind == "call":
+            return [self._delta("input_json", partial_json=block.pieces[-1])]
+        if block.kind == "text":
+            return [self._delta("text", text=block.pieces[-1])]
+        return [] if self._hides_thought else [self._delta("thinking", thinking=block.pieces[-1])]
+
+    def _end_block(self, block: Block) -> list[Event]:
+        whole, events = _empty(block), []
+        if block.kind == "thought":
+            shown, hidden = ("", block.text) if self._hides_thought else (block.text, "")
+            whole |= {"thinking": shown, "signature": signature_of(hidden)}
+            events.append(self._delta("signature", signature=whole["signature"]))
+        elif block.kind == "text":
+            whole["text"] = block.text
         else:
-            block = block | {"input": arguments_object(text)}
+            whole["input"] = arguments_object(block.text)
         events.append(self._event("stop"))
-        self._content.append(block)
-        self._block, self._pieces = None, []
+        self._content.append(whole)
         return events
 
     def _finish(self, ending: Ending) -> list[Event]:
@@ -97,8 +98,9 @@ class MessageReply(Reply):
             "output_tokens": counts.generated,
             "output_tokens_details": {"thinking_tokens": counts.thought},
         }
-        self._message = self._message | stop | {"content": self._content, "usage": usage}
-        return [{"type": "message_delta", "delta": stop, "usage": usage}]
+        result = {"usage": usage} | result_fields(self.request, self._served, ending)
+        self._message = self._message | stop | {"content": self._content} | result
+        return [{"type": "message_delta", "delta": stop, **result}]
 
     def _delta(self, kind: str, /, **fields: str) -> Event:
         return self._event("delta", delta={"type": f"{kind}_delta", **fields})
@@ -107,12 +109,9 @@ class MessageReply(Reply):
         return {"type": f"content_block_{name}", "index": len(self._content), **fields}
 
 
-def _empty_block(kind: str, part: Part) -> Json:
-    if kind == "tool_use":
-        return {
-            "type": kind,
-            "id": f"toolu_{secrets.token_hex(12)}",
-            "name": part.text,
-            "input": {},
-        }
-    return {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+def _empty(block: Block) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": {}}
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from itertools import count
 from types import MappingProxyType
 
-from leadout.server.events import Delta, Ending, Part, Usage, joined
+from leadout.server.events import Delta, Ending, Usage, joined
+from leadout.server.protocols.blocks import Block, Blocks
 from leadout.server.protocols.fields import Json
-from leadout.server.protocols.reply import Event, Reply, Served, token_logprobs
+from leadout.server.protocols.reply import Event, Reply, Served, result_fields, token_logprobs
 from leadout.server.protocols.responses.bodies import ResponseBody
+from leadout.server.protocols.responses.items import CALLS, tools_after
 from leadout.server.protocols.responses.store import ResponseStore
+from leadout.server.protocols.tools import Tool, by_full_name, custom_input
 from leadout.server.refusals import Refusal
 
 ECHOED_FIELDS = frozenset(
@@ -23,23 +26,27 @@ TEXT_EVENTS = MappingProxyType(
         "reasoning": "reasoning_text",
         "message": "output_text",
         "function_call": "function_call_arguments",
+        "custom_tool_call": "custom_tool_call_input",
     }
 )
 
 
 class ResponseReply(Reply):
+    codes_in_stream = ("context_length_exceeded",)  # Codex recognizes it nowhere else
+
     def __init__(self, body: ResponseBody, served: Served, store: ResponseStore) -> None:
         self._conversation = store.conversation(body)
         self.request, self.streams = body.request(self._conversation), body.stream
-        self._store, self._tokenizer = store if body.store else None, served.tokenizer
+        self._store, self._served = store if body.store else None, served
+        self._tools = by_full_name(tools_after(self._conversation, body.tools))
         self._key, self._numbers = secrets.token_hex(16), count()
         self._output: list[Json] = []  # the finished items
-        self._item: Json | None = None  # the one that is being written, as it began
-        self._pieces: list[str] = []  # its text
+        self._blocks = Blocks()
+        self._item: Json = {}  # the one that is being written, as it began
         self._logprobs: list[Json] = []  # of all tokens since the last message ended
         self._unsent = 0  # the first of those that no event has carried
         stated = body.model_dump(
-            include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True
+            include={"tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True
         )
         self._response = {
             "id": f"resp_{self._key}",
@@ -52,7 +59,8 @@ class ResponseReply(Reply):
             "output": [],
             **{name: vars(body)[name] for name in sorted(ECHOED_FIELDS)},
             **stated,
-            "tools": [{"parameters": None} | tool for tool in stated["tools"]],
+            "tools": [*map(_echoed, body.tools)],
+            **served.identity,
         }
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
@@ -63,13 +71,24 @@ class ResponseReply(Reply):
         return [self._event(name, response=self._response) for name in ("created", "in_progress")]
 
     def events(self, delta: Delta) -> list[Event]:
-        self._logprobs += token_logprobs(delta.logprobs, self._tokenizer)
-        events = [event for part in delta.parts for event in self._add(part)]
-        return events + self._finish(delta.ending) if delta.ending else events
+        self._logprobs += token_logprobs(delta.logprobs, self._served.tokenizer)
+        ending, events = delta.ending, []
+        for step, block in self._blocks.steps(delta.parts, ending is not None):
+            if step == "stop":
+                is_cut = block.is_last and ending is not None and ending.reason == "length"
+                events += self._end_item(block, "incomplete" if is_cut else "completed")
+            else:
+                events += self._begin_item(block) if step == "start" else self._add(block)
+        return events + self._finish(ending) if ending else events
+
+    def keep_alive(self) -> list[Event]:
+        """Codex's idle timer is reset by an event, but not by a comment."""
+        return [self._event("in_progress", response=self._response)]
 
     def failure(self, refusal: Refusal) -> list[Event]:
         error = refusal.body()["error"]
         code = "server_error" if refusal.status >= 500 else "invalid_prompt"
+        code = refusal.code if refusal.code in self.codes_in_stream else code
         failed = {"status": "failed", "error": {"code": code, "message": str(refusal)}}
         return [
             # The specification has the fields at the top, and OpenAI's clients look under "error".
@@ -77,61 +96,58 @@ class ResponseReply(Reply):
             self._event("failed", response=self._response | failed | {"output": self._output}),
         ]
 
-    def _add(self, part: Part) -> list[Event]:
-        kind = {"thought": "reasoning", "text": "message"}.get(part.kind, "function_call")
-        events = []
-        if part.kind == "call" or not self._item or self._item["type"] != kind:
-            events = self._end_item("completed") + self._begin_item(kind, part)
-        if part.kind == "call":
-            return events
-        self._pieces.append(part.text)
-        fields: Json = {"delta": part.text}
-        if kind == "message":
-            fields["logprobs"], self._unsent = self._logprobs[self._unsent :], len(self._logprobs)
-        return [*events, self._item_event(f"{TEXT_EVENTS[kind]}.delta", **fields)]
-
-    def _begin_item(self, kind: str, part: Part) -> list[Event]:
-        prefix, fields = "rs", dict[str, object](summary=[], content=[])
-        if kind == "message":
-            prefix, fields = "msg", {"role": "assistant", "content": []}
-        elif kind == "function_call":
-            call_id = f"call_{secrets.token_hex(12)}"
-            prefix, fields = "fc", {"call_id": call_id, "name": part.text, "arguments": ""}
-        index = len(self._output)
-        item_id = f"{prefix}_{self._key}_{index}"
-        self._item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
-        events = [self._event("output_item.added", output_index=index, item=self._item)]
-        if kind != "function_call":
-            events.append(self._item_event("content_part.added", part=_content(kind, "", [])))
+    def _begin_item(self, block: Block) -> list[Event]:
+        prefix, fields = "rs", dict[str, object](type="reasoning", summary=[], content=[])
+        if block.kind == "text":
+            prefix, fields = "msg", {"type": "message", "role": "assistant", "content": []}
+        elif block.kind == "call":
+            tool = self._tools[block.name]
+            prefix, fields = "fc", {"type": "function_call", "arguments": ""}
+            if tool.type == "custom":
+                prefix, fields = "ctc", {"type": "custom_tool_call", "input": ""}
+            fields |= {"call_id": f"call_{block.key}"}
+            fields |= tool.model_dump(include={"name", "namespace"}, exclude_none=True)
+        item_id = f"{prefix}_{self._key}_{block.index}"
+        self._item = {"id": item_id, "status": "in_progress", **fields}
+        events = [self._event("output_item.added", output_index=block.index, item=self._item)]
+        if block.kind != "call":
+            part = _content(self._item["type"], "", [])
+            events.append(self._item_event("content_part.added", part=part))
         return events
 
-    def _end_item(self, status: str) -> list[Event]:
-        if (item := self._item) is None:
+    def _add(self, block: Block) -> list[Event]:
+        kind, fields = self._item["type"], dict[str, object](delta=block.pieces[-1])
+        if kind == "custom_tool_call":  # its text is taken out of the arguments once they end
             return []
-        kind, text = item["type"], "".join(self._pieces)
+        if kind == "message":
+            fields["logprobs"], self._unsent = self._logprobs[self._unsent :], len(self._logprobs)
+        return [self._item_event(f"{TEXT_EVENTS[kind]}.delta", **fields)]
+
+    def _end_item(self, block: Block, status: str) -> list[Event]:
+        item, kind, text = self._item | {"status": status}, self._item["type"], block.text
         done = f"{TEXT_EVENTS[kind]}.done"
         if kind == "function_call":
+            item["arguments"] = text
             events = [self._item_event(done, name=item["name"], arguments=text)]
-            item = item | {"status": status, "arguments": text}
+        elif kind == "custom_tool_call":
+            item["input"] = text = custom_input(text)
+            events = [self._item_event(f"{TEXT_EVENTS[kind]}.delta", delta=text)]
+            events.append(self._item_event(done, input=text))
         else:
-            part = _content(kind, text, self._logprobs)
+            item["content"] = [part := _content(kind, text, self._logprobs)]
             fields = {name: part[name] for name in ("text", "logprobs") if name in part}
             events = [self._item_event(done, **fields)]
             events.append(self._item_event("content_part.done", part=part))
-            item = item | {"status": status, "content": [part]}
         if kind == "message":
             self._logprobs, self._unsent = [], 0
-        events.append(self._event("output_item.done", output_index=len(self._output), item=item))
         self._output.append(item)
-        self._item, self._pieces = None, []
-        return events
+        return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def _finish(self, ending: Ending) -> list[Event]:
         status, usage = (
             "incomplete" if ending.reason == "length" else "completed",
             Usage.of([ending]),
         )
-        events = self._end_item(status)
         self._response = self._response | {
             "status": status,
             "incomplete_details": None
@@ -147,13 +163,13 @@ class ResponseReply(Reply):
                 "total_tokens": usage.prompt + usage.generated,
             },
         }
+        self._response |= result_fields(self.request, self._served, ending)
         if self._store:
             self._store.add(self._response, self._conversation)
-        return [*events, self._event(status, response=self._response)]
+        return [self._event(status, response=self._response)]
 
     def _item_event(self, name: str, /, **fields: object) -> Event:
-        assert self._item
-        place = {} if self._item["type"] == "function_call" else {"content_index": 0}
+        place = {} if self._item["type"] in CALLS else {"content_index": 0}
         index = len(self._output)
         return self._event(name, item_id=self._item["id"], output_index=index, **place, **fields)
 
@@ -164,3 +180,8 @@ class ResponseReply(Reply):
 def _content(kind: str, text: str, logprobs: list[Json]) -> Json:
     part: Json = {"type": TEXT_EVENTS[kind], "text": text}
     return part | {"annotations": [], "logprobs": logprobs} if kind == "message" else part
+
+
+def _echoed(tool: Tool) -> Json:
+    always = {"parameters": None, "strict": False} if tool.type == "function" else {}
+    return always | tool.model_dump(exclude_unset=True)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leadout.server.protocols.fields import Json
-from leadout.server.protocols.responses.bodies import Item, ResponseBody
+from leadout.server.protocols.responses.bodies import ResponseBody
+from leadout.server.protocols.responses.items import Item
 from leadout.server.refusals import Refusal
 from leadout.server.settings import MAX_STORED_RESPONSE_BYTES, MAX_STORED_RESPONSES
 
@@ -31,7 +32,7 @@ class ResponseStore:
         self._lock, self._size = threading.Lock(), 0
 
     def add(self, response: Json, conversation: Sequence[Item]) -> None:
-        items = [item.model_dump(exclude_none=True) for item in conversation]
+        items = [item.model_dump(by_alias=True, exclude_defaults=True) for item in conversation]
         entry = _Entry(*(json.dumps(x, ensure_ascii=False).encode() for x in (response, items)))
         with self._lock:
             self._entries[response["id"]] = entry
