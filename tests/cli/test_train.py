@@ -121,6 +121,11 @@ def test_a_killed_run_resumes_and_a_useless_draft_is_called_so(
     assert not killed["finished"]
 
     assert "another model, data or flags" in command(*line, "--temperature", 1).refusal()
+    moved = line[line.index(tiny_target)] = shutil.copytree(tiny_target, tmp_path / "moved")
+    weights = (moved / "model.safetensors").read_bytes()
+    (moved / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
+    assert "another model, data or flags" in command(*line).refusal()
+    (moved / "model.safetensors").write_bytes(weights)
     monkeypatch.setattr("leadout.cli.train_draft.CLEAR_GAIN", 1000)
     outcome = command(*line)
     before, after = alphas(outcome)
