@@ -137,7 +137,7 @@ def require_true(claim: Claim, receipt: Receipt, answer: Completion, tokenizer: 
 
 
 def _require_reply(route: str, shown: Shown, receipt: Receipt, tokenizer: Tokenizer) -> None:
-    for expected in expected_forms(route, receipt):
+    for expected in expected_forms(route, receipt, shown.custom_tools):
         if shown == expected or (route == "text" and is_echo(shown, expected, receipt, tokenizer)):
             return
     _require_same("ending", shown.ending, expected.ending)

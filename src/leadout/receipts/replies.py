@@ -1,9 +1,9 @@
 """What a saved reply of the server shows, and what it should show for a verified text."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import chain
 from types import MappingProxyType
@@ -32,6 +32,8 @@ class Shown:
     text: str
     calls: list[tuple[str, str]]  # each tool's name, and its arguments as JSON text
     ending: str
+    # The tools that take free text, whose calls show that in place of arguments.
+    custom_tools: Collection[str] = field(default=(), compare=False)
 
 
 def shown_by(route: str, reply: Mapping[str, Any]) -> Shown:
@@ -60,13 +62,19 @@ def _chat(choice: Mapping[str, Any]) -> Shown:
 
 
 def _responses(response: Mapping[str, Any]) -> Shown:
-    texts, calls = {"reasoning": "", "message": ""}, []
+    texts, calls, custom = {"reasoning": "", "message": ""}, [], set()
     for item in response["output"]:
-        if item["type"] == "function_call":
-            calls.append((item["name"], item["arguments"]))
-        else:
+        if item["type"] in texts:
             texts[item["type"]] += "".join(part["text"] for part in item["content"])
-    return Shown(texts["reasoning"], texts["message"], calls, response["status"])
+            continue
+        _require_server_extra()
+        from leadout.server.protocols.tools import full_name
+
+        name = full_name(item.get("namespace"), item["name"])
+        if is_custom := item["type"] == "custom_tool_call":
+            custom.add(name)
+        calls.append((name, item["input" if is_custom else "arguments"]))
+    return Shown(texts["reasoning"], texts["message"], calls, response["status"], custom)
 
 
 def _messages(message: Mapping[str, Any]) -> Shown:
@@ -79,26 +87,26 @@ def _messages(message: Mapping[str, Any]) -> Shown:
     return Shown(texts["thinking"], texts["text"], calls, message["stop_reason"])
 
 
-def expected_forms(route: str, receipt: Receipt) -> Iterator[Shown]:
+def expected_forms(route: str, receipt: Receipt, custom_tools: Collection[str]) -> Iterator[Shown]:
     """The faithful ways to show the receipt's text. Only the last need the server's code."""
     prompt, ending = receipt.prompt, receipt.finish_reason
     if not isinstance(prompt, ChatPrompt):
         yield Shown("", receipt.text, [], ending)
         return
     plain = Shown(*prompt.splitter().add(receipt.text, last=True), [], ending)
-    for shown in chain([plain], _with_calls(route, prompt, receipt)):
-        if route == "messages":  # its clients can ask not to be shown the thought
+    with_calls = (_from_parts(route, p, ending, custom_tools) for p in _readings(prompt, receipt))
+    for shown in chain([plain], with_calls):
+        if route == "messages":  # it may leave out the thought
             yield replace(shown, thought="")
         yield shown
 
 
-def _with_calls(route: str, prompt: ChatPrompt, receipt: Receipt) -> Iterator[Shown]:
+def _readings(prompt: ChatPrompt, receipt: Receipt) -> Iterator[list[Part]]:
     """The text as the server's own reader of tool calls splits it."""
     tools: Any = receipt.tools
     if tools is None:
         return
-    if not all(map(find_spec, ("fastapi", "pydantic"))):
-        raise missing_extra("the reply is not the model's plain text, and reading calls", "server")
+    _require_server_extra()
     from leadout.server.tools.detection import INSTRUCTIONS, WRITTEN_CALLS
     from leadout.server.tools.json_forms import GENERIC
     from leadout.server.tools.offer import Function, Offer
@@ -110,13 +118,19 @@ def _with_calls(route: str, prompt: ChatPrompt, receipt: Receipt) -> Iterator[Sh
         offer = Offer(functions, parallel=tools["parallel"]) if functions else None
         for form in forms:
             if form.name == tools["form"]:  # a family's variants share its name
-                parts = AnswerReader(prompt.splitter(), form, offer).add(receipt.text, last=True)
-                yield _from_parts(route, parts, receipt.finish_reason)
+                reader = AnswerReader(prompt.splitter(), form, offer)
+                yield reader.add(receipt.text, last=True, cut=receipt.finish_reason == "length")
     except _MALFORMED:
         raise LeadoutError('its receipt is damaged: "tools" is invalid') from None
 
 
-def _from_parts(route: str, parts: Iterable[Part], ending: str) -> Shown:
+def _require_server_extra() -> None:
+    if not all(map(find_spec, ("fastapi", "pydantic"))):
+        raise missing_extra("it is not the model's plain text, and reading tool calls", "server")
+
+
+def _from_parts(route: str, parts: Iterable[Part], ending: str, custom: Collection[str]) -> Shown:
+    from leadout.server.protocols.tools import custom_input
     from leadout.server.requests import arguments_object
 
     texts, calls = {"thought": "", "text": ""}, list[tuple[str, str]]()
@@ -127,6 +141,7 @@ def _from_parts(route: str, parts: Iterable[Part], ending: str) -> Shown:
             calls[-1] = calls[-1][0], calls[-1][1] + part.text
         else:
             texts[part.kind] += part.text
+    calls = [(name, custom_input(text) if name in custom else text) for name, text in calls]
     if route == "messages":
         calls = [(name, json.dumps(arguments_object(text), sort_keys=True)) for name, text in calls]
     return Shown(texts["thought"], texts["text"], calls, ending)
