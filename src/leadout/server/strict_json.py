@@ -1,6 +1,7 @@
 """Parses untrusted JSON, within limits on its depth and size."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,22 @@ def strict_json(text: str | bytes) -> Any:
     if len(text) > MAX_NESTING:
         _check_shape(text if isinstance(text, bytes) else text.encode(errors="replace"))
     try:
-        data = json.loads(text)
-        json.dumps(data, ensure_ascii=False, allow_nan=False).encode()
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        text.encode()  # raises for a lone surrogate
+        data = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        if "\\ud" in text or "\\uD" in text:  # a surrogate's escape; writing back finds a lone one
+            json.dumps(data, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except UnicodeEncodeError:
         raise ValueError("it holds a lone surrogate") from None
     return data
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
 
 
 def _check_shape(text: bytes) -> None:

@@ -1,7 +1,7 @@
 """Remembers the tokens of a conversation's messages, so that each turn tokenizes only the new ones.
 
-A tokenizer finds its special tokens first, and tokenizes the texts between them independently. So
-a prompt that is cut just before special tokens gives the same ids in segments as it does whole.
+A tokenizer finds its added tokens first, and tokenizes the texts between them independently. So
+a prompt that is cut just before added tokens gives the same ids in segments as it does whole.
 """
 
 import re
@@ -27,7 +27,7 @@ class SegmentCache:
     def __init__(self, parts: TokenizerParts) -> None:
         self._parts, self._thread = parts, threading.local()
         tokens = parts.vocabulary.tokens
-        self._special = {tokens[token]: token for token in parts.vocabulary.special}
+        self._added = {tokens[token]: token for token in parts.vocabulary.added}
         self._starts_segment = cache(self._is_independent)
         self._entries: dict[tuple[str | None, str], array[int]] = {}
         self._lock, self._bytes = threading.Lock(), 0
@@ -61,20 +61,19 @@ class SegmentCache:
         return ids.tolist()
 
     def _cut(self, text: str) -> Iterator[tuple[str, int | None]]:
-        """Each segment, with the special token that it starts with unless it is the first."""
+        """Each segment, with the added token that it starts with unless it is the first."""
         start, marker = 0, None
         for match in _MARKER.finditer(text):
             is_far = match.start() - start >= MIN_CHARS
-            if is_far and match[0] in self._special and self._starts_segment(match[0]):
+            if is_far and match[0] in self._added and self._starts_segment(match[0]):
                 yield text[start : match.start()], marker
-                start, marker = match.start(), self._special[match[0]]
+                start, marker = match.start(), self._added[match[0]]
         yield text[start:], marker
 
     def _is_independent(self, marker: str) -> bool:
-        """Whether the text before this special token is tokenized as if it ended there. It is not
+        """Whether the text before this added token is tokenized as if it ended there. It is not
         if another token can overlap this one, or if this one strips the space before it."""
-        vocabulary = self._parts.vocabulary
-        for other in (vocabulary.tokens[token] for token in vocabulary.added):
+        for other in (other for other in self._added if marker[0] in other[1:]):
             ends = (other[at:] for at in range(1, len(other)) if other[at] == marker[0])
             if any(end.startswith(marker) or marker.startswith(end) for end in ends):
                 return False

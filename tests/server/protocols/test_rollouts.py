@@ -4,9 +4,20 @@ import pytest
 
 import leadout
 from leadout.checkpoints import open_checkpoint
+from leadout.server.exchange import as_json
 from tests.server.dictated import Dictated, tool
 from tests.server.families import QWEN
-from tests.server.shapes import CHAT, HELLO, TEXT, chunks, events, refusal, whole
+from tests.server.shapes import (
+    CHAT,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    TEXT,
+    chunks,
+    events,
+    refusal,
+    whole,
+)
 
 END = 2
 # The end token is likely enough to come, and none of this may reach the reported scores.
@@ -122,3 +133,35 @@ def test_only_a_strict_tools_arguments_are_checked(dictated):
     dictated.answer = '<tool_call>\n{"name": "f", "arguments": {"ids": [1, 1]}}\n</tool_call>'
     assert whole(call(strict=False))["choices"][0]["finish_reason"] == "tool_calls"
     assert "strict tool f, the answer breaks its schema's uniqueItems" in call(strict=True).text
+
+
+def test_a_rollout_is_the_same_through_responses_and_messages(served):
+    fields = ROLLOUT | {"prompt_logprobs": 1}
+    chat = whole(served.http.post(CHAT, json=fields | {"messages": HELLO}))
+    response = served.http.post(RESPONSES, json=fields | {"input": HELLO, "top_logprobs": 1}).json()
+    message = served.http.post(
+        MESSAGES, json=fields | {"messages": HELLO, "max_tokens": 999}
+    ).json()
+    tokens = chat["choices"][0]["token_ids"]
+    for reply in response, message:
+        assert reply["token_ids"] == tokens
+        for name in "prompt_token_ids", "prompt_logprobs", "model_digest", "system_fingerprint":
+            assert reply[name] == chat[name]
+    scores = [entry["logprob"] for entry in response["output"][0]["content"][0]["logprobs"]]
+    assert scores == scored(served, chat["prompt_token_ids"], tokens)
+
+
+def test_every_protocol_gives_a_receipt_that_verifies(served, long_llama):
+    llm = leadout.load(long_llama, None, threads=1)
+    bodies = {CHAT: {"messages": HELLO, "n": 2}, TEXT: {"prompt": "a", "choice": 3}}
+    bodies |= {RESPONSES: {"input": HELLO}, MESSAGES: {"messages": HELLO}}
+    for path, body in bodies.items():
+        body |= {"max_tokens": 8, "seed": 4}
+        assert "receipt" not in served.http.post(path, json=body).text
+        reply = served.http.post(path, json=body | {"receipt": True}).json()
+        assert leadout.verify(reply, llm), path
+        stream = served.http.post(path, json=body | {"receipt": True, "stream": True}).text
+        for answer in reply.get("choices", [reply]):
+            assert stream.count(as_json(answer["receipt"])) == 1
+            answer["receipt"]["seed"] += 1
+        assert not leadout.verify(reply, llm), path
