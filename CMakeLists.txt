@@ -18,7 +18,8 @@ add_library(strict INTERFACE)
 target_compile_options(strict INTERFACE -ffp-contract=off -fno-fast-math -fno-math-errno
   -Wall -Wextra $<$<BOOL:${LEADOUT_WERROR}>:-Werror>)
 
-add_library(kernels STATIC csrc/batch.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/matrix.cpp
+add_library(kernels STATIC csrc/batch.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/flat_batch.cpp
+  csrc/matrix.cpp
   csrc/memory.cpp csrc/products.cpp csrc/program.cpp csrc/recurrence.cpp csrc/sampling.cpp
   csrc/thread_pool.cpp)
 target_link_libraries(kernels PUBLIC strict Threads::Threads)
@@ -74,6 +75,8 @@ else()
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
   target_link_libraries(_native PRIVATE kernels)
   install(TARGETS _native LIBRARY DESTINATION leadout/kernels)
+  # The CUDA kernels are compiled on the user's machine, and include these headers too.
+  install(DIRECTORY csrc/shared DESTINATION leadout/kernels)
 
   # Draft trees, the planner's arithmetic and the drafters that need no model.
   file(GLOB DRAFTING_SOURCES CONFIGURE_DEPENDS csrc/drafting/*.cpp)

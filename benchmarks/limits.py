@@ -207,9 +207,9 @@ def context(arguments: argparse.Namespace, report: Report) -> None:
     count, rows = arguments.context_new_tokens, []
     for length in (64, arguments.context_tokens):
         llm.generate(text[:length], max_tokens=1, speculate=False)  # the next call reuses this
-        bandwidth = read_bandwidth(model.cpu)
+        bandwidth = read_bandwidth(model.kernels.cpu)
         answer = llm.generate(text[:length], min_tokens=count, max_tokens=count, speculate=False)
-        bandwidth = max(bandwidth, read_bandwidth(model.cpu))
+        bandwidth = max(bandwidth, read_bandwidth(model.kernels.cpu))
         cache_bytes = (answer.stats.prompt_tokens + count // 2) * model.cache_bytes_per_token
         allowed = (model.pass_bytes + cache_bytes) / bandwidth
         measured = answer.stats.decode_seconds / answer.stats.target_calls

@@ -27,15 +27,15 @@ inline AttentionSplit split_attention(int key_heads, int sharing, int spans, int
   return split;
 }
 
-inline void run_attention(Cpu& cpu, Scratch& scratch, const RowSet& set, Attention attention,
-                          int group, Sees sees, Rows queries, Rows out) {
+inline void run_attention(Cpu& cpu, Scratch& scratch, const Batch& batch, const RowSet& set,
+                          Attention attention, int group, Sees sees, Rows queries, Rows out) {
   struct Piece {
     int first, last;
     PageTable pages;
   };
   const CacheShape& cache = attention.cache;
   const Place* places = (sees == Sees::Ancestors ? set.own : set.source).data();
-  int most_rows = 0, most_slots = 0;
+  int most_rows = 0, most_slots = batch.slots_seen(set, group, sees, attention.window);
   for (const RowSet::Stretch& span : set.stretches)
     most_rows = std::max(most_rows, span.last - span.first);
   AttentionSplit split = split_attention(cache.heads, attention.query_heads / cache.heads,
@@ -43,12 +43,6 @@ inline void run_attention(Cpu& cpu, Scratch& scratch, const RowSet& set, Attenti
   std::vector<Piece> pieces;
   for (const RowSet::Stretch& span : set.stretches) {
     PageTable pages = (sees == Sees::Ancestors ? span.pages : span.source_pages)[group];
-    for (int row = span.first; row < span.last; ++row) {
-      View view(places[row], attention.window);
-      require(view.run_length > 0 || view.branch_length > 0, "a row's window holds no keys");
-      require(view.first_slot() >= pages.first * kBlock, "a row sees a page that was dropped");
-      most_slots = std::max(most_slots, view.end_slot() - pages.first * kBlock);
-    }
     for (int first = span.first; first < span.last; first += split.rows)
       pieces.push_back({first, std::min(first + split.rows, span.last), pages});
   }

@@ -10,15 +10,12 @@ namespace {
 // Throws unless the pages hold slots [start, end).
 std::vector<uint8_t*> addresses_of(const Pages& pages, const CacheShape& cache, int64_t start,
                                    int64_t end) {
-  int64_t first = pages.first, count = int64_t(pages.buffers.size());
+  int64_t first = pages.first, count = int64_t(pages.numbers.size());
   if (first < 0 || start < first * kBlock || end < start || end > (first + count) * kBlock)
     throw std::invalid_argument("too few cache pages");
   std::vector<uint8_t*> addresses;
-  for (const auto& page : pages.buffers) {
-    if (!page || page->size() != cache.page_bytes())
-      throw std::invalid_argument("a cache page has the wrong size");
-    addresses.push_back(page->data());
-  }
+  addresses.reserve(count);
+  for (int page : pages.numbers) addresses.push_back(pages.pool->address(page, cache.page_bytes()));
   return addresses;
 }
 
@@ -51,7 +48,7 @@ Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
       throw std::invalid_argument("a span needs pages for each cache shape");
     auto table = [&](const Pages& pages, const CacheShape& cache, int64_t start, int64_t end) {
       return PageTable{addresses_.emplace_back(addresses_of(pages, cache, start, end)).data(),
-                       pages.first};
+                       pages.first, int(pages.numbers.size())};
     };
     RowSet::Stretch stretch{};
     for (size_t group = 0; group < span.pages.size(); ++group)
@@ -89,11 +86,28 @@ Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
   }
 }
 
+int Batch::slots_seen(const RowSet& set, int group, Sees sees, int window) const {
+  bool own = sees == Sees::Ancestors;
+  require(!own || has_pages, "a span has no pages to attend to");
+  require(own || has_sources, "a span has no source to attend to");
+  int most = 0;
+  for (const RowSet::Stretch& span : set.stretches) {
+    int first_slot = (own ? span.pages : span.source_pages).at(group).first * kBlock;
+    for (int row = span.first; row < span.last; ++row) {
+      View view((own ? set.own : set.source)[row], window);
+      require(view.run_length > 0 || view.branch_length > 0, "a row's window holds no keys");
+      require(view.first_slot() >= first_slot, "a row sees a page that was dropped");
+      most = std::max(most, view.end_slot() - first_slot);
+    }
+  }
+  return most;
+}
+
 void move_slots(Cpu& cpu, const CacheShape& cache, const Pages& pages, const std::vector<int>& from,
                 int first) {
   std::vector<uint8_t*> addresses =
       addresses_of(pages, cache, first, int64_t(first) + int64_t(from.size()));
-  PageTable table{addresses.data(), pages.first};
+  PageTable table{addresses.data(), pages.first, int(addresses.size())};
   for (int slot : from)
     if (slot < 0 || size_t(slot / kBlock - pages.first) >= addresses.size())
       throw std::invalid_argument("a slot lies outside the cache");

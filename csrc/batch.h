@@ -10,12 +10,6 @@
 
 namespace leadout {
 
-// Consecutive pages of one sequence, starting with page number `first`.
-struct Pages {
-  int first = 0;
-  std::vector<std::shared_ptr<Buffer>> buffers;
-};
-
 // New tokens for one sequence. They take the last slots of its cache.
 struct Span {
   std::vector<int> tokens;
@@ -55,6 +49,10 @@ struct RowSet {
 // Checks every index, so that the kernels need not.
 struct Batch {
   Batch(const std::vector<Span>& spans, const StateShapes& shapes);
+
+  // The most slots that a row of `set` reaches over, from its sequence's first page on. Throws if
+  // a row would see a page that its sequence does not hold.
+  int slots_seen(const RowSet& set, int group, Sees sees, int window) const;
 
   RowSet all, scored;
   std::vector<RecurrentPlan> recurrences;  // one per span, if the program has recurrent layers

@@ -5,12 +5,14 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "attention_tasks.h"
 #include "dispatch.h"
+#include "flat_batch.h"
 #include "matching.h"
 #include "program.h"
 #include "sampling.h"
@@ -27,7 +29,6 @@ using FloatsOut = nb::ndarray<nb::numpy, float>;
 using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Buffers = std::vector<std::shared_ptr<Buffer>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 Values values_of(const FloatsIn& array) { return {array.data(), array.size()}; }
@@ -67,6 +68,7 @@ void bind_storage(nb::module_& module) {
       .value("IQ4_NL", Format::IQ4_NL)
       .value("IQ4_XS", Format::IQ4_XS)
       .value("MXFP4", Format::MXFP4);
+  module.def("run_bytes", [](Format format) { return layout_of(format).run_bytes(); });
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<size_t>())
       .def(
@@ -75,6 +77,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<Arena>(module, "Arena").def(nb::init<bool>(), nb::arg("packs") = true);
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<Arena&, Format, int, int>())
+      .def_prop_ro("format", [](Matrix& self) { return self.weights().format; })
       .def_prop_ro("outputs", [](Matrix& self) { return self.weights().outputs; })
       .def_prop_ro("inputs", [](Matrix& self) { return self.weights().inputs; })
       .def_prop_ro("nbytes", &Matrix::bytes)
@@ -99,6 +102,10 @@ void bind_storage(nb::module_& module) {
                throw std::invalid_argument("no cache can have this shape");
              new (self) CacheShape{layers, heads, head_size, element_bytes};
            })
+      .def_ro("layers", &CacheShape::layers)
+      .def_ro("heads", &CacheShape::heads)
+      .def_ro("head_size", &CacheShape::head_size)
+      .def_ro("element_bytes", &CacheShape::element_bytes)
       .def_prop_ro("page_bytes", [](CacheShape& self) { return self.page_bytes(); });
   nb::class_<RecurrentShape>(module, "RecurrentShape")
       .def("__init__",
@@ -116,7 +123,23 @@ void bind_storage(nb::module_& module) {
                    [](RecurrentShape& self) { return 4 * self.layers * self.input_floats(); });
   module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("MAX_RECURRENT_HEADS") = kMaxRecurrentHeads;
-  nb::class_<Pages>(module, "Pages").def(nb::init<int, Buffers>());
+  nb::class_<PageDirectory>(module, "PageDirectory")
+      .def(nb::init<size_t>())
+      .def("add", &PageDirectory::add)
+      .def("add_address", &PageDirectory::add_address)
+      .def("remove", &PageDirectory::remove)
+      .def("buffer", &PageDirectory::buffer)
+      .def("address", [](PageDirectory& self, int number) {
+        return reinterpret_cast<uintptr_t>(self.address(number, self.page_bytes()));
+      });
+  nb::class_<Pages>(module, "Pages")
+      .def(nb::init<std::shared_ptr<PageDirectory>, int, std::vector<int>>())
+      .def("address_of_slot", [](Pages& self, int slot) {
+        size_t index = size_t(slot / kBlock - self.first);
+        require(slot >= 0 && index < self.numbers.size(), "a slot lies outside the cache");
+        return reinterpret_cast<uintptr_t>(
+            self.pool->address(self.numbers[index], self.pool->page_bytes()));
+      });
   module.attr("PAGE_SLOTS") = kBlock;
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 }
@@ -190,14 +213,16 @@ void bind_program(nb::module_& module) {
       .value("SIGMOID", Activation::Sigmoid);
   nb::enum_<Sees>(module, "Sees").value("ANCESTORS", Sees::Ancestors).value("SOURCE", Sees::Source);
   nb::class_<RecurrentSpan>(module, "RecurrentSpan")
-      .def(nb::init<std::shared_ptr<Buffer>, int, int, Buffers,
-                    std::vector<std::pair<int, std::shared_ptr<Buffer>>>>());
+      .def(nb::init<Pages, int, int, Pages, std::vector<std::pair<int, int>>>());
   nb::class_<Span>(module, "KernelSpan")
       .def(nb::init<std::vector<int>, int, std::vector<Pages>, int, std::vector<int>,
                     std::vector<Pages>, int, std::optional<RecurrentSpan>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("recurrent") = nb::none());
-  nb::class_<Program::CacheLayer>(module, "CacheLayer").def(nb::init<int, int>());
+  nb::class_<Program::CacheLayer>(module, "CacheLayer")
+      .def(nb::init<int, int>())
+      .def_ro("group", &Program::CacheLayer::group)
+      .def_ro("layer", &Program::CacheLayer::layer);
   nb::class_<StateShapes>(module, "StateShapes")
       .def(nb::init<std::vector<CacheShape>, std::optional<RecurrentShape>>(), nb::arg(),
            nb::arg().none());
@@ -228,6 +253,13 @@ void bind_program(nb::module_& module) {
       .def("attend", &Program::attend)
       .def("select", &Program::select)
       .def("run", &run_program);
+  nb::class_<PassNeeds>(module, "PassNeeds")
+      .def(nb::init<int, int, bool, std::vector<AttentionKind>>());
+  module.def("flatten", [](const std::vector<Span>& spans, const StateShapes& shapes,
+                           const PassNeeds& needs) {
+    FlatBatch flat(Batch(spans, shapes), shapes, needs);
+    return std::pair(nb::bytes(flat.bytes.data(), flat.bytes.size()), std::move(flat.shape));
+  });
 }
 
 void bind_sampling(nb::module_& module) {

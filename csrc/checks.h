@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "layout.h"
+#include "shared/layout.h"
 
 namespace leadout {
 

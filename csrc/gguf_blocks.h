@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "layout.h"
+#include "shared/layout.h"
 
 namespace leadout {
 

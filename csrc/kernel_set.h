@@ -2,12 +2,11 @@
 // same bits. Nothing here allocates or starts a thread.
 #pragma once
 
-#include "cache_layout.h"
-#include "recurrent_layout.h"
+#include "shared/activation.h"
+#include "shared/cache_layout.h"
+#include "shared/recurrent_layout.h"
 
 namespace leadout {
-
-enum class Activation { Silu, Relu, Gelu, GeluTanh, Tanh, Sigmoid };
 
 // Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
 struct Place {

@@ -6,7 +6,7 @@
 
 #include "float_mode.h"
 #include "gguf_blocks.h"
-#include "planes.h"
+#include "shared/planes.h"
 
 namespace leadout {
 namespace {

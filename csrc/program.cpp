@@ -6,7 +6,7 @@
 #include "attention_tasks.h"
 #include "checks.h"
 #include "float_mode.h"
-#include "scalar_math.h"
+#include "shared/scalar_math.h"
 
 namespace leadout {
 namespace {
@@ -225,11 +225,9 @@ void Program::attend(Register out, Register queries, CacheLayer where, Sees sees
   require(bias.empty() || (bias.size() % heads == 0 && per_head % 2), "a bias has the wrong shape");
   pad(sinks, heads, true);
   steps_.push_back([=, this](const Batch& batch) {
-    require(sees == Sees::Source || batch.has_pages, "a span has no pages to attend to");
-    require(sees == Sees::Ancestors || batch.has_sources, "a span has no source to attend to");
     Attention attention{cache,        where.layer, heads,          scale, or_null(bias),
                         per_head / 2, window,      or_null(sinks), 0};
-    run_attention(*cpu_, scratch_, rows_of(queries, batch), attention, where.group, sees,
+    run_attention(*cpu_, scratch_, batch, rows_of(queries, batch), attention, where.group, sees,
                   rows(queries), rows(out));
   });
 }

@@ -8,10 +8,8 @@
 namespace leadout {
 namespace {
 
-float* floats_of(const std::shared_ptr<Buffer>& buffer, size_t count) {
-  require(buffer && buffer->size() == count * sizeof(float),
-          "a recurrent buffer has the wrong size");
-  return reinterpret_cast<float*>(buffer->data());
+float* floats_of(const Pages& pages, int number, size_t count) {
+  return reinterpret_cast<float*>(pages.pool->address(number, count * sizeof(float)));
 }
 
 float* append_row(Rows from, int row, float* to) {
@@ -24,46 +22,47 @@ float* append_row(Rows from, int row, float* to) {
 
 RecurrentPlan::RecurrentPlan(const RecurrentShape& shape, const RecurrentSpan& span, int trunk,
                              const std::vector<int>& parents, int count, int first_row)
-    : state_(floats_of(span.state, shape.layers * shape.state_floats())),
-      folded_(span.folded),
-      committed_(span.committed),
-      trunk_(trunk),
-      first_slot_(trunk + int(parents.size()) - count),
-      first_row_(first_row),
-      parents_(parents) {
-  int length = first_slot_ + count;
-  require(0 <= folded_ && folded_ <= first_slot_ && folded_ <= committed_ && committed_ <= trunk,
+    : state(floats_of(span.state, span.state.numbers.at(0), shape.layers * shape.state_floats())),
+      folded(span.folded),
+      committed(span.committed),
+      trunk(trunk),
+      first_slot(trunk + int(parents.size()) - count),
+      first_row(first_row),
+      parents(parents) {
+  int length = first_slot + count;
+  require(0 <= folded && folded <= first_slot && folded <= committed && committed <= trunk,
           "only slots of the trunk can be folded");
-  int unkept = std::max(committed_ - first_slot_, 0);
-  require(int(span.inputs.size()) == length - folded_ - unkept, "a slot has no recurrent input");
-  for (const auto& input : span.inputs)
-    inputs_.push_back(floats_of(input, shape.layers * shape.input_floats()));
-  inputs_.insert(inputs_.begin() + (first_slot_ - folded_), unkept, nullptr);
+  int unkept = std::max(committed - first_slot, 0);
+  require(int(span.inputs.numbers.size()) == length - folded - unkept,
+          "a slot has no recurrent input");
+  for (int input : span.inputs.numbers)
+    inputs.push_back(floats_of(span.inputs, input, shape.layers * shape.input_floats()));
+  inputs.insert(inputs.begin() + (first_slot - folded), unkept, nullptr);
 
-  auto row_of = [&](int slot) { return slot < first_slot_ ? -1 : first_row + slot - first_slot_; };
-  for (int slot = folded_; slot < committed_; ++slot)
+  auto row_of = [&](int slot) { return slot < first_slot ? -1 : first_row + slot - first_slot; };
+  for (int slot = folded; slot < committed; ++slot)
     steps.push_back({slot, 0, 0, row_of(slot), nullptr});
-  for (const auto& [at, buffer] : span.snapshots) {
-    require(folded_ < at && at <= committed_, "a snapshot must be of slots that the pass folds");
-    steps[at - 1 - folded_].snapshot = floats_of(buffer, shape.layers * shape.state_floats());
+  for (const auto& [at, page] : span.snapshots) {
+    require(folded < at && at <= committed, "a snapshot must be of slots that the pass folds");
+    steps[at - 1 - folded].snapshot =
+        floats_of(span.state, page, shape.layers * shape.state_floats());
   }
 
   // An older slot is run again only if a new one descends from it.
-  std::vector<int> last_child(length - committed_, -1), tile_of(length - committed_), unused;
-  auto needed = [&](int slot) { return slot >= first_slot_ || last_child[slot - committed_] >= 0; };
-  for (int slot = length - 1; slot >= committed_; --slot) {
+  std::vector<int> last_child(length - committed, -1), tile_of(length - committed), unused;
+  auto needed = [&](int slot) { return slot >= first_slot || last_child[slot - committed] >= 0; };
+  for (int slot = length - 1; slot >= committed; --slot) {
     if (!needed(slot)) continue;
-    require(parent(slot) >= committed_ - 1, "a token branches off before the recurrent state");
-    if (int up = parent(slot) - committed_; up >= 0)
-      last_child[up] = std::max(last_child[up], slot);
+    require(parent(slot) >= committed - 1, "a token branches off before the recurrent state");
+    if (int up = parent(slot) - committed; up >= 0) last_child[up] = std::max(last_child[up], slot);
   }
-  for (int slot = committed_; slot < length; ++slot) {
+  for (int slot = committed; slot < length; ++slot) {
     if (!needed(slot)) continue;
-    int up = parent(slot) - committed_, from = up < 0 ? 0 : tile_of[up], to = -1;
+    int up = parent(slot) - committed, from = up < 0 ? 0 : tile_of[up], to = -1;
     if (up >= 0 && last_child[up] == slot) unused.push_back(from);  // so a chain needs one tile
-    if (last_child[slot - committed_] >= 0) {
+    if (last_child[slot - committed] >= 0) {
       if (unused.empty()) unused.push_back(++scratch_tiles);
-      to = tile_of[slot - committed_] = unused.back();
+      to = tile_of[slot - committed] = unused.back();
       unused.pop_back();
     }
     steps.push_back({slot, from, to, row_of(slot), nullptr});
@@ -86,10 +85,10 @@ void run_delta_net(Cpu& cpu, Scratch& scratch, const std::vector<RecurrentPlan>&
   float *prepared = unkept + channels.count * input, *trees = prepared + steps.size() * input;
 
   auto input_of = [&](const RecurrentPlan& plan, int slot) {
-    int index = slot - plan.folded_;
-    if (index < 0) return plan.state_ + state_offset + (shape.taps - 1 + index) * input;
-    if (plan.inputs_[index]) return plan.inputs_[index] + layer * input;
-    return unkept + (plan.first_row_ + slot - plan.first_slot_) * input;
+    int index = slot - plan.folded;
+    if (index < 0) return plan.state + state_offset + (shape.taps - 1 + index) * input;
+    if (plan.inputs[index]) return plan.inputs[index] + layer * input;
+    return unkept + (plan.first_row + slot - plan.first_slot) * input;
   };
   auto for_steps = [&](size_t floats_each, auto work) {
     cpu.share(int(steps.size()), steps.size() * floats_each, [&](int first, int last) {
@@ -111,7 +110,7 @@ void run_delta_net(Cpu& cpu, Scratch& scratch, const std::vector<RecurrentPlan>&
   cpu.pool.run(int(plans.size()) * shape.tiles(), [&](int task, int thread) {
     int index = task / shape.tiles();
     const RecurrentPlan& plan = plans[index];
-    cpu.kernels.recur(net, layer, task % shape.tiles(), plan.state_, plan.steps.data(),
+    cpu.kernels.recur(net, layer, task % shape.tiles(), plan.state, plan.steps.data(),
                       int(plan.steps.size()), prepared + first_steps[index] * input, out,
                       trees + thread * tree);
   });
@@ -125,7 +124,7 @@ void run_delta_net(Cpu& cpu, Scratch& scratch, const std::vector<RecurrentPlan>&
   for (const RecurrentPlan& plan : plans) {
     for (const DeltaStep& step : plan.steps)
       if (step.snapshot) keep_last_inputs(plan, step.slot + 1, step.snapshot);
-    if (plan.committed_ > plan.folded_) keep_last_inputs(plan, plan.committed_, plan.state_);
+    if (plan.committed > plan.folded) keep_last_inputs(plan, plan.committed, plan.state);
   }
 }
 

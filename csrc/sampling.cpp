@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "float_mode.h"
-#include "scalar_math.h"
+#include "shared/scalar_math.h"
 
 namespace leadout {
 namespace {

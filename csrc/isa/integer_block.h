@@ -1,7 +1,7 @@
 // The codes and scales of one block of integer weights, a vector of outputs at a time.
 #pragma once
 
-#include "../planes.h"
+#include "../shared/planes.h"
 #include "simd.h"
 
 namespace leadout {

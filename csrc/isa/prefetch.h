@@ -1,7 +1,7 @@
 // Prefetches weights, so that reading memory overlaps with the arithmetic.
 #pragma once
 
-#include "../layout.h"
+#include "../shared/layout.h"
 
 namespace leadout {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "../layout.h"
+#include "../shared/layout.h"
 
 #if defined(LEADOUT_AVX512) || defined(LEADOUT_AVX2)
 #include <immintrin.h>

@@ -18,6 +18,10 @@ class NotNativeError(LeadoutError):
     """The kernels do not implement this model, though the torch backend may."""
 
 
+class OutOfMemoryError(LeadoutError, MemoryError):
+    """The host's memory or a GPU's is too small for what was asked."""
+
+
 class SchemaError(LeadoutError):
     """A finished answer breaks a part of its JSON schema that no grammar can enforce."""
 

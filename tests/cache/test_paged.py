@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.cache import attention
 from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.errors import LeadoutError
+from leadout.kernels import cpu
 from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
 from tests.tiny_models import write_gemma3, write_llama
 from tests.tiny_recent_models import write_qwen3_5
@@ -48,11 +48,22 @@ def test_forks_share_full_pages_and_never_see_each_others_tokens(model):
         assert_same_bits(model.forward([chain(fork, [9])]), expected)
 
 
-def test_a_cache_that_would_outgrow_memory_is_refused(model, monkeypatch):
-    monkeypatch.setattr(attention, "GROWTH_BYTES", 1)
-    monkeypatch.setattr(attention, "available_memory", lambda: 0)
+def test_a_cache_that_would_outgrow_memory_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setattr(cpu, "GROWTH_BYTES", 1)
+    monkeypatch.setattr(cpu, "available_memory", lambda: 0)
     with pytest.raises(LeadoutError, match="at 200 tokens"):
-        logits(model, TOKENS)
+        logits(load(tiny_llama), TOKENS)
+
+
+def test_a_page_returns_to_the_pool_with_the_last_fork_that_holds_it(tiny_llama):
+    model = load(tiny_llama)
+    cache = model.new_cache()
+    model.forward([chain(cache, TOKENS[:70])])
+    twin, pool, numbers = cache.fork(), cache.states[0].pool, [*map(int, cache.states[0].pages)]
+    del cache
+    assert pool.allocate() not in numbers
+    del twin
+    assert pool.allocate() in numbers
 
 
 # Few distinct tokens, so that texts often walk into cached drafts.

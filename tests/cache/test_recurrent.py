@@ -3,11 +3,15 @@
 import pytest
 
 from leadout.cache.cached_tokens import CachedTokens, score_together
-from leadout.kernels import Buffer, KernelSpan, RecurrentSpan
+from leadout.kernels import KernelSpan, RecurrentSpan, open_cpu
 from leadout.model import Span
 from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
 from tests.engine.rig import Rig, assert_mixed, outcome
 from tests.tiny_recent_models import write_qwen3_5
+
+POOL = open_cpu(1).pool(8)
+PAGE = POOL.allocate()
+SMALL = POOL.table([PAGE])
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +36,10 @@ def test_drafts_keep_only_their_inputs_and_never_write_the_state(folders):
     score_together(model, [(span, rows)])
     recurrent = span.cache.recurrent
     assert (recurrent.folded, len(recurrent.inputs)) == (49, 4)
-    before = recurrent.state.view().copy()
+    before = recurrent.pool.read(recurrent.state).copy()
     ((row,),) = score_together(model, [cached.score(TOKENS[:50], [(7, 8, 9)])])
     assert_same_bits(row, logits(model, [*TOKENS[:50], 7, 8, 9])[-1])
-    assert (recurrent.state.view() == before).all()
+    assert (recurrent.pool.read(recurrent.state) == before).all()
     score_together(model, [cached.score([*TOKENS[:50], 7, 8, 3], [()])])
     assert (recurrent.folded, len(recurrent.inputs)) == (52, 1)
 
@@ -81,20 +85,26 @@ def test_a_branch_from_before_the_state_is_refused(folders):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"state": Buffer(8)}, "wrong size"),
+        ({"state": SMALL}, "wrong size"),
         ({"folded": 1}, "only slots of the trunk"),
         ({"committed": 3}, "only slots of the trunk"),
         ({"committed": 1}, "no recurrent input"),
-        ({"committed": 1, "inputs": [Buffer(8)]}, "wrong size"),
-        ({"snapshots": [(3, Buffer(8))]}, "that the pass folds"),
+        ({"committed": 1, "inputs": SMALL}, "wrong size"),
+        ({"snapshots": [(3, 0)]}, "that the pass folds"),
     ],
 )
 def test_a_bad_recurrent_span_is_refused(folders, change, message):
     model = load(folders[0])
     cache = model.new_cache()
     cache.states[0].reserve(0, 2)
-    parts = {"state": cache.recurrent.state, "folded": 0, "committed": 2}
-    recurrent = RecurrentSpan(*(parts | {"inputs": [], "snapshots": []} | change).values())
+    parts = {
+        "state": cache.recurrent.pool.table([cache.recurrent.state]),
+        "folded": 0,
+        "committed": 2,
+    }
+    recurrent = RecurrentSpan(
+        *(parts | {"inputs": POOL.table([]), "snapshots": []} | change).values()
+    )
     pages = [cache.states[0].for_kernels()]
     with pytest.raises(ValueError, match=message):
         model._decoder.run([KernelSpan([3, 4], 1, pages, 2, [], [], 0, recurrent)])

@@ -23,7 +23,7 @@ def test_pages_before_the_window_are_not_read(tmp_path):
     cache = model.new_cache()
     model.forward([chain(cache, TOKENS[:100])])
     for page in cache.states[0].pages[:2]:  # position 100 sees from 64 on
-        page.view()[:] = 0xFF  # NaN, which even a weight of zero would spread
+        cache.states[0].pool.read(page)[:] = 0xFF  # NaN, which even a weight of zero would spread
     result = model.forward([chain(cache, TOKENS[100:])])
     assert_same_bits(result, logits(model, TOKENS)[100:])
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "dispatch.h"
+#include "flat_batch.h"
 #include "gguf_blocks.h"
 #include "program.h"
 #include "sampling.h"
@@ -72,6 +73,7 @@ class Check {
     Program::Vector out(batch.scored.rows.size() * program.width(result));
     program.run(batch, {}, {{result, out.data()}});
     absorb(out);
+    FlatBatch(batch, program.shapes(), {kVocabulary, 100, false, {}});  // for the sanitizers
   }
 
   std::shared_ptr<Matrix> matrix(Format stored, Format held, int outputs, int inputs) {
@@ -92,11 +94,15 @@ class Check {
     return {weights, floats(outputs)};
   }
 
-  static Pages pages(const CacheShape& cache, int slots) {
-    Pages result;
-    for (int page = 0; page < blocks_in(slots); ++page)
-      result.buffers.push_back(std::make_shared<Buffer>(cache.page_bytes()));
+  static Pages new_pages(size_t bytes, int count) {
+    Pages result{std::make_shared<PageDirectory>(bytes)};
+    for (int page = 0; page < count; ++page)
+      result.numbers.push_back(result.pool->add(std::make_shared<Buffer>(bytes)));
     return result;
+  }
+
+  static Pages pages(const CacheShape& cache, int slots) {
+    return new_pages(cache.page_bytes(), blocks_in(slots));
   }
 
   // The default row counts reach every tile, and the loop for prefill.
@@ -205,17 +211,14 @@ class Check {
       program.recur(mixed, channels, rates, rates, layer, taps, log_rates, biases, layer == 1);
     program.select(out, mixed);
 
-    auto buffer = [&](size_t floats) {
-      return std::make_shared<Buffer>(4 * shape.layers * floats);
-    };
-    auto state = buffer(shape.state_floats()), snapshot = buffer(shape.state_floats());
-    std::vector<std::shared_ptr<Buffer>> inputs;
+    Pages state = new_pages(4 * shape.layers * shape.state_floats(), 2);
+    Pages snapshot{state.pool, 0, {state.numbers[1]}};
+    Pages inputs = new_pages(4 * shape.layers * shape.input_floats(), 8), fewer = inputs;
+    fewer.numbers.pop_back();
     auto run = [&](int count, int trunk, std::vector<int> parents, RecurrentSpan recurrent) {
       absorb(program, {{tokens(count), count, {}, trunk, parents, {}, 0, recurrent}}, out);
     };
-    while (inputs.size() < 7) inputs.push_back(buffer(shape.input_floats()));
-    run(16, 11, {9, 10, 10, 11, 12}, {state, 0, 9, inputs, {{2, snapshot}}});
-    inputs.push_back(buffer(shape.input_floats()));
+    run(16, 11, {9, 10, 10, 11, 12}, {state, 0, 9, fewer, {{2, snapshot.numbers[0]}}});
     run(1, 11, {9, 10, 10, 11, 12, 15}, {state, 9, 10, inputs});
     run(3, 5, {}, {snapshot, 2, 5});
   }

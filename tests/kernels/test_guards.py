@@ -6,7 +6,6 @@ import pytest
 from leadout.errors import LeadoutError
 from leadout.kernels import (
     Arena,
-    Buffer,
     CacheShape,
     Format,
     Graph,
@@ -14,14 +13,14 @@ from leadout.kernels import (
     Linear,
     Matrix,
     Norm,
-    Pages,
     Sees,
     open_cpu,
 )
 from tests.kernels.one_step import LAYOUT, pack, run
 
 SHAPE = CacheShape(1, 1, 2, 4)
-PAGE = Buffer(SHAPE.page_bytes)
+POOL, SMALL_POOL = map(open_cpu(1).pool, (SHAPE.page_bytes, 8))
+PAGE, SMALL_PAGE = POOL.allocate(), SMALL_POOL.allocate()
 
 
 @pytest.mark.parametrize(
@@ -36,18 +35,19 @@ PAGE = Buffer(SHAPE.page_bytes)
         ({"trunk": 33}, "too few"),
         ({"parents": [2]}, "parent"),
         ({"parents": [-2]}, "parent"),
-        ({"pages": [Pages(0, [Buffer(8)])]}, "wrong size"),
-        ({"pages": [Pages(1, [PAGE])]}, "too few"),
+        ({"pages": [SMALL_POOL.table([SMALL_PAGE])]}, "wrong size"),
+        ({"pages": [POOL.table([PAGE + 1])]}, "no such page"),
+        ({"pages": [POOL.table([PAGE], 1)]}, "too few"),
         ({"pages": []}, "each cache shape"),
         ({"source_length": 1}, "each cache shape"),
-        ({"source_length": 1, "source_pages": [Pages(0, [])]}, "too few"),
+        ({"source_length": 1, "source_pages": [POOL.table([])]}, "too few"),
     ],
 )
 def test_a_bad_span_is_refused_and_the_next_one_runs(change, message):
     cpu = open_cpu(1)
     graph = Graph(cpu, LAYOUT)
     recorded = graph.finish(graph.scored_rows(graph.embed(pack(cpu, np.eye(3)))))
-    span = {"tokens": [0, 2], "scored": 1, "pages": [Pages(0, [PAGE])], "trunk": 2}
+    span = {"tokens": [0, 2], "scored": 1, "pages": [POOL.table([PAGE])], "trunk": 2}
     span |= {"parents": [], "source_pages": [], "source_length": 0}
     with pytest.raises(ValueError, match=message):
         recorded.run([KernelSpan(*(span | change).values())])
@@ -76,7 +76,7 @@ def test_a_step_of_the_wrong_shape_is_refused(step, message):
 @pytest.mark.parametrize(("slots", "first"), [([32], 0), ([-1], 0), ([0], -1), ([0, 1], 31)])
 def test_slots_outside_the_cache_cannot_move(slots, first):
     with pytest.raises(ValueError, match="cache"):
-        open_cpu(1).move_slots(SHAPE, Pages(0, [PAGE]), slots, first)
+        open_cpu(1).move_slots(SHAPE, POOL.table([PAGE]), slots, first)
 
 
 @pytest.mark.parametrize(("stored", "shape"), [("F32", (1, 8)), ("F32", (2, 4)), ("F16", (2, 4))])

@@ -4,27 +4,24 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from leadout.errors import LeadoutError
-from leadout.kernels import PAGE_SLOTS, Buffer, CacheShape, Cpu, Pages
-from leadout.machine import available_memory, format_bytes
+from leadout.errors import OutOfMemoryError
+from leadout.kernels import PAGE_SLOTS, CacheShape, Device, Page, Pages
 
-# The free memory is read again each time that a cache grows by this much.
-GROWTH_BYTES = 64 << 20
-# Pages kept past the last slot, or the drafts of every step would map and unmap them.
+# Pages kept past the last slot, or the drafts of every step would allocate and free them.
 SPARE_PAGES = 2
 
 
 class AttentionState:
     """Full attention, which keeps every slot."""
 
-    def __init__(self, cpu: Cpu, shape: CacheShape) -> None:
-        self._cpu, self._shape = cpu, shape
-        self.pages: list[Buffer] = []
+    def __init__(self, device: Device, shape: CacheShape) -> None:
+        self._device, self._shape, self.pool = device, shape, device.pool(shape.page_bytes)
+        self.pages: list[Page] = []
         self._first = 0  # the number of pages[0]
         self._shared = 0  # pages before this number may belong to a fork too
 
     def for_kernels(self) -> Pages:
-        return Pages(self._first, self.pages)
+        return self.pool.table(self.pages, self._first)
 
     def reaches(self, length: int) -> bool:
         """Whether the state after the first `length` slots can be restored."""
@@ -37,23 +34,21 @@ class AttentionState:
         if moved := [slot for place, slot in enumerate(slots, length) if slot != place]:
             first = length + len(slots) - len(moved)
             self.reserve(first, first + len(moved))
-            self._cpu.move_slots(self._shape, self.for_kernels(), moved, first)
+            self._device.move_slots(self._shape, self.for_kernels(), moved, first)
         del self.pages[(length + len(slots)) // PAGE_SLOTS + 1 + SPARE_PAGES - self._first :]
         self._shared = min(self._shared, self._end)
 
     def reserve(self, start: int, end: int) -> None:
         """Make slots [start, end) safe to write."""
-        size = self._shape.page_bytes
-        while self._shared > start // PAGE_SLOTS:
-            own, index = Buffer(size), self._shared - 1 - self._first
-            own.view()[:] = self.pages[index].view()
-            self.pages[index] = own
-            self._shared -= 1
-        while self._end * PAGE_SLOTS < end:
-            held = len(self.pages) * size
-            if held // GROWTH_BYTES != (held + size) // GROWTH_BYTES:
-                _require_memory(max(size, GROWTH_BYTES), end)
-            self.pages.append(Buffer(size))
+        try:
+            while self._shared > start // PAGE_SLOTS:
+                index = self._shared - 1 - self._first
+                self.pages[index] = self.pool.allocate(copy_of=self.pages[index])
+                self._shared -= 1
+            while self._end * PAGE_SLOTS < end:
+                self.pages.append(self.pool.allocate())
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"at {end} tokens {error}") from None
 
     def allocate(self, length: int) -> None:
         """Give an empty state the pages that the token after `length` slots attends to."""
@@ -74,11 +69,11 @@ class AttentionState:
 class WindowState(AttentionState):
     """Sliding-window attention. It holds the pages of the window, and those of its snapshots."""
 
-    def __init__(self, cpu: Cpu, shape: CacheShape, window: int) -> None:
-        super().__init__(cpu, shape)
+    def __init__(self, device: Device, shape: CacheShape, window: int) -> None:
+        super().__init__(device, shape)
         self._window = window
         # By length: the number of the first page that the next token would see, and the pages.
-        self._snapshots: dict[int, tuple[int, list[Buffer]]] = {}
+        self._snapshots: dict[int, tuple[int, list[Page]]] = {}
 
     def reaches(self, length: int) -> bool:
         return length == 0 or length in self._snapshots or self._first_seen(length) >= self._first
@@ -107,7 +102,7 @@ class WindowState(AttentionState):
         self._first = self._first_seen(length)
         super().allocate(length)
 
-    def snapshot(self, length: int) -> list[Buffer] | None:
+    def snapshot(self, length: int) -> list[Page] | None:
         """The pages that the token after `length` slots attends to, if they are still held."""
         if not self.reaches(length):
             return None
@@ -117,14 +112,6 @@ class WindowState(AttentionState):
         """The number of the first page that the token after `length` slots attends to."""
         return max(length + 1 - self._window, 0) // PAGE_SLOTS
 
-    def _snapshot(self, length: int) -> tuple[int, list[Buffer]]:
+    def _snapshot(self, length: int) -> tuple[int, list[Page]]:
         first, end = self._first_seen(length), -(-length // PAGE_SLOTS)
         return first, self.pages[first - self._first : end - self._first]
-
-
-def _require_memory(needed: int, tokens: int) -> None:
-    if needed > (available := available_memory()):
-        raise LeadoutError(
-            f"at {tokens} tokens the cache needs {format_bytes(needed)} more, but "
-            f"{format_bytes(available)} is available; use fewer tokens or smaller weights"
-        )

@@ -1,7 +1,7 @@
 """The native backend's cache: the state of every layer, for one sequence and its draft tree."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -11,22 +11,36 @@ from leadout.cache.attention import SPARE_PAGES, AttentionState, WindowState
 from leadout.cache.hidden_states import HiddenStates
 from leadout.cache.protocol import BoundedCache
 from leadout.cache.recurrent import SPARE_INPUTS, RecurrentState
-from leadout.kernels import PAGE_SLOTS, CacheLayout, Cpu, Floats, KernelSpan, Pages, Pass
+from leadout.kernels import (
+    PAGE_SLOTS,
+    CacheLayout,
+    Device,
+    Floats,
+    KernelSpan,
+    Page,
+    Pages,
+    Pass,
+    Pool,
+)
 from leadout.model import Span
 
 # Each costs a window of pages or a recurrent state. The earliest ends the system prompt, and so is
 # never evicted.
 MAX_SNAPSHOTS = 4
 
+Arrays = list[NDArray[Any]]
+
 
 class PagedCache(BoundedCache):
-    def __init__(self, cpu: Cpu, layout: CacheLayout) -> None:
+    def __init__(self, device: Device, layout: CacheLayout) -> None:
         self.states = [
-            WindowState(cpu, shape, kind.window) if kind.window else AttentionState(cpu, shape)
+            WindowState(device, shape, kind.window)
+            if kind.window
+            else AttentionState(device, shape)
             for kind, shape in layout.groups.items()
         ]
         recurrent = layout.recurrent_shape
-        self.recurrent = RecurrentState(recurrent) if recurrent else None
+        self.recurrent = RecurrentState(device, recurrent) if recurrent else None
         self.source: PagedCache | None = None  # an encoder's output, or itself for a whole block
         self.hidden = HiddenStates()
         self._trunk = 0  # the leading slots, each of which follows the one before
@@ -95,25 +109,41 @@ class PagedCache(BoundedCache):
         return twin
 
     def allocate(self, length: int, tapped: int, width: int) -> None:
-        """Give an empty cache `length` slots, to be filled through `page` and `snapshot`."""
+        """Give an empty cache `length` slots, to be filled by `fill_page` and `fill_snapshot`."""
         for state in self._parts:
             state.allocate(length)
         if tapped:
             self.hidden.append(np.zeros((length, tapped, width), np.float32))
         self._trunk, self._snapshots = length, [length]
 
-    def page(self, number: int) -> list[NDArray[Any]]:
-        """The memory of all that is kept for every slot, for the slots of one page."""
-        pages = [s.pages[number].view() for s in self.states if not isinstance(s, WindowState)]
-        hidden = self.hidden.view(number * PAGE_SLOTS, (number + 1) * PAGE_SLOTS)
-        return [*pages, hidden] if hidden.size else [*pages]
+    def page(self, number: int) -> Arrays:
+        """All that is kept for every slot, for the slots of one page. A GPU copies it over."""
+        return [*_read(self._pages_numbered(number)), *self._hidden_rows(number)]
 
-    def snapshot(self, length: int) -> list[NDArray[Any]] | None:
-        """The memory of the windows and the recurrent state at `length`, if it is still held."""
-        parts = [state.snapshot(length) for state in self._bounded]
-        if None in parts:
+    def snapshot(self, length: int) -> Arrays | None:
+        """The windows and the recurrent state at `length`, if they are still held."""
+        pages = self._snapshot_pages(length)
+        return None if pages is None else _read(pages)
+
+    def fill_page(self, number: int, read: Callable[[Arrays], bool]) -> bool:
+        """`read` fills arrays like those of `page`, and says whether it could."""
+        return _fill(self._pages_numbered(number), self._hidden_rows(number), read)
+
+    def fill_snapshot(self, length: int, read: Callable[[Arrays], bool]) -> bool:
+        return _fill(self._snapshot_pages(length) or [], [], read)
+
+    def _pages_numbered(self, number: int) -> list[tuple[Pool, Page]]:
+        return [(s.pool, s.pages[number]) for s in self.states if not isinstance(s, WindowState)]
+
+    def _snapshot_pages(self, length: int) -> list[tuple[Pool, Page]] | None:
+        parts = [(state.pool, state.snapshot(length)) for state in self._bounded]
+        if any(pages is None for _, pages in parts):
             return None
-        return [buffer.view() for part in parts for buffer in part or ()]
+        return [(pool, page) for pool, pages in parts for page in pages or ()]
+
+    def _hidden_rows(self, number: int) -> Arrays:
+        rows = self.hidden.view(number * PAGE_SLOTS, (number + 1) * PAGE_SLOTS)
+        return [rows] if rows.size else []
 
     @property
     def needs_snapshots(self) -> bool:
@@ -142,6 +172,19 @@ class PagedCache(BoundedCache):
                 self._parents.append(parent)
 
 
+def _read(pages: Sequence[tuple[Pool, Page]]) -> Arrays:
+    return [pool.read(page) for pool, page in pages]
+
+
+def _fill(pages: Sequence[tuple[Pool, Page]], more: Arrays, read: Callable[[Arrays], bool]) -> bool:
+    arrays: Arrays = [np.empty(pool.page_bytes, np.uint8) for pool, _ in pages]
+    if not read([*arrays, *more]):
+        return False
+    for (pool, page), data in zip(pages, arrays, strict=True):
+        pool.write(page, data)
+    return True
+
+
 def cache_bytes(layout: CacheLayout, tokens: int) -> int:
     """The most that a cache of this many tokens holds."""
     total = 0
@@ -159,5 +202,5 @@ def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Fl
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:
     """The first result of a pass that was recorded with an empty CacheLayout."""
-    span = Span(PagedCache(recorded.cpu, CacheLayout()), tokens, range(-1, len(tokens) - 1), 0)
+    span = Span(PagedCache(recorded.device, CacheLayout()), tokens, range(-1, len(tokens) - 1), 0)
     return run_spans(recorded, [span], *inputs)[0]

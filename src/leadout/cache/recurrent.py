@@ -4,19 +4,19 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Self
 
-from leadout.kernels import Buffer, RecurrentShape, RecurrentSpan
+from leadout.kernels import Device, Page, RecurrentShape, RecurrentSpan
 
-SPARE_INPUTS = 32  # buffers kept for reuse, or the drafts of every step would map and unmap them
+SPARE_INPUTS = 32  # pages kept for reuse, or the drafts of every step would allocate and free them
 
 
 class RecurrentState:
-    def __init__(self, shape: RecurrentShape) -> None:
-        self._shape = shape
-        self.state = Buffer(shape.state_bytes)  # after the first `folded` slots
+    def __init__(self, device: Device, shape: RecurrentShape) -> None:
+        self.pool, self._input_pool = device.pool(shape.state_bytes), device.pool(shape.input_bytes)
+        self.state = self.pool.allocate()  # after the first `folded` slots
         self.folded = self._committed = 0
-        self.inputs: list[Buffer] = []  # of each slot after those
-        self._spare: list[Buffer] = []
-        self._snapshots: dict[int, Buffer] = {}  # states by length; never written again
+        self.inputs: list[Page] = []  # of each slot after those
+        self._spare: list[Page] = []
+        self._snapshots: dict[int, Page] = {}  # states by length; never written again
         self._wanted: Collection[int] = ()
 
     def reaches(self, length: int) -> bool:
@@ -26,23 +26,26 @@ class RecurrentState:
         self._committed, self._wanted = committed, snapshots
         self._snapshots = {at: state for at, state in self._snapshots.items() if at in snapshots}
         if self.folded in snapshots and self.folded not in self._snapshots:
-            self._snapshots[self.folded] = _copy(self.state)
+            self._snapshots[self.folded] = self.pool.allocate(copy_of=self.state)
 
     def for_kernels(self, start: int, end: int, trunk: int) -> RecurrentSpan:
         """Describes the pass that adds slots [start, end), and assumes that it will run."""
-        folded, self.folded = self.folded, max(min(self._committed, trunk), self.folded)
-        inputs = self.inputs + [self._new_input() for _ in range(max(start, self.folded), end)]
-        done = min(start, self.folded) - folded
-        self.inputs = inputs[done:]
+        folded, target = self.folded, max(min(self._committed, trunk), self.folded)
+        inputs = self.inputs + [self._new_input() for _ in range(max(start, target), end)]
+        taken = {at: self.pool.allocate() for at in self._wanted if folded < at <= target}
+        done = min(start, target) - folded
+        self.folded, self.inputs = target, inputs[done:]
         self._spare += inputs[:done]
-        due = [at for at in self._wanted if folded < at <= self.folded]
-        taken = {at: Buffer(self._shape.state_bytes) for at in due}
         self._snapshots |= taken
-        return RecurrentSpan(self.state, folded, self.folded, inputs, [*taken.items()])
+        state, kept = self.pool.table([self.state]), self._input_pool.table(inputs)
+        return RecurrentSpan(state, folded, target, kept, [*taken.items()])
 
     def keep(self, length: int, slots: Sequence[int]) -> None:
         if length < self.folded:
-            self.state.view()[:] = self._snapshots[length].view() if length else 0
+            if length:
+                self.pool.copy(self.state, self._snapshots[length])
+            else:
+                self.state = self.pool.allocate()
             self.folded = length
         inputs = [self.inputs[slot - self.folded] for slot in (*range(self.folded, length), *slots)]
         self._spare += {*self.inputs} - {*inputs}
@@ -54,22 +57,20 @@ class RecurrentState:
         """Have a new state stand for `length` slots."""
         self.folded = self._committed = length
 
-    def snapshot(self, length: int) -> list[Buffer] | None:
+    def snapshot(self, length: int) -> list[Page] | None:
         """The state after `length` slots, if it is still held."""
         state = self.state if length == self.folded else self._snapshots.get(length)
         return None if state is None else [state]
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin.state, twin.inputs, twin._spare = _copy(self.state), [*map(_copy, self.inputs)], []
+        twin.state, twin.inputs, twin._spare = (
+            self.pool.allocate(self.state),
+            [*map(self._input_pool.allocate, self.inputs)],
+            [],
+        )
         twin._snapshots = {**self._snapshots}
         return twin
 
-    def _new_input(self) -> Buffer:
-        return self._spare.pop() if self._spare else Buffer(self._shape.input_bytes)
-
-
-def _copy(buffer: Buffer) -> Buffer:
-    twin = Buffer(len(buffer.view()))
-    twin.view()[:] = buffer.view()
-    return twin
+    def _new_input(self) -> Page:
+        return self._spare.pop() if self._spare else self._input_pool.allocate()

@@ -1,4 +1,4 @@
-"""Arithmetic whose bits depend on neither the batch, the threads nor the CPU. See csrc/."""
+"""Arithmetic whose bits depend on neither the batch, the threads nor the device."""
 
 from leadout.kernels._native import (
     MAX_HEAD_SIZE,
@@ -7,7 +7,6 @@ from leadout.kernels._native import (
     PAGE_SLOTS,
     Activation,
     Arena,
-    Buffer,
     CacheShape,
     Cpu,
     Format,
@@ -24,10 +23,17 @@ from leadout.kernels._native import (
     total,
     uniform,
 )
-from leadout.kernels.cpu import INSTRUCTION_SETS, Floats, distribution, log_softmax, open_cpu
-from leadout.kernels.graph import Experts, Graph, Linear, Norm
+from leadout.kernels.cpu import (
+    INSTRUCTION_SETS,
+    CpuDevice,
+    distribution,
+    log_softmax,
+    open_cpu,
+)
+from leadout.kernels.device import Device, Page, Pass, Pool
+from leadout.kernels.graph import Graph
 from leadout.kernels.layer_state import Attention, CacheLayout, LayerState, Recurrent, Shared
-from leadout.kernels.passes import Pass, Value
+from leadout.kernels.operations import DeviceMatrix, Experts, Floats, Linear, Norm, Value
 
 __all__ = [
     "INSTRUCTION_SETS",
@@ -38,10 +44,12 @@ __all__ = [
     "Activation",
     "Arena",
     "Attention",
-    "Buffer",
     "CacheLayout",
     "CacheShape",
     "Cpu",
+    "CpuDevice",
+    "Device",
+    "DeviceMatrix",
     "Experts",
     "Floats",
     "Format",
@@ -51,8 +59,10 @@ __all__ = [
     "Linear",
     "Matrix",
     "Norm",
+    "Page",
     "Pages",
     "Pass",
+    "Pool",
     "Recurrent",
     "RecurrentShape",
     "RecurrentSpan",

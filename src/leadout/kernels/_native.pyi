@@ -48,6 +48,7 @@ class Arena:
     def __init__(self, packs: bool = True) -> None: ...
 
 class Matrix:
+    format: Format
     outputs: int
     inputs: int
     nbytes: int
@@ -65,6 +66,10 @@ class Matrix:
     ) -> bool: ...
 
 class CacheShape:
+    layers: int
+    heads: int
+    head_size: int
+    element_bytes: int
     page_bytes: int
     def __init__(self, layers: int, heads: int, head_size: int, element_bytes: int, /) -> None: ...
 
@@ -92,18 +97,31 @@ class RecurrentSpan:
 
     def __init__(
         self,
-        state: Buffer,
+        state: Pages,
         folded: int,
         committed: int,
-        inputs: Sequence[Buffer],
-        snapshots: Sequence[tuple[int, Buffer]],
+        inputs: Pages,
+        snapshots: Sequence[tuple[int, int]],
         /,
     ) -> None: ...
 
+class PageDirectory:
+    """See csrc/pool.h."""
+
+    def __init__(self, page_bytes: int, /) -> None: ...
+    def add(self, buffer: Buffer, /) -> int: ...
+    def add_address(self, address: int, /) -> int: ...
+    def remove(self, number: int, /) -> None: ...
+    def buffer(self, number: int, /) -> Buffer: ...
+    def address(self, number: int, /) -> int: ...
+
 class Pages:
-    def __init__(self, first: int, buffers: Sequence[Buffer], /) -> None: ...
+    def __init__(self, pool: PageDirectory, first: int, numbers: Sequence[int], /) -> None: ...
+    def address_of_slot(self, slot: int, /) -> int: ...
 
 class CacheLayer:
+    group: int
+    layer: int
     def __init__(self, group: int, layer: int, /) -> None: ...
 
 class KernelSpan:
@@ -213,6 +231,22 @@ class Program:
         /,
     ) -> list[NDArray[np.float32]]: ...
 
+class PassNeeds:
+    """See csrc/flat_batch.h."""
+
+    def __init__(
+        self,
+        tokens: int,
+        positions: int,
+        stores: bool,
+        attention: Sequence[tuple[bool, int, Sees, int]],
+        /,
+    ) -> None: ...
+
+def flatten(
+    spans: Sequence[KernelSpan], shapes: StateShapes, needs: PassNeeds, /
+) -> tuple[bytes, list[int]]: ...
+def run_bytes(format: Format, /) -> int: ...
 def split_attention(
     key_heads: int, sharing: int, spans: int, rows: int, threads: int, /
 ) -> tuple[int, int]: ...

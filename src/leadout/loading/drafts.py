@@ -17,7 +17,7 @@ from leadout.checkpoints.heads import MtpPart, has_mtp_head, is_head
 from leadout.checkpoints.provenance import check_stamp
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
-from leadout.kernels import Cpu
+from leadout.kernels import CpuDevice
 from leadout.loading import backends
 from leadout.loading.automatic import OWN_HEAD, heads_for, ships_head
 from leadout.loading.families import general_draft_for, sibling_for
@@ -62,7 +62,7 @@ class DraftLoader:
     target: TargetFacts | None  # None for a user's own model
     tokenizer: Tokenizer
     settings: LoadSettings
-    cpu: Cpu
+    cpu: CpuDevice
 
     def load(self, draft: DraftChoice) -> Drafts:
         if draft is None:
@@ -219,7 +219,9 @@ class DraftLoader:
             return None
         if not (self._trimming.applies_to(model.output_layer) and (headless := model.headless())):
             return None
-        return ShortlistedModel(headless, self._trimming.output_layer(self.cpu, model.output_layer))
+        return ShortlistedModel(
+            headless, self._trimming.output_layer(model.kernels, model.output_layer)
+        )
 
     @property
     def _trimming(self) -> Trimming:

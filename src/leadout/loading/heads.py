@@ -53,7 +53,7 @@ def attach_head(checkpoint: Checkpoint, target: Target, trimming: Trimming) -> A
     # A side file repeats the model's embeddings and output layer, which are not loaded again.
     stored = MtpPart(checkpoint) if is_mtp_head(checkpoint) else checkpoint
     require_memory(stored, trimming.weights, "draft_weights")
-    weights = Weights(stored, target.model.cpu, trimming.weights, keep_quantized=True)
+    weights = Weights(stored, target.model.kernels, trimming.weights, keep_quantized=True)
     drafter = head.load(weights)
     weights.finish()
     size = weights.nbytes + head.output.nbytes

@@ -18,7 +18,7 @@ from leadout.checkpoints.provenance import signature_of
 from leadout.engine.inputs import Target
 from leadout.engine.receipt import Formats
 from leadout.errors import LeadoutError
-from leadout.kernels import Cpu, open_cpu
+from leadout.kernels import CpuDevice, open_cpu
 from leadout.llm import LLM
 from leadout.loading import backends
 from leadout.loading.drafts import DraftChoice, DraftLoader, TargetFacts
@@ -91,7 +91,10 @@ def load_target(
 
 
 def _from_checkpoint(
-    name: str | os.PathLike[str], given: _ChosenTokenizer | None, settings: LoadSettings, cpu: Cpu
+    name: str | os.PathLike[str],
+    given: _ChosenTokenizer | None,
+    settings: LoadSettings,
+    cpu: CpuDevice,
 ) -> tuple[Target, TargetFacts]:
     checkpoint = open_checkpoint(name, with_tokenizer=given is None)
     if is_head(checkpoint):

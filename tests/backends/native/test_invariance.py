@@ -56,7 +56,7 @@ def case(request, tmp_path_factory):
 def test_instruction_sets_and_rows_per_call(case, instruction_set, monkeypatch):
     monkeypatch.setenv("LEADOUT_ISA", instruction_set)
     model = load(case.folder, **case.settings)
-    assert model.cpu.instruction_set == instruction_set
+    assert model.kernels.cpu.instruction_set == instruction_set
     assert_same_bits(logits(model, TOKENS), case.expected)
     cache = model.new_cache(SOURCE)
     # The portable kernels are slow, and their tiles are at most four rows high.

@@ -8,7 +8,7 @@ from typing import Self
 
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import Activation, Graph, LayerState, Linear, Matrix, Value
+from leadout.kernels import Activation, DeviceMatrix, Graph, LayerState, Linear, Value
 
 MAX_LAYERS = MAX_EXPERTS = 4096
 ACTIVATIONS = MappingProxyType(
@@ -28,8 +28,8 @@ class Recorded:
     """The places in a recorded pass that its runner needs."""
 
     logits: Value
-    embedding: Matrix
-    output_layer: Matrix
+    embedding: DeviceMatrix
+    output_layer: DeviceMatrix
     # For a head to read: the input of each layer, and then that of the output layer.
     hidden_states: Sequence[Value] = ()
     plain_logits: bool = False  # whether they are just the output layer times the last of those
@@ -100,7 +100,9 @@ def rotated(graph: Graph, heads: Value, layer: int, frequencies: Sequence[float]
     return graph.rotate(heads, graph.head_size(layer), frequencies) if frequencies else heads
 
 
-def output_layer(weights: Weights, table: Matrix, table_name: str, tied: bool) -> Matrix:
+def output_layer(
+    weights: Weights, table: DeviceMatrix, table_name: str, tied: bool
+) -> DeviceMatrix:
     """As in transformers, a stored output layer that differs from the embeddings overrides a config
     that ties the two."""
     if tied and not weights.checkpoint.has_own_head("lm_head.weight", f"{table_name}.weight"):

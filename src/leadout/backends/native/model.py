@@ -15,7 +15,7 @@ from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
 from leadout.cache.stored_prefixes import Origin
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, Cpu, Floats, Graph, Matrix, Pass
+from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass
 from leadout.model import Span
 
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
@@ -33,7 +33,7 @@ class NativeModel(BackendModel):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        cpu: Cpu,
+        device: Device,
         *,
         weights: str | None = None,
         keep_quantized: bool = False,
@@ -46,12 +46,12 @@ class NativeModel(BackendModel):
                 f"context is {context}, but {checkpoint.name} was made for "
                 f"{plan.context_length} tokens; ask for no more than that"
             )
-        self.cpu, self.plan = cpu, plan
+        self.kernels, self.device, self.plan = device, device.name, plan
         self.vocab_size = plan.vocab_size
         self.context_length = context or plan.context_length
         self.layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
-        loaded = Weights(checkpoint, cpu, weights, keep_quantized)
-        self._graph, encoder = Graph(cpu, self.layout), Graph(cpu, self.layout)
+        loaded = Weights(checkpoint, device, weights, keep_quantized)
+        self._graph, encoder = Graph(device, self.layout), Graph(device, self.layout)
         self._recorded = plan.record(loaded, self._graph, encoder)
         self._decoder = self._graph.finish(self._recorded.logits)
         self._encoder = encoder.finish() if plan.has_encoder else None
@@ -60,7 +60,7 @@ class NativeModel(BackendModel):
         self._formats = checkpoint.text_config, weights, keep_quantized, cache
 
         self.weight_format, self.weight_bytes = loaded.main_format, loaded.nbytes
-        self.pass_bytes = self._decoder.weight_bytes
+        self.pass_bytes = self._decoder.computation.weight_bytes
         self.cache_bytes_per_token = cache_bytes(self.layout, 1) - cache_bytes(self.layout, 0)
         self.embedding, self.output_layer = self._recorded.embedding, self._recorded.output_layer
         self.layers, self.width = (
@@ -71,9 +71,9 @@ class NativeModel(BackendModel):
         self._tapped_in_full: set[int] = set()  # the others are kept for scored rows only
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
-        cache = PagedCache(self.cpu, self.layout)
+        cache = PagedCache(self.kernels, self.layout)
         if self._encoder is not None:
-            encoded = PagedCache(self.cpu, self.layout)
+            encoded = PagedCache(self.kernels, self.layout)
             encoded.source = encoded  # the encoder's tokens all attend to each other
             run_spans(self._encoder, [Span(encoded, source, range(-1, len(source) - 1), 0)])
             encoded.source, cache.source = None, encoded
@@ -81,6 +81,9 @@ class NativeModel(BackendModel):
 
     def cache_bytes(self, tokens: int) -> int:
         return cache_bytes(self.layout, tokens) + 4 * self.width * len(self.tapped) * tokens
+
+    def free_memory(self) -> int:
+        return self.kernels.free_memory()
 
     def origin(self) -> Origin:
         return Origin(
@@ -119,8 +122,8 @@ class NativeModel(BackendModel):
     def output_weights(self, tokens: Sequence[int]) -> Floats:
         return self._rows(self.output_layer, tokens)
 
-    def _rows(self, table: Matrix, tokens: Sequence[int]) -> Floats:
-        graph = Graph(self.cpu)
+    def _rows(self, table: DeviceMatrix, tokens: Sequence[int]) -> Floats:
+        graph = Graph(self.kernels)
         return run_rows(graph.finish(graph.embed(table)), tokens)
 
 

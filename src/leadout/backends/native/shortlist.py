@@ -18,7 +18,7 @@ from leadout.cache.cached_tokens import Job
 from leadout.cache.paged import run_rows, run_spans
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Tokens
-from leadout.kernels import Arena, Cpu, Floats, Format, Graph, Linear, Matrix, Pass
+from leadout.kernels import Arena, Device, DeviceMatrix, Floats, Format, Graph, Linear, Matrix, Pass
 from leadout.speculation.drafters.protocol import OutputLayer, Query, split_drafts
 from leadout.speculation.sparse_logits import SparseLogits
 from leadout.text.vocabulary import Vocabulary
@@ -42,15 +42,17 @@ class Trimming:
     size: int  # of the target's logits
     weights: str | None  # None keeps a drafter as it is stored, and trims nothing
 
-    def applies_to(self, matrix: Matrix) -> bool:
+    def applies_to(self, matrix: DeviceMatrix) -> bool:
         return self.weights is not None and matrix.outputs > 2 * FREQUENT
 
-    def output_layer(self, cpu: Cpu, matrix: Matrix, ids: Ids | None = None) -> OutputLayer:
+    def output_layer(
+        self, device: Device, matrix: DeviceMatrix, ids: Ids | None = None
+    ) -> OutputLayer:
         """`ids` are the target's for each row, if the matrix has a vocabulary of its own."""
         if ids is None and self.applies_to(matrix):
-            return Shortlist(cpu, matrix, self)
+            return Shortlist(device, matrix, self)
         return WholeOutput(
-            cpu, matrix, np.arange(matrix.outputs) if ids is None else ids, self.size
+            device, matrix, np.arange(matrix.outputs) if ids is None else ids, self.size
         )
 
     def frequent_ids(self, size: int) -> Ids:
@@ -66,8 +68,8 @@ class WholeOutput:
 
     nbytes = 0
 
-    def __init__(self, cpu: Cpu, matrix: Matrix, ids: Ids, size: int) -> None:
-        self._ids, self._size, graph = ids[ids < size], size, Graph(cpu)
+    def __init__(self, device: Device, matrix: DeviceMatrix, ids: Ids, size: int) -> None:
+        self._ids, self._size, graph = ids[ids < size], size, Graph(device)
         self._product = graph.finish(*graph.multiply(graph.given(matrix.inputs), Linear(matrix)))
 
     def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
@@ -76,10 +78,10 @@ class WholeOutput:
 
 
 class Shortlist:
-    def __init__(self, cpu: Cpu, matrix: Matrix, trimming: Trimming) -> None:
-        self._cpu, self._width, self._size = cpu, matrix.inputs, trimming.size
+    def __init__(self, device: Device, matrix: DeviceMatrix, trimming: Trimming) -> None:
+        self._cpu, self._width, self._size = device.cpu, matrix.inputs, trimming.size
         self._format = Format.Q4_0 if trimming.weights == "int4" else Format.Q6_0
-        graph = Graph(cpu)
+        graph = Graph(device)
         self._read = graph.finish(graph.embed(matrix))
         ids = trimming.frequent_ids(min(matrix.outputs, self._size))
         # A token that the matrix lacks counts as listed, so that it is never added.
@@ -88,8 +90,8 @@ class Shortlist:
         frequent = self.new_matrix(len(ids))
         self.copy_rows(frequent, ids.tolist(), 0)
         self.nbytes = frequent.nbytes
-        self._frequent = WholeOutput(cpu, frequent, ids, self._size)
-        self._whole = WholeOutput(cpu, matrix, np.arange(matrix.outputs), self._size)
+        self._frequent = WholeOutput(device, device.hold(frequent), ids, self._size)
+        self._whole = WholeOutput(device, matrix, np.arange(matrix.outputs), self._size)
 
     def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
         contexts = [self._context(query) for query in queries]
@@ -130,7 +132,8 @@ class Shortlist:
 
 
 class _Context(DrafterCache):
-    """The tokens of one sequence that are not frequent, in order of first use, and their rows."""
+    """The tokens of one sequence that are not frequent, in order of first use, and their rows.
+    They are few and change often, so the host scores them whatever the device."""
 
     def __init__(self, shortlist: Shortlist) -> None:
         self._shortlist, self._text = shortlist, Tokens.of(())

@@ -14,7 +14,7 @@ from leadout.backends.native.packed_store import PackedStore, store_path
 from leadout.checkpoints import Checkpoint, StoredTensor
 from leadout.checkpoints.tensors import stored_size
 from leadout.errors import LeadoutError
-from leadout.kernels import Arena, Cpu, Format, Linear, Matrix, Norm
+from leadout.kernels import Arena, Device, DeviceMatrix, Format, Linear, Matrix, Norm
 
 # For layers, and for the tables of tokens, which are small and hurt most when coarse.
 QUANTIZED = MappingProxyType(
@@ -40,10 +40,12 @@ def estimate_bytes(checkpoint: Checkpoint, weights: str | None) -> int:
 
 class Weights:
     def __init__(
-        self, checkpoint: Checkpoint, cpu: Cpu, weights: str | None, keep_quantized: bool
+        self, checkpoint: Checkpoint, device: Device, weights: str | None, keep_quantized: bool
     ) -> None:
         """With `keep_quantized`, tensors that are quantized already are exempt from `weights`."""
-        self.checkpoint, self._cpu, self._arena = checkpoint, cpu, Arena()
+        self.checkpoint, self._device = checkpoint, device
+        # The host's copy of a matrix that goes to a GPU is freed at once, so it shares no memory.
+        self._arena = Arena(packs=device.name == "cpu")
         self._weights, self._keep_quantized = weights, keep_quantized
         conversion.announce(checkpoint)
         converts = "converted" if conversion.added_bytes(checkpoint) else None
@@ -80,7 +82,7 @@ class Weights:
         bias = self.vector(f"{name}.bias", size) if centered else ()
         return Norm(self.vector(f"{name}.weight", size), epsilon, bias, centered)
 
-    def table(self, name: str, rows: int, width: int) -> Matrix:
+    def table(self, name: str, rows: int, width: int) -> DeviceMatrix:
         return self.pack(self.tensor(f"{name}.weight", rows, width), is_table=True)
 
     def linear(
@@ -93,8 +95,10 @@ class Weights:
             self._fill(matrix, tensor, tensor.data.__getitem__)
             self._bytes[tensor.type] += matrix.nbytes
         else:
-            matrix = self.pack(tensor)
-        return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else ())
+            matrix = self.pack_on_host(tensor)
+        return Linear(
+            self._device.hold(matrix), self.vector(f"{name}.bias", outputs) if bias else ()
+        )
 
     def transposed(self, name: str, outputs: int, inputs: int, parts: int = 1) -> list[Linear]:
         """Layers with biases, stored side by side as [inputs, parts * outputs]."""
@@ -110,9 +114,21 @@ class Weights:
 
             return self._matrix(tensor, f"columns {index}", (outputs, inputs), read, is_table=False)
 
-        return [Linear(part(index), bias.tolist()) for index, bias in enumerate(biases)]
+        return [
+            Linear(self._device.hold(part(index)), bias.tolist())
+            for index, bias in enumerate(biases)
+        ]
 
     def pack(
+        self,
+        tensor: StoredTensor,
+        rows: range | NDArray[np.integer] | None = None,
+        *,
+        is_table: bool = False,
+    ) -> DeviceMatrix:
+        return self._device.hold(self.pack_on_host(tensor, rows, is_table=is_table))
+
+    def pack_on_host(
         self,
         tensor: StoredTensor,
         rows: range | NDArray[np.integer] | None = None,
@@ -142,6 +158,7 @@ class Weights:
             file.require_unchanged()
         if self._store:
             self._store.save()
+        self._store, self._arena = None, Arena()  # both hold on to the host's matrices
         self._progress.clear()
 
     def _matrix(
@@ -187,7 +204,7 @@ class Weights:
         for first in range(0, matrix.outputs, step):
             rows = np.ascontiguousarray(read(slice(first, first + step)))
             packable = conversion.dequantized(rows, tensor.type) if converts else rows
-            if not matrix.pack(self._cpu, stored, packable, first, requantizing=converts):
+            if not matrix.pack(self._device.cpu, stored, packable, first, requantizing=converts):
                 raise LeadoutError(
                     f"{tensor.file}: tensor {tensor.name} holds NaN or infinite values; "
                     "download or convert the model again"

@@ -7,7 +7,7 @@ from leadout.backends.native.architectures.llama import Llama
 from leadout.backends.native.blocks import ACTIVATIONS, Windows, capped
 from leadout.backends.native.config import Config
 from leadout.backends.native.rotary import Rotary, scaled_rotary
-from leadout.kernels import Matrix, Value
+from leadout.kernels import DeviceMatrix, Value
 
 
 class Gemma3(Llama):
@@ -40,7 +40,7 @@ class Gemma3(Llama):
         has_cap = config.get("final_logit_softcapping") is not None
         self.logit_cap = config.number("final_logit_softcapping") if has_cap else None
 
-    def embed(self, table: Matrix) -> Value:
+    def embed(self, table: DeviceMatrix) -> Value:
         return self.graph.scale(self.graph.embed(table), math.sqrt(self.width))
 
     def layer(self, x: Value, layer: int, name: str) -> Value:

@@ -12,9 +12,9 @@ from leadout.backends.native.rotary import Rotary, scaled_rotary
 from leadout.kernels import (
     MAX_HEAD_SIZE,
     Attention,
+    DeviceMatrix,
     Experts,
     LayerState,
-    Matrix,
     Norm,
     Shared,
     Value,
@@ -48,7 +48,7 @@ class Gemma4(Gemma3):
             self.experts, self.per_row = read_routing(config, "num_experts", "top_k_experts")
             self.expert_inner = config.size("moe_intermediate_size")
 
-    def embed(self, table: Matrix) -> Value:
+    def embed(self, table: DeviceMatrix) -> Value:
         x, weights, graph = super().embed(table), self.weights, self.graph
         if size := self.input_size:
             width = self.layers * size

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from leadout.backends.native.architectures.llama import Llama
 from leadout.backends.native.blocks import read_routing
 from leadout.backends.native.config import Config
-from leadout.kernels import Experts, Matrix, Value
+from leadout.kernels import DeviceMatrix, Experts, Value
 
 
 class Granite(Llama):
@@ -16,7 +16,7 @@ class Granite(Llama):
         self.residual_scale = config.number("residual_multiplier", 1)
         self.logit_divisor = config.number("logits_scaling", 1)
 
-    def embed(self, table: Matrix) -> Value:
+    def embed(self, table: DeviceMatrix) -> Value:
         return self.graph.scale(self.graph.embed(table), self.embedding_scale)
 
     def add(self, residual: Value, x: Value) -> Value:

@@ -21,7 +21,16 @@ from leadout.backends.native.blocks import (
 from leadout.backends.native.config import Config
 from leadout.backends.native.rotary import Rotary, read_rotary
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, LayerState, Linear, Matrix, Norm, Value
+from leadout.kernels import (
+    MAX_HEAD_SIZE,
+    Attention,
+    DeviceMatrix,
+    Graph,
+    LayerState,
+    Linear,
+    Norm,
+    Value,
+)
 
 
 class Llama(Architecture):
@@ -76,7 +85,7 @@ class Llama(Architecture):
         adjusted = self.adjust_logits(logits)
         return Recorded(adjusted, table, head, states, plain_logits=adjusted is logits)
 
-    def embed(self, table: Matrix) -> Value:
+    def embed(self, table: DeviceMatrix) -> Value:
         return self.graph.embed(table)
 
     def layer(self, x: Value, layer: int, name: str) -> Value:

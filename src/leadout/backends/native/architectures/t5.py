@@ -15,7 +15,7 @@ from leadout.backends.native.blocks import (
 )
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
-from leadout.kernels import MAX_HEAD_SIZE, Attention, Graph, Linear, Matrix, Sees, Value
+from leadout.kernels import MAX_HEAD_SIZE, Attention, DeviceMatrix, Graph, Linear, Sees, Value
 
 
 class T5(Architecture):
@@ -67,7 +67,7 @@ class T5(Architecture):
         logits = project(graph, graph.normalize(graph.scored_rows(x), norm), Linear(head))
         return Recorded(logits, table, head)
 
-    def _record_encoder(self, weights: Weights, graph: Graph, table: Matrix) -> None:
+    def _record_encoder(self, weights: Weights, graph: Graph, table: DeviceMatrix) -> None:
         bias = self._position_bias(weights, "encoder")
         x = graph.embed(table)
         for layer in range(self.encoder_layers):

@@ -15,7 +15,7 @@ from leadout.cache.paged import PagedCache, cache_bytes, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import quoted
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, Floats, Matrix, Pass
+from leadout.kernels import CacheLayout, DeviceMatrix, Floats, Pass
 from leadout.model import Span
 from leadout.speculation.drafters.protocol import DeclaredDrafter, OutputLayer, Query
 from leadout.speculation.sparse_logits import SparseLogits
@@ -39,7 +39,7 @@ class NativeHead(ABC):
     output: OutputLayer  # set by `load`
 
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
-        self.checkpoint, self.target, self.cpu = checkpoint, target, target.model.cpu
+        self.checkpoint, self.target, self.device = checkpoint, target, target.model.kernels
 
     @staticmethod
     @abstractmethod
@@ -63,7 +63,7 @@ class NativeHead(ABC):
             f"{mismatch}; use a head that was trained for this one"
         )
 
-    def own_embedding(self, weights: Weights, rows: int, width: int) -> Matrix | None:
+    def own_embedding(self, weights: Weights, rows: int, width: int) -> DeviceMatrix | None:
         """The head's own table, if it brings one that has all of the target's tokens."""
         if "embed_tokens.weight" not in weights:
             return None
@@ -83,7 +83,7 @@ class LayerHead(NativeHead):
         return cache_bytes(self.layout, 1)
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self.cpu, self.layout)
+        return PagedCache(self.device, self.layout)
 
     def forward(
         self, spans: Sequence[Span], hidden: Floats, queries: Sequence[Query]

@@ -123,7 +123,7 @@ class DFlashHead(NativeHead):
         plan, config, model = self._plan, self._config, self.target.model
         self._require_known_tensors()
         plan.weights = weights
-        plan.graph = graph = Graph(self.cpu, self._layout)
+        plan.graph = graph = Graph(self.device, self._layout)
         states = graph.given(len(self._reads) * model.width)
         fused = project(graph, states, weights.linear("fc", plan.width, states.width))
         context = plan.normed(fused, "hidden_norm")
@@ -133,7 +133,7 @@ class DFlashHead(NativeHead):
             plan.store(keys, values, layer, name)
         self._context = graph.finish()
 
-        plan.graph = graph = Graph(self.cpu, self._layout)
+        plan.graph = graph = Graph(self.device, self._layout)
         own = self.own_embedding(weights, plan.vocab_size, plan.width)
         scale = math.sqrt(model.width) if own is None and isinstance(model.plan, Gemma3) else 1
         x = graph.embed(own or model.embedding)
@@ -147,7 +147,7 @@ class DFlashHead(NativeHead):
         ids = read_token_ids(self.checkpoint, count, plan.vocab_size, model.vocab_size)
         borrows = ids is None and "lm_head.weight" not in weights
         table = model.output_layer if borrows else weights.table("lm_head", count, plan.width)
-        self.output = self.target.trimming.output_layer(self.cpu, table, ids)
+        self.output = self.target.trimming.output_layer(self.device, table, ids)
         has_cap = config.get("final_logit_softcapping")
         self._cap = config.number("final_logit_softcapping") if has_cap else 0
         self._markov = None
@@ -162,7 +162,7 @@ class DFlashHead(NativeHead):
         return BlockDrafter(self, self._reads, model.tap(self._reads))
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self.cpu, self._layout)
+        return PagedCache(self.device, self._layout)
 
     def extend(self, spans: Sequence[Span], states: Floats) -> None:
         run_spans(self._context, spans, states)
@@ -203,10 +203,10 @@ class _Markov:
     def __init__(
         self, head: NativeHead, weights: Weights, size: int, count: int, rank: int, ids: Ids | None
     ) -> None:
-        graph, self._size = Graph(head.cpu), size
+        graph, self._size = Graph(head.device), size
         self._embed = graph.finish(graph.embed(weights.table(f"{_MARKOV}1", size, rank)))
         table = weights.table(f"{_MARKOV}2", count, rank)
-        self._output = head.target.trimming.output_layer(head.cpu, table, ids)
+        self._output = head.target.trimming.output_layer(head.device, table, ids)
 
     def bias(self, query: Query, previous: int) -> tuple[SparseLogits, Floats]:
         """With it comes the embedding of the previous token."""

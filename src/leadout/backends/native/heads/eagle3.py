@@ -154,7 +154,7 @@ class Eagle3Head(LayerHead):
             plan.rotary = replace(plan.rotary, frequencies=[f / (d or 1) for f, d in pairs])
         self._fusion = self._record_fusion(weights)
 
-        plan.graph = graph = Graph(self.cpu, self.layout)
+        plan.graph = graph = Graph(self.device, self.layout)
         table = self.own_embedding(weights, plan.vocab_size, shape.width) or model.embedding
         hidden = graph.given(shape.width)
         normed = plan.normed(hidden, f"{name}.hidden_norm")
@@ -176,7 +176,7 @@ class Eagle3Head(LayerHead):
             output = model.output_layer
         else:
             output = weights.linear("lm_head", shape.vocab_size, shape.width).matrix
-        self.output = self.target.trimming.output_layer(self.cpu, output, self._ids)
+        self.output = self.target.trimming.output_layer(self.device, output, self._ids)
         return HeadDrafter(self, shape.reads, model.tap(shape.reads))
 
     def fuse(self, states: Floats) -> Floats:
@@ -184,7 +184,7 @@ class Eagle3Head(LayerHead):
 
     def _record_fusion(self, weights: Weights) -> Pass:
         shape, plan, width = self._shape, self._shape.layer, self._shape.target_width
-        plan.graph = graph = Graph(self.cpu)
+        plan.graph = graph = Graph(self.device)
         x = graph.given(len(shape.reads) * width)
         if shape.norm_before_fc:
             x = plan.normed(x, "input_norm")

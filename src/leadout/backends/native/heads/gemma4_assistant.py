@@ -17,7 +17,7 @@ from leadout.cache.paged import PagedCache
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import damaged
 from leadout.checkpoints.spellings import published_config
-from leadout.kernels import Cpu, Floats, Graph, LayerState, Sees, Value
+from leadout.kernels import Device, Floats, Graph, LayerState, Sees, Value
 from leadout.speculation.drafters.assistant import AssistantDrafter, Level
 from leadout.speculation.drafters.protocol import Query
 from leadout.speculation.sparse_logits import SparseLogits
@@ -75,7 +75,7 @@ class Gemma4Assistant(NativeHead):
     def load(self, weights: Weights) -> AssistantDrafter:
         plan, model = self._plan, self.target.model
         plan.weights = weights
-        plan.graph = graph = Graph(self.cpu, model.layout)
+        plan.graph = graph = Graph(self.device, model.layout)
         hidden = graph.given(model.width)
         both = graph.join(graph.scale(graph.embed(model.embedding), math.sqrt(model.width)), hidden)
         x = project(graph, both, weights.linear("pre_projection", plan.width, both.width))
@@ -87,10 +87,12 @@ class Gemma4Assistant(NativeHead):
 
         name = "lm_head" if "lm_head.weight" in weights else "model.embed_tokens"
         if self._config.flag("use_ordered_embeddings", False):
-            self.output = _Clusters(self.cpu, self._config, weights, name, plan, model.vocab_size)
+            self.output = _Clusters(
+                self.device, self._config, weights, name, plan, model.vocab_size
+            )
         else:
             table = weights.table(name, plan.vocab_size, plan.width)
-            self.output = self.target.trimming.output_layer(self.cpu, table)
+            self.output = self.target.trimming.output_layer(self.device, table)
         (column,) = model.tap([model.layers], scored_only=True)
         return AssistantDrafter(self, model.layers, column)
 
@@ -107,7 +109,7 @@ class _Clusters:
     nbytes = 0
 
     def __init__(
-        self, cpu: Cpu, config: Config, weights: Weights, name: str, plan: Gemma4, size: int
+        self, device: Device, config: Config, weights: Weights, name: str, plan: Gemma4, size: int
     ) -> None:
         count = config.size("num_centroids", 2048)
         if plan.vocab_size % count:
@@ -117,12 +119,12 @@ class _Clusters:
         order = weights.checkpoint.integers("masked_embedding.token_ordering", plan.vocab_size)
         if order.min() < 0 or order.max() >= min(plan.vocab_size, size):
             raise damaged(table.file, "token_ordering names tokens that the model does not have")
-        self._cpu, self._size, self._ids = cpu, size, order.reshape(count, -1)
+        self._cpu, self._size, self._ids = device.cpu, size, order.reshape(count, -1)
         padded = np.pad(self._ids, ((0, 0), (0, -self._ids.shape[1] % PANEL_ROWS)))
-        self._matrix = weights.pack(table, padded.ravel(), is_table=True)
+        self._matrix = weights.pack_on_host(table, padded.ravel(), is_table=True)
         self._panels = np.arange(padded.size // PANEL_ROWS).reshape(count, -1)
         centroids = weights.table("masked_embedding.centroids", count, plan.width)
-        self._centroids = WholeOutput(cpu, centroids, np.arange(count), count)
+        self._centroids = WholeOutput(device, centroids, np.arange(count), count)
 
     def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
         rows = []

@@ -31,7 +31,7 @@ class MtpHead(LayerHead):
         self._plan, self.layout = plan, CacheLayout(plan.layer_states)
 
     def load(self, weights: Weights) -> HeadDrafter:
-        plan, model, graph = self._plan, self.target.model, Graph(self.cpu, self.layout)
+        plan, model, graph = self._plan, self.target.model, Graph(self.device, self.layout)
         plan.weights, plan.graph = weights, graph
         hidden = graph.given(plan.width)
         both = graph.join(
@@ -41,7 +41,7 @@ class MtpHead(LayerHead):
         x = project(graph, both, weights.linear("mtp.fc", plan.width, 2 * plan.width))
         final = graph.scored_rows(plan.normed(plan.layer(x, 0, "mtp.layers.0"), "mtp.norm"))
         self.recorded = graph.finish(final, final)
-        self.output = self.target.trimming.output_layer(self.cpu, model.output_layer)
+        self.output = self.target.trimming.output_layer(self.device, model.output_layer)
         return HeadDrafter(self, [model.layers], model.tap([model.layers]))
 
     def fuse(self, states: Floats) -> Floats:

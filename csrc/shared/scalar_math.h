@@ -1,16 +1,16 @@
 // Logarithms and sines in double precision from IEEE operations alone: libm differs by platform.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 namespace leadout {
 
 // For positive, normal x.
 inline double natural_log(double x) {
-  uint64_t bits = std::bit_cast<uint64_t>(x);
+  uint64_t bits = __builtin_bit_cast(uint64_t, x);
   int twos = int(bits >> 52) - 1023;
-  double rest = std::bit_cast<double>((bits & ((uint64_t{1} << 52) - 1)) | uint64_t{1023} << 52);
+  double rest =
+      __builtin_bit_cast(double, (bits & ((uint64_t{1} << 52) - 1)) | uint64_t{1023} << 52);
   if (rest > 1.4142135623730951) rest /= 2, ++twos;
   double s = (rest - 1) / (rest + 1), series = 0;  // log(rest) = 2 atanh(s)
   for (int odd = 21; odd >= 1; odd -= 2) series = series * (s * s) + 1.0 / odd;

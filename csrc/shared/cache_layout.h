@@ -1,4 +1,4 @@
-// How cached keys and values lie in memory. The same on every instruction set.
+// How cached keys and values lie in memory. The same on every device.
 #pragma once
 
 #include "layout.h"
@@ -24,7 +24,7 @@ struct CacheShape {
 // One sequence's pages for one CacheShape. Those before `first` have left the sliding window.
 struct PageTable {
   uint8_t* const* addresses;
-  int first;
+  int first, count;
 
   LEADOUT_INLINE uint8_t* of_slot(int slot) const { return addresses[slot / kBlock - first]; }
 };
