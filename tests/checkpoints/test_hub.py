@@ -17,7 +17,7 @@ from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.gguf_search import pick_quantization
 from tests.gguf_files import write_gguf
 from tests.gguf_recent_files import write_recent_gguf
-from tests.tiny_recent_models import write_granite
+from tests.tiny_recent_models import write_gemma4, write_granite
 
 PROGRAM = """
 import shutil, sys, types
@@ -84,6 +84,7 @@ class Hub(ThreadingHTTPServer):
         environment = inherited | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(self.folder.parent / "home"),
+            "LEADOUT_CACHE": str(self.folder.parent / "cache"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
@@ -251,6 +252,24 @@ def test_a_missing_tokenizer_comes_from_the_commit_of_the_cached_weights(hub, fo
     (folder / "tokenizer.json").write_text("{}")
     assert hub.run(digest) == first
     assert not hub.downloads(".safetensors")
+
+
+def test_a_cached_model_starts_without_a_hub_that_does_not_answer(hub, folder):
+    write_recent_gguf(write_gemma4(folder.parent / "gemma"), folder / "tiny-F32.gguf")
+    hub.can_list = True
+    load = (
+        "import leadout.checkpoints.hub as hub, leadout.loading.families as families, leadout; "
+        "hub.PROBE_SECONDS = {}; families.GEMMA4_SIZES = {}; "
+        "print(leadout.load('me/tiny:F32').draft)"
+    ).format
+    assert hub.run(load(60, {})) == hub.run(load(60, {})) == "token recycling and lookup"
+    assert not hub.requests  # that the repository has no head is remembered
+    silent = []  # connections that are held open, and never answered
+    hub.process_request = lambda connection, _: silent.append(connection)
+    assert hub.run(load(0.2, {64: "tiny"})) == "token recycling and lookup"
+    assert len(silent) <= 1
+    for connection in silent:
+        connection.close()
 
 
 def test_an_adapter_on_the_hub_is_named_as_one(hub, folder):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
 from leadout.checkpoints.files import adapter_refusal, damaged, quoted, read_json
-from leadout.checkpoints.heads import is_head_config
+from leadout.checkpoints.heads import kind_in_config
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.multimodal import text_entries, vision_parameters
 from leadout.checkpoints.safetensors_header import read_entries
@@ -180,7 +180,7 @@ def open_repo(name: str, repo: HubRepo) -> Checkpoint:
             if (folder / CONFIG).exists():
                 cached = FolderCheckpoint(name, listing, repo)
                 # A head uses its target's tokenizer.
-                if (folder / _TOKENIZER).exists() or is_head_config(cached.config):
+                if (folder / _TOKENIZER).exists() or kind_in_config(cached.config):
                     return cached
             break
     config = repo.fetch(CONFIG)
@@ -217,7 +217,7 @@ def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     # Heads come with their trainers' code, but run on leadout's own.
-    if config.get("auto_map") and not is_head_config(config):
+    if config.get("auto_map") and not kind_in_config(config):
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "
             "use a version of the model without it, or load it with transformers yourself and "

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
@@ -21,21 +21,44 @@ from leadout.checkpoints.gguf_search import (
     quantization_of,
     without_quantization,
 )
-from leadout.checkpoints.hub import HubRepo
+from leadout.checkpoints.hub import HubRepo, repo_id_of
 from leadout.checkpoints.tensors import TensorEntry
 
 if TYPE_CHECKING:
     from leadout.text import Tokenizer
 
-_HEAD_KEYS = ("draft_vocab_size", "dflash_config", "speculators_model_type", "backbone_hidden_size")
-_HEAD_NAMES = re.compile("eagle3|dflash|dspark|gemma4_?(unified_?)?assistant")
+HeadKind = Literal["mtp", "assistant", "block", "eagle3"]
+
+# A pattern in the names that a config gives itself, and keys that only such a head's config has.
+# EAGLE-3 comes last, because its only marks are keys that the other kinds have too.
+_MARKS: tuple[tuple[HeadKind, str, tuple[str, ...]], ...] = (
+    ("assistant", "gemma4_?(unified_?)?assistant", ("backbone_hidden_size",)),
+    ("block", "dflash|dspark", ("dflash_config",)),
+    ("eagle3", "eagle3", ("draft_vocab_size", "speculators_model_type")),
+)
 _RELIST_SECONDS = 7 * 24 * 3600
 
 
-def is_head_config(config: Mapping[str, Any]) -> bool:
-    """EAGLE-3's own checkpoints call themselves Llama, and differ only by a key."""
-    names = f"{config.get('architectures')} {config.get('model_type')}".lower()
-    return any(key in config for key in _HEAD_KEYS) or bool(_HEAD_NAMES.search(names))
+def head_kind(checkpoint: Checkpoint) -> HeadKind | None:
+    """None for a whole model, even one that also holds a head."""
+    # A multi-token prediction head by itself has the whole model's config.
+    is_mtp = checkpoint.weights_on_disk() and has_mtp_head(checkpoint)
+    if is_mtp and "model.layers.0.input_layernorm.weight" not in checkpoint:
+        return "mtp"
+    return kind_in_config(checkpoint.config)
+
+
+def is_head(checkpoint: Checkpoint) -> bool:
+    return head_kind(checkpoint) is not None
+
+
+def kind_in_config(config: Mapping[str, Any]) -> HeadKind | None:
+    keys = "architectures", "model_type", "speculators_model_type"
+    names = " ".join(str(config.get(key)) for key in keys).lower()
+    for kind, pattern, own_keys in _MARKS:
+        if re.search(pattern, names) or any(key in config for key in own_keys):
+            return kind
+    return None
 
 
 def has_mtp_head(checkpoint: Checkpoint) -> bool:
@@ -48,23 +71,12 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
     return bool(config.get("mtp_num_hidden_layers"))
 
 
-def is_mtp_head(checkpoint: Checkpoint) -> bool:
-    """Whether it is such a head alone. That has the whole model's config."""
-    if not (checkpoint.weights_on_disk() and has_mtp_head(checkpoint)):
-        return False
-    return "model.layers.0.input_layernorm.weight" not in checkpoint
-
-
-def is_head(checkpoint: Checkpoint) -> bool:
-    return is_head_config(checkpoint.config) or is_mtp_head(checkpoint)
-
-
 class MtpPart(Checkpoint):
     """A checkpoint's multi-token prediction head, with a size and a packed store of its own."""
 
     def __init__(self, whole: Checkpoint) -> None:
         self._whole, self._listing, self.is_local = whole, whole._listing, whole.is_local
-        self.name = whole.name if is_mtp_head(whole) else f"{whole.name}'s own head"
+        self.name = whole.name if is_head(whole) else f"{whole.name}'s own head"
         self.config, self.generation_config = whole.config, whole.generation_config
         self.tokenizer_files = whole.tokenizer_files
         self._table = {n: entry for n, entry in whole._entries().items() if n.startswith("mtp.")}
@@ -96,7 +108,7 @@ def heads_beside(checkpoint: Checkpoint, ask_hub: Callable[[], bool]) -> list[st
     if checkpoint.is_local:
         names = _side_files((file.name for file in path.parent.glob("*.gguf")), path.name)
         return [str(path.with_name(name)) for name in names]
-    repo_id = re.sub(r"^(https://)?(hf|huggingface)\.co/", "", checkpoint.name).partition(":")[0]
+    repo_id = repo_id_of(checkpoint.name)
     repo = HubRepo(repo_id, download=True)
     names = _side_files(cached_ggufs(repo), path.name) or _listed_side_files(repo, path, ask_hub)
     return [f"{repo_id}:{name}" for name in names]

@@ -1,6 +1,7 @@
 """A model repository on the Hugging Face hub, and its copy in the hub's cache."""
 
 import errno
+import re
 import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -220,6 +221,11 @@ class HubRepo:
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
             return f"{failure}; set HF_HOME to a folder that you can write to"
         return f"{failure}; check the network connection, or give a local folder or file"
+
+
+def repo_id_of(name: str) -> str:
+    """The repository in a hub model's name, which may be an address and end in a quantization."""
+    return re.sub(r"^(https://)?(hf|huggingface)\.co/", "", name).partition(":")[0]
 
 
 def _root_cause(error: BaseException) -> BaseException:

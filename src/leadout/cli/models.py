@@ -107,7 +107,7 @@ def _model_row(model: StoredModel) -> tuple[str, ...]:
 
 
 def _packed_row(packed: PackedWeights) -> tuple[str, ...]:
-    return packed.model or "a local or deleted model", format_bytes(packed.bytes), packed.weights
+    return packed.model or "(an earlier release)", format_bytes(packed.bytes), packed.weights
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:

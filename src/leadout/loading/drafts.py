@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from leadout.backends.native.shortlist import ShortlistedModel, Trimming
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.checkpoints.heads import MtpPart, has_mtp_head, is_head
+from leadout.checkpoints.hub import HubRepo, NotCachedError, repo_id_of
 from leadout.checkpoints.provenance import check_stamp
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.kernels import CpuDevice
 from leadout.loading import backends
-from leadout.loading.automatic import OWN_HEAD, heads_for, ships_head
-from leadout.loading.families import general_draft_for, sibling_for
+from leadout.loading.automatic import OWN_HEAD, Candidate, candidates, ships_head
 from leadout.loading.heads import attach_head
 from leadout.loading.memory import require_memory
 from leadout.model import Model, abilities
@@ -102,52 +103,58 @@ class DraftLoader:
     def _automatic(self) -> Drafts:
         """The first candidate that loads. Each one that does not gets a note."""
         if (target := self.target) is None:
-            return self._without_model()
-        checkpoint = target.checkpoint if isinstance(target.loaded.model, NativeModel) else None
-        for name in heads_for(checkpoint, download=not target.is_local) if checkpoint else ():
-            if drafts := self._candidate(name, target):
-                return drafts
-        was_tried = checkpoint and has_mtp_head(checkpoint)
-        if not was_tried and ships_head(target.config, target.checkpoint):
+            return self.load("lookup")
+        native = target.checkpoint if isinstance(target.loaded.model, NativeModel) else None
+        if not (native and has_mtp_head(native)) and ships_head(target.config, target.checkpoint):
             log.warning(
                 "%s ships its own multi-token head, which goes unused: only Qwen3.5's runs, on "
                 "the native backend",
                 target.loaded.name,
             )
-        sibling = sibling_for(target.config, target.parameters, target.weight_bytes)
-        return (sibling and self._candidate(sibling, target)) or self._without_model()
 
-    def _without_model(self) -> Drafts:
-        """What drafts for a target that has neither a head nor a small relative."""
-        target = self.target
-        # On a GPU, neither a draft on the CPU nor copying every row's logits would pay.
-        if target is None or not isinstance(target.loaded.model, NativeModel):
+        @cache
+        def may_download() -> bool:
+            """A cached model must start at once, even if the hub does not answer."""
+            name = target.loaded.name
+            return not target.is_local and HubRepo(repo_id_of(name), download=True).answers()
+
+        sizes = target.parameters, target.weight_bytes
+        for candidate in candidates(target.config, *sizes, native, may_download):
+            try:
+                return self._from_candidate(candidate, target, may_download)
+            except LeadoutError as error:
+                if target.is_local and isinstance(error, NotCachedError):
+                    log.warning(
+                        "--draft %s would fetch a better draft for this model", candidate.name
+                    )
+                else:
+                    log.warning(
+                        "drafting without %s, which cannot be used: %s", candidate.name, error
+                    )
+        if native is None:  # on torch, copying every row's logits for recycling would not pay
             return self.load("lookup")
-        general = general_draft_for(target.config, target.parameters)
-        if general and (drafts := self._candidate(general, target, bridged=True)):
-            drafts.drafters[-1].optional = True
-            return drafts
         return Drafts([RecyclingDrafter(), LookupDrafter()], "token recycling and lookup")
 
-    def _candidate(self, name: str, target: TargetFacts, bridged: bool = False) -> Drafts | None:
+    def _from_candidate(
+        self, candidate: Candidate, target: TargetFacts, may_download: Callable[[], bool]
+    ) -> Drafts:
+        if candidate.name == OWN_HEAD and target.checkpoint:
+            return self._from_head(MtpPart(target.checkpoint), "its own MTP head")
         try:
-            if name == OWN_HEAD and target.checkpoint:
-                return self._from_head(MtpPart(target.checkpoint), "its own MTP head")
-            try:
-                checkpoint = open_checkpoint(name, download=not target.is_local)
-            except LeadoutError:
-                if not target.is_local or os.path.lexists(name):
-                    raise
-                log.warning("--draft %s would fetch a better draft for this model", name)
-                return None
-            if is_head(checkpoint):
-                return self._from_head(checkpoint)
-            if not (self.tokenizer.same_tokens(tokenizer := checkpoint.tokenizer()) or bridged):
-                raise LeadoutError("its tokenizer has other tokens")
-            return self._from_checkpoint(checkpoint, tokenizer)
-        except LeadoutError as error:
-            log.warning("drafting without %s, which cannot be used: %s", name, error)
-            return None
+            checkpoint = open_checkpoint(candidate.name, download=False)
+        except NotCachedError:
+            if not may_download():
+                raise NotCachedError("it is not cached, and the hub is out of reach") from None
+            checkpoint = open_checkpoint(candidate.name)
+        if is_head(checkpoint):
+            return self._from_head(checkpoint)
+        tokenizer = checkpoint.tokenizer()
+        if not (candidate.is_general or self.tokenizer.same_tokens(tokenizer)):
+            raise LeadoutError("its tokenizer has other tokens")
+        drafts = self._from_checkpoint(checkpoint, tokenizer)
+        if candidate.is_general:
+            drafts.drafters[-1].optional = True
+        return drafts
 
     def _from_checkpoint(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Drafts:
         """A draft runs beside its target on a GPU. On the CPU the kernels are fastest."""

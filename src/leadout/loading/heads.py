@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leadout.backends.native.heads import head_kind
+from leadout.backends.native.heads import HEADS
 from leadout.backends.native.heads.base import HeadTarget
 from leadout.backends.native.heads.eagle3 import Eagle3Head, HeadShape
 from leadout.backends.native.model import NativeModel
@@ -11,7 +11,7 @@ from leadout.backends.native.weights import Weights
 from leadout.cache.hidden_states import Tappable
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
-from leadout.checkpoints.heads import MtpPart, is_mtp_head
+from leadout.checkpoints.heads import MtpPart, head_kind
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.loading.memory import require_memory
@@ -42,16 +42,16 @@ def attach_head(checkpoint: Checkpoint, target: Target, trimming: Trimming) -> A
     kind = head_kind(checkpoint)
     assert kind is not None
     if not isinstance(target.model, NativeModel):
-        if kind is not Eagle3Head or isinstance(checkpoint, GgufCheckpoint):
+        if kind != "eagle3" or isinstance(checkpoint, GgufCheckpoint):
             raise LeadoutError(
                 f"{checkpoint.name} is a head that needs the native backend, and {target.name} "
                 "runs on torch; leave out backend and device, or choose another draft"
             )
         return _on_torch(checkpoint, target)
     tappable(target)
-    head = kind(checkpoint, HeadTarget(target.name, target.model, trimming))
+    head = HEADS[kind](checkpoint, HeadTarget(target.name, target.model, trimming))
     # A side file repeats the model's embeddings and output layer, which are not loaded again.
-    stored = MtpPart(checkpoint) if is_mtp_head(checkpoint) else checkpoint
+    stored = MtpPart(checkpoint) if kind == "mtp" else checkpoint
     require_memory(stored, trimming.weights, "draft_weights")
     weights = Weights(stored, target.model.kernels, trimming.weights, keep_quantized=True)
     drafter = head.load(weights)

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from leadout.backends.native.packed_store import store_folder, store_path
+from leadout.backends.native.packed_store import owner_of, store_folder
 from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.heads import is_head
+from leadout.checkpoints.hub import NotCachedError
 from leadout.checkpoints.hub_cache import cached_models
 from leadout.checkpoints.ollama import find_ollama_model, installed_ollama_models
 from leadout.errors import LeadoutError
-from leadout.loading.automatic import OWN_HEAD, heads_for
+from leadout.loading.automatic import OWN_HEAD, candidates
 from leadout.loading.backends import is_native
-from leadout.loading.families import general_draft_for, sibling_for
-from leadout.settings import WEIGHTS, LoadSettings
+from leadout.settings import LoadSettings
 
 # How transformers names the classes that write text.
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
@@ -38,26 +38,24 @@ class PackedWeights:
     path: Path
     bytes: int
     weights: str
-    model: str | None = None  # known only for a model that is listed too
+    model: str | None  # as --model takes it; None if the file does not say
 
 
 def take_inventory() -> tuple[list[StoredModel], list[PackedWeights]]:
     """It reads only configs and headers, and never uses the network."""
     models = []
-    owners: dict[Path | None, str] = {}  # of packed files
     for model in _on_disk():
         try:
             checkpoint = open_checkpoint(model.name, download=False)
-            owners |= {store_path(checkpoint, weights): model.name for weights in WEIGHTS}
             models.append(_judged(model, checkpoint))
         except LeadoutError as error:
-            is_partial = "downloads are off" in str(error)
+            is_partial = isinstance(error, NotCachedError)
             problem = f"not all of it is there; run `leadout models pull {model.name}`"
             models.append(replace(model, problem=problem if is_partial else str(error)))
     usable = {OWN_HEAD, *(model.name for model in models if model.runs != "no")}
     return (
         [replace(model, drafter_on_disk=_is_on_disk(model.drafter, usable)) for model in models],
-        [replace(item, model=owners.get(item.path)) for item in packed_weights()],
+        [*packed_weights()],
     )
 
 
@@ -65,24 +63,25 @@ def drafter_of(
     checkpoint: Checkpoint, weights: str | None = None, *, download: bool = False
 ) -> str | None:
     """What draft="auto" would try first for this model: OWN_HEAD, or a checkpoint's name."""
-    heads = heads_for(checkpoint, download)
-    if (native := is_native(checkpoint, LoadSettings())) and (head := next(heads, None)):
-        return head
-    config, parameters = checkpoint.config, checkpoint.parameter_count
-    sibling = sibling_for(config, parameters, estimate_bytes(checkpoint, weights))
-    return sibling or (general_draft_for(config, parameters) if native else None)
+    sizes = checkpoint.parameter_count, estimate_bytes(checkpoint, weights)
+    native = checkpoint if is_native(checkpoint, LoadSettings()) else None
+    found = candidates(checkpoint.config, *sizes, native, lambda: download)
+    return next((candidate.name for candidate in found), None)
 
 
 def packed_weights() -> Iterator[PackedWeights]:
     folder = store_folder()
     for path in sorted(folder.glob("*.packed")) if folder else ():
         with suppress(FileNotFoundError):  # another process has just removed it
-            yield PackedWeights(path, path.stat().st_size, path.stem.rpartition(".")[2])
+            yield PackedWeights(
+                path, path.stat().st_size, path.stem.rpartition(".")[2], owner_of(path)
+            )
 
 
 def _is_on_disk(drafter: str | None, usable: set[str]) -> bool:
     """A side file is named by its path or as repo:file, and is found only if it is there."""
-    return drafter in usable or str(drafter).endswith((".gguf", ".safetensors"))
+    name = drafter or ""
+    return name in usable or name.endswith((".gguf", ".safetensors")) or Path(name).is_absolute()
 
 
 def _on_disk() -> Iterator[StoredModel]:

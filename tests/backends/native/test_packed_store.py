@@ -6,6 +6,7 @@ import pytest
 import leadout
 from leadout.backends.native import packed_store
 from leadout.checkpoints import StoredTensor
+from leadout.loading.inventory import packed_weights
 from tests.tiny_models import write_gpt2, write_llama
 
 
@@ -44,7 +45,7 @@ def test_a_second_start_gives_the_same_bits_without_quantizing(tmp_path, store, 
     [
         lambda data: data[: len(data) // 2],
         lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
-        lambda data: data[:32] + b"Q5_0" + data[36:],
+        lambda data: data[:4128] + b"Q5_0" + data[4132:],
         lambda data: b"",
     ],
 )
@@ -85,6 +86,14 @@ def test_weights_replaced_during_loading_are_refused_and_not_kept(tmp_path, stor
     with pytest.raises(leadout.LeadoutError, match="has changed since it was opened"):
         leadout.load(model, draft=None, weights="int8", threads=1)
     assert not store.exists()
+
+
+def test_a_packed_file_names_its_local_model(tmp_path, store, start, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start(write_llama(tmp_path / "model").name)
+    (store / "older.int8.packed").write_bytes(bytes(5000))
+    owners = {item.weights: item.model for item in packed_weights()}
+    assert owners == {"int4": str(tmp_path.resolve() / "model"), "int8": None}
 
 
 def test_an_entry_unused_for_a_month_is_removed(tmp_path, store, start):

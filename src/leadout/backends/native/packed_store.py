@@ -19,7 +19,10 @@ from leadout.kernels import Arena, Format, Matrix, _native
 
 MIN_STORED_BYTES = 100 << 20  # a smaller model is quantized in under a second
 UNUSED_SECONDS = 30 * 24 * 3600
-# A file is a list of records, in the order of loading: this header, then the matrix's bytes.
+# A file starts with its model's name. Then comes a record for each matrix, in the order of loading:
+# this header, then the matrix's bytes.
+OWNER = struct.Struct("<8s4088s")  # MAGIC, and the name padded with zeros
+MAGIC = b"leadoutW"
 HEADER = struct.Struct("<32s4sQ")  # hash of what the matrix was made from, its format, checksum
 
 log = logging.getLogger("leadout")
@@ -32,20 +35,33 @@ def store_folder() -> Path | None:
 def store_path(checkpoint: Checkpoint, weights: str | None) -> Path | None:
     if weights is None or checkpoint.stored_bytes < MIN_STORED_BYTES:
         return None
-    model = str(Path(checkpoint.name).resolve()) if checkpoint.is_local else checkpoint.name
-    name = hashlib.sha256(os.fsencode(model)).hexdigest()[:24]
+    name = hashlib.sha256(_owner(checkpoint)).hexdigest()[:24]
     folder = store_folder()
     return folder and folder / f"{name}.{weights}.packed"
+
+
+def owner_of(path: Path) -> str | None:
+    """The name of the model whose weights a file holds."""
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        magic, name = OWNER.unpack(file.read(OWNER.size))
+        return os.fsdecode(name.rstrip(b"\0")) if magic == MAGIC else None
+    return None
+
+
+def _owner(checkpoint: Checkpoint) -> bytes:
+    """A name that holds from any working directory."""
+    is_path = checkpoint.is_local and not checkpoint.name.startswith("ollama:")
+    return os.fsencode(Path(checkpoint.name).expanduser().resolve() if is_path else checkpoint.name)
 
 
 class PackedStore:
     """Restores matrices until a record is missing, stale or damaged; `save` then rewrites all."""
 
-    def __init__(self, path: Path, digest: str) -> None:
-        self._path = path
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+        self._path, self._owner = path, _owner(checkpoint)
         kernels = Path(_native.__file__).stat()  # another build may pack another way
-        self._origin = f"{digest} {kernels.st_size} {kernels.st_mtime_ns}"
-        self._offset: int | None = 0  # None after the first record that could not be used
+        self._origin = f"{checkpoint.digest} {kernels.st_size} {kernels.st_mtime_ns}"
+        self._offset: int | None = OWNER.size  # None after the first record that could not be used
         self._records: list[tuple[bytes, Format, Matrix]] = []
 
     def restore(
@@ -87,6 +103,7 @@ class PackedStore:
             log.info("the quantized weights are not kept for the next start: %s", error)
 
     def _write(self, file: BinaryIO) -> None:
+        file.write(OWNER.pack(MAGIC, self._owner))
         for origin, held, matrix in self._records:
             file.write(HEADER.pack(origin, held.name.encode(), _checksum(held, matrix)))
             file.write(matrix.view().data)

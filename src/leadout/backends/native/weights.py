@@ -50,7 +50,7 @@ class Weights:
         conversion.announce(checkpoint)
         converts = "converted" if conversion.added_bytes(checkpoint) else None
         path = store_path(checkpoint, weights or converts)
-        self._store = PackedStore(path, checkpoint.digest) if path else None
+        self._store = PackedStore(path, checkpoint) if path else None
         self._bytes: Counter[str] = Counter()  # by format
         stored_bytes = checkpoint.stored_bytes
         self._slice_bytes = min(max(stored_bytes // SLICE_SHARE, MIN_SLICE_BYTES), MAX_SLICE_BYTES)

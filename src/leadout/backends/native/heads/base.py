@@ -41,10 +41,6 @@ class NativeHead(ABC):
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         self.checkpoint, self.target, self.device = checkpoint, target, target.model.kernels
 
-    @staticmethod
-    @abstractmethod
-    def matches(checkpoint: Checkpoint) -> bool: ...
-
     @abstractmethod
     def load(self, weights: Weights) -> DeclaredDrafter:
         """Record the head's passes, and tap the target for what it reads."""

@@ -77,12 +77,6 @@ class _Layers(Qwen3):
 class DFlashHead(NativeHead):
     label = "DFlash"
 
-    @staticmethod
-    def matches(checkpoint: Checkpoint) -> bool:
-        config = checkpoint.config
-        names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-        return "dflash_config" in config or "dflash" in names or "dspark" in names
-
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         super().__init__(checkpoint, target)
         # z-lab and SpecForge nest the head's own keys, and DeepSpec and speculators do not.

@@ -22,7 +22,6 @@ from leadout.backends.native.shortlist import Ids
 from leadout.backends.native.weights import Weights
 from leadout.cache.paged import run_rows
 from leadout.checkpoints import Checkpoint
-from leadout.checkpoints.heads import is_head_config
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Floats, Graph, Pass
 from leadout.speculation.drafters.head import HeadDrafter
@@ -130,10 +129,6 @@ class HeadShape:
 
 class Eagle3Head(LayerHead):
     label = "EAGLE-3"
-
-    @staticmethod
-    def matches(checkpoint: Checkpoint) -> bool:
-        return is_head_config(checkpoint.config)
 
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         super().__init__(checkpoint, target)

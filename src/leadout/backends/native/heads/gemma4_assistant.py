@@ -45,11 +45,6 @@ class _Layers(Gemma4):
 class Gemma4Assistant(NativeHead):
     label, is_models_own = "assistant", True
 
-    @staticmethod
-    def matches(checkpoint: Checkpoint) -> bool:
-        kind = checkpoint.config.get("model_type")
-        return kind in ("gemma4_assistant", "gemma4_unified_assistant")
-
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         super().__init__(checkpoint, target)
         self._config = config = head_config(checkpoint.config, checkpoint.name)

@@ -7,17 +7,12 @@ from leadout.backends.native.heads.base import HeadTarget, LayerHead
 from leadout.backends.native.model import read_architecture
 from leadout.backends.native.weights import Weights
 from leadout.checkpoints import Checkpoint
-from leadout.checkpoints.heads import is_mtp_head
 from leadout.kernels import Attention, CacheLayout, Floats, Graph
 from leadout.speculation.drafters.head import HeadDrafter
 
 
 class MtpHead(LayerHead):
     label, is_models_own = "MTP", True
-
-    @staticmethod
-    def matches(checkpoint: Checkpoint) -> bool:
-        return is_mtp_head(checkpoint)
 
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         super().__init__(checkpoint, target)
