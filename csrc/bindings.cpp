@@ -244,6 +244,7 @@ void bind_program(nb::module_& module) {
       .def("join", &Program::join)
       .def("columns", &Program::columns)
       .def("scale", &Program::scale)
+      .def("convolve_rows", &Program::convolve_rows)
       .def("scale_rows", &Program::scale_rows)
       .def("scale_by_position", &Program::scale_by_position)
       .def("mix_experts", &Program::mix_experts)

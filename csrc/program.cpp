@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "attention_tasks.h"
@@ -171,6 +172,39 @@ void Program::scale_by_position(Register out, Register in, int period, double gr
       double factor = 1 + growth * natural_log(1 + rows_of(in, batch).own[row].position / period);
       kernels_.add_scaled_row(rows(in), row, float(factor), rows(out), row, true);
     }
+  });
+}
+
+void Program::convolve_rows(Register out, Register in, Register factors, std::vector<Vector> base) {
+  const int taps = int(base.size()), columns = width(in);
+  expect(in, columns, false), expect_alike(out, in), expect(factors, width(factors), false);
+  require(out != in && out != factors, "a convolution cannot run in place");
+  require(taps > 0 && width(factors) % taps == 0 && columns % (width(factors) / taps) == 0,
+          "these factors are not whole groups for each tap");
+  for (const Vector& tap : base) require(int(tap.size()) == columns, "a tap has the wrong width");
+  const int groups = width(factors) / taps, group_size = columns / groups;
+
+  steps_.push_back([=, this](const Batch& batch) {
+    const Rows from = rows(in), to = rows(out), by = rows(factors);
+    auto convolve_block = [&](int block, int row, int reach) {
+      float* sums = to.block(block, row);
+      std::fill_n(sums, kBlock, 0.0f);
+      const int start = block * kBlock, end = std::min(start + kBlock, columns);
+      for (int tap = 0; tap < reach; ++tap) {
+        const float* values = from.block(block, row - tap);
+        for (int column = start; column < end; ++column) {
+          int place = tap * groups + column / group_size, lane = column - start;
+          float weight = base[tap][column] + by.block(place / kBlock, row)[place % kBlock];
+          sums[lane] = std::fma(weight, values[lane], sums[lane]);
+        }
+      }
+    };
+    cpu_->share(blocks_in(columns), 8 * floats_in(from), [&](int first, int last) {
+      for (int block = first; block < last; ++block)
+        for (const RowSet::Stretch& span : batch.all.stretches)
+          for (int row = span.first; row < span.last; ++row)
+            convolve_block(block, row, std::min(taps, row - span.first + 1));
+    });
   });
 }
 

@@ -55,6 +55,8 @@ class Program {
   void scale_rows(Register out, Register in, Register factors);
   // Multiplies each row by 1 + growth * log(1 + floor(position / period)).
   void scale_by_position(Register out, Register in, int period, double growth);
+  // `base` is [tap][column]. See ConvolveRows in kernels/operations.py.
+  void convolve_rows(Register out, Register in, Register factors, std::vector<Vector> base);
   void rotate(Register out, Register in, int head_size, Vector frequencies);
   void store(Register keys, Register values, CacheLayer where);
   void attend(Register out, Register queries, CacheLayer where, Sees sees, float scale, Vector bias,

@@ -156,7 +156,10 @@ class Check {
     int one = fresh(1);
     program.columns(one, joined, narrow + 1);
     program.scale_rows(b, a, one);
-    program.scale_by_position(a, b, 7, 0.1);
+    int factors = fresh(2);
+    program.columns(factors, joined, 3);
+    program.convolve_rows(x, b, factors, {floats(wide), floats(wide)});
+    program.scale_by_position(a, x, 7, 0.1);
     program.select(out, a);
     return out;
   }

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import erf, expit
 
-from leadout.kernels import Activation, Norm, distribution
-from tests.kernels.one_step import run
+from leadout.cache.paged import PagedCache, run_spans
+from leadout.kernels import Activation, Graph, Norm, distribution
+from leadout.model import Span
+from tests.kernels.one_step import LAYOUT, pack, run
 
 FORMULAS = {
     Activation.SILU: lambda x: x * expit(x),
@@ -50,3 +52,20 @@ def test_rotary_angles_stay_accurate_at_far_positions(cpu):
     result = run(cpu, np.tile([1, 1, 1, 0, 0, 0], (1000, 1)), rotate)
     angles = (np.arange(1000, dtype=np.float32)[:, None] * frequencies).astype(float)
     np.testing.assert_allclose(result, np.hstack([np.cos(angles), np.sin(angles)]), atol=6e-8)
+
+
+def test_a_convolution_reaches_unscored_rows_but_not_another_span(cpu):
+    random = np.random.default_rng(0)
+    x, base = (np.float32(random.normal(size=(rows, 40))) for rows in (9, 3))
+    graph = Graph(cpu, LAYOUT)
+    rows = graph.embed(pack(cpu, x))
+    mixed = graph.convolve_rows(rows, graph.columns(rows, 20, 3 * 5), base.tolist())
+    spans = [Span(PagedCache(cpu, LAYOUT), range(n, n + 4), range(-1, 3), 3) for n in (0, 5)]
+    (result,) = run_spans(graph.finish(graph.scored_rows(mixed)), spans)
+    weights = base + x[:, 20:35].reshape(9, 3, 5).repeat(8, 2)
+    expected = [
+        sum(weights[first + row, tap] * x[first + row - tap] for tap in range(min(3, row + 1)))
+        for first in (0, 5)
+        for row in (1, 2, 3)
+    ]
+    np.testing.assert_allclose(result, expected, atol=1e-5)

@@ -96,8 +96,8 @@ class MtpPart(Checkpoint):
 
 
 def heads_beside(checkpoint: Checkpoint, ask_hub: Callable[[], bool]) -> list[str]:
-    """Side files for a model, best first, as names that `open_checkpoint` takes. If none is cached, a
-    repository of GGUF files is listed, provided that `ask_hub()` is true."""
+    """Side files for a model, best first, as names that `open_checkpoint` takes. If none is cached,
+    a repository of GGUF files is listed, provided that `ask_hub()` is true."""
     path = checkpoint.path
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.modelfile.draft:
         return [str(checkpoint.modelfile.draft)]

@@ -62,6 +62,9 @@ class Graph:
     def scale_by_position(self, x: Value, period: int, growth: float) -> Value:
         return self._add(ops.ScaleByPosition, _like(x), (x,), period, growth)
 
+    def convolve_rows(self, x: Value, factors: Value, base: Sequence[Sequence[float]]) -> Value:
+        return self._add(ops.ConvolveRows, _like(x), (x, factors), base)
+
     def rotate(self, heads: Value, head_size: int, frequencies: Sequence[float]) -> Value:
         return self._add(ops.Rotate, _like(heads), (heads,), head_size, frequencies)
 
@@ -127,6 +130,8 @@ def _on_needed_rows(
     levels = []
     for operation in reversed(operations):
         wanted = max((needed[value] for value in operation.outputs), default=NO_ROWS)
+        if operation.reads_other_rows and wanted == SCORED_ROWS:
+            wanted = ALL_ROWS
         levels.append(ALL_ROWS if operation.writes_state else wanted)
         for value in operation.inputs:
             needed[value] = max(needed[value], levels[-1])

@@ -73,6 +73,7 @@ class Operation:
     inputs: tuple[Value, ...]
     # One that writes to the cache runs for every row, whatever becomes of its outputs.
     writes_state: ClassVar[bool] = False
+    reads_other_rows: ClassVar[bool] = False  # so it cannot run on the scored rows alone
 
     @property
     def weight_bytes(self) -> int:
@@ -146,6 +147,19 @@ class ScaleByPosition(Operation):
 
     period: int
     growth: float
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolveRows(Operation):
+    """Mixes each row of the first input with the rows before it in its span, which is a chain.
+
+    From +0, and for rising t, out[r][c] = fma(base[t][c] + factor, x[r - t][c], out[r][c]). Taps
+    that reach before the span's first row are skipped. The second input is [tap, group] for each
+    row, and has the factor for each of a row's equal groups of columns.
+    """
+
+    base: Sequence[Sequence[float]]  # [tap, column]
+    reads_other_rows = True
 
 
 @dataclass(frozen=True, eq=False)

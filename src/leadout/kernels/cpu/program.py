@@ -73,6 +73,8 @@ def _record(program: Program, layout: CacheLayout, op: ops.Operation, at: Sequen
             program.scale_rows(out, x, last)
         case ops.ScaleByPosition():
             program.scale_by_position(out, x, op.period, op.growth)
+        case ops.ConvolveRows():
+            program.convolve_rows(out, x, last, op.base)
         case ops.Rotate():
             program.rotate(out, x, op.head_size, op.frequencies)
         case ops.Store():
