@@ -187,9 +187,11 @@ void bind_planner(nb::module_& module) {
       .def_ro("prefilled", &DrafterRecord::prefilled)
       .def_prop_ro("probe_due", &DrafterRecord::probe_due)
       .def("query_seconds",
-           [](const DrafterRecord& record, int queries) { return (*record.costs)(queries); })
-      .def("record_prefill", [](DrafterRecord& record, int tokens,
-                                double seconds) { record.prefill_costs->observe(tokens, seconds); })
+           [](const DrafterRecord& record, int queries) { return record.totals->costs(queries); })
+      .def("record_prefill",
+           [](DrafterRecord& record, int tokens, double seconds) {
+             record.totals->prefill_costs.observe(tokens, seconds);
+           })
       .def("record_outcome", &DrafterRecord::record_outcome);
   nb::class_<Planner>(module, "Planner")
       .def(nb::init<std::shared_ptr<RowCosts>, std::vector<DrafterRecord>, int>())

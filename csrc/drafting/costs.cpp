@@ -55,7 +55,8 @@ void RowCosts::observe(int rows, double seconds) {
 
   const State& basis = kBasis[std::clamp(rows, 0, kMaxRows)];
   double measured = std::log(std::max(1e-9, seconds) / std::max(1.0, double(rows) / kMaxRows));
-  if (!known_) known_ = true, state_[0] = measured - dot(basis, state_);
+  if (!known()) state_[0] = measured - dot(basis, state_);
+  most_rows_ = std::max({most_rows_, rows, 1});
   State shared;
   for (int i = 0; i < kStates; ++i) {
     covariance_[i][i] += i ? kSlopeDrift * kSlopeDrift : kLevelDrift * kLevelDrift;

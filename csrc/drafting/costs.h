@@ -14,7 +14,8 @@ class RowCosts {
   // With `flat`, the first guess is that extra rows are nearly free, as they are on a GPU.
   explicit RowCosts(bool flat = false);
 
-  bool known() const { return known_; }
+  bool known() const { return most_rows_ > 0; }
+  int most_rows() const { return most_rows_; }  // of any pass that was timed
 
   // Seconds for a pass of this many rows; 0 before any was timed.
   double operator()(int rows) const {
@@ -27,8 +28,7 @@ class RowCosts {
   using State = std::array<double, kStates>;
 
  private:
-  bool known_ = false;
-  int last_rows_ = 0, skipped_ = 0;
+  int most_rows_ = 0, last_rows_ = 0, skipped_ = 0;
   State state_{};
   std::array<State, kStates> covariance_{};
   std::array<double, kMaxRows + 1> seconds_{};

@@ -11,49 +11,74 @@ namespace leadout::drafting {
 // A drafter that does not pay is probed after this many idle steps, doubling from first to last.
 constexpr int kFirstProbe = 4, kLastProbe = 256;
 constexpr int kThriftyProbe = 8 * kFirstProbe;  // the interval once three probes have failed
-// From then on, a probe may cost this share of the time since the last.
-constexpr double kProbeShare = 0.007;
+// From then on, and whenever it needs a prefill, a probe is paid for from this share of the time.
+constexpr double kProbeShare = 0.006;
 // A query that must catch up on more tokens than this is too slow to learn costs from.
 constexpr int kWarm = 8;
 constexpr double kNewestWeight = 0.06;  // of the last step, in a running average
+constexpr double kHopefulHitRate = 0.75;
 
-// The costs are shared by all of an engine's sequences. The rest is about one sequence.
+// What all of an engine's sequences have found out.
+struct DrafterTotals {
+  RowCosts costs;          // by the number of queries in a call
+  RowCosts prefill_costs;  // by the number of tokens
+  double hit_rate = kHopefulHitRate;
+  double probe_budget = 0;  // seconds
+};
+
+// How a drafter has done on one sequence.
 struct DrafterRecord {
-  int block = 1;                                                   // tokens that one query drafts
-  std::shared_ptr<RowCosts> costs = std::make_shared<RowCosts>();  // by the queries in a call
-  std::shared_ptr<RowCosts> prefill_costs = std::make_shared<RowCosts>();  // by tokens
+  int block = 1;  // tokens that one query drafts
+  std::shared_ptr<DrafterTotals> totals = std::make_shared<DrafterTotals>();
 
-  double hit_rate = 0.75;  // how often it proposed the token that the target chose
-  int idle = 0;            // steps since it was last queried
+  double hit_rate = kHopefulHitRate;  // how often it proposed the token that the target chose
+  bool tried = false;
+  int idle = 0;  // steps since it was last queried
   int probe_interval = kFirstProbe;
   int behind = kWarm + 1;  // tokens that it has not seen
-  bool affordable = true;  // whether catching up on those would be cheap enough for a probe
+  bool affordable = true;  // whether the budget covers a probe
   int missing = 0;         // tokens that it must prefill before it can draft
-  bool prefilled = true;   // false while the scheduler has yet to prefill it
+  bool prefilled = true;   // false while it lacks more than one step can prefill
+  bool waits = false;      // for another sequence to time it
 
   // A drafter starts afresh, unless its probes were failing: otherwise every short answer would pay
   // to find that out again.
   DrafterRecord for_new_sequence(int prompt_tokens) const {
     bool failing = probe_interval > kFirstProbe;
-    DrafterRecord record = failing ? *this : DrafterRecord{block, costs, prefill_costs};
+    DrafterRecord record = failing ? *this : DrafterRecord{block, totals};
     record.behind = kWarm + prompt_tokens;
     record.probe_interval = std::min(record.probe_interval, kThriftyProbe);
     return record;
   }
 
-  double prefill_seconds() const { return missing > kWarm ? (*prefill_costs)(missing) : 0; }
+  double prefill_seconds() const { return missing > kWarm ? totals->prefill_costs(missing) : 0; }
+  double probe_seconds() const { return totals->costs(1) + prefill_seconds(); }
+  bool timed() const {
+    return totals->costs.known() && (missing <= kWarm || totals->prefill_costs.known());
+  }
   bool warm() const { return behind <= kWarm; }
-  bool probe_due() const { return idle >= probe_interval && affordable && prefilled; }
+  bool probe_due() const { return idle >= probe_interval && affordable && prefilled && !waits; }
 
-  void set_missing(int tokens, bool is_prefilled, double plain_pass) {
+  // `plain_step` is the sequence's share of a pass without drafts.
+  void begin_step(double plain_step, bool in_batch) {
+    ++idle;
+    totals->probe_budget += kProbeShare * plain_step;
+    // A batch leaves little to gain, so it cannot afford to be hopeful about each new sequence.
+    if (in_batch && !tried) hit_rate = totals->hit_rate;
+  }
+
+  void set_missing(int tokens, bool is_prefilled, double plain_step) {
     missing = tokens, prefilled = is_prefilled;
-    bool on_budget = probe_interval >= kThriftyProbe || prefill_seconds() > plain_pass;
-    affordable = !on_budget || (*costs)(1) + prefill_seconds() <= kProbeShare * idle * plain_pass;
+    bool on_budget = probe_interval >= kThriftyProbe || probe_seconds() > plain_step;
+    affordable = !on_budget || probe_seconds() <= totals->probe_budget;
   }
 
   void record_query() {
+    // What a probe leaves of the budget is not saved up, but what it overspends is owed.
+    if (probe_due()) totals->probe_budget = std::min(totals->probe_budget - probe_seconds(), 0.0);
     probe_interval = probe_due() ? std::min(2 * probe_interval, kLastProbe) : kFirstProbe;
     idle = behind = missing = 0;
+    tried = true;
   }
 
   void record_outcome(bool hit) {
@@ -61,6 +86,7 @@ struct DrafterRecord {
     if (hit && hit_rate < 0.5)  // unexpected, so probe again soon
       probe_interval = std::max(probe_interval / 8, kFirstProbe);
     hit_rate += (was_probe ? 0.25 : kNewestWeight) * (hit - hit_rate);
+    totals->hit_rate += kNewestWeight / 2 * (hit - totals->hit_rate);
   }
 };
 

@@ -59,11 +59,18 @@ double Planner::row_price(int drafts, int more) const {
 
 double Planner::query_seconds(const DrafterRecord& record, int queries) const {
   int sequences = std::max(still_drafting, 1);
-  return (*record.costs)(sequences * queries) / sequences;
+  // Beyond the widest call that was timed, a drafter is taken to slow down as the target does.
+  const RowCosts& costs = record.totals->costs;
+  int rows = sequences * queries, timed = std::min(rows, costs.most_rows());
+  double beyond = sequences > 1 ? costs(timed) * (*target_)(rows) / (*target_)(timed) : 0;
+  return std::max(costs(rows), beyond) / sequences;
 }
 
 void Planner::set_missing(int index, int tokens, bool prefilled, int tokens_left) {
-  drafter(index).set_missing(tokens, prefilled, (*target_)(1));
+  DrafterRecord& record = drafter(index);
+  record.set_missing(tokens, prefilled, pass(0));
+  // Only the first sequence of a batch pays to find out what a drafter costs.
+  record.waits = place_ > 0 && !record.timed();
   tokens_left_ = std::max(tokens_left, 1);
 }
 
@@ -74,11 +81,11 @@ bool Planner::would_query(int index) const {
   return may_draft() && (record.probe_due() || queries_that_pay(record, miss, row_price(0)));
 }
 
-void Planner::begin_step(int roots, int batch_size, bool beside_prefill) {
+void Planner::begin_step(int roots, int place, int batch_size, bool beside_prefill) {
   ++steps_, ++since_row_probe_;
   roots_ = roots, batch_size_ = std::max(batch_size, 1), beside_prefill_ = beside_prefill;
-  draft_seconds_ = 0;
-  for (DrafterRecord& record : drafters_) ++record.idle;
+  place_ = place, draft_seconds_ = 0;
+  for (DrafterRecord& record : drafters_) record.begin_step(pass(0), batch_size_ > 1);
   double probe_cost = pass(more_than(last_drafts_)) - pass(last_drafts_);
   probes_rows_ =
       since_row_probe_ >= kRowProbe && probe_cost <= kRowProbeShare * since_row_probe_ * pass(0);
@@ -105,8 +112,8 @@ int Planner::drafts_to_verify(const Tree& tree, IdSpan drafts) const {
 
 int Planner::queries_that_pay(const DrafterRecord& record, std::span<const double> misses,
                               double price) const {
-  if (!record.prefilled) return 0;
-  bool timed = record.costs->known();
+  if (!record.prefilled || record.waits) return 0;
+  bool timed = record.totals->costs.known();
   misses = misses.first(std::min<size_t>(misses.size(), timed ? kMaxQueries : 1));
   if (timed && query_seconds(record, 1) + record.prefill_seconds() < kFree * pass(0))
     return int(std::count_if(misses.begin(), misses.end(),
@@ -237,9 +244,9 @@ void Planner::record_call(const std::vector<std::pair<Planner*, int>>& served, i
   }
   DrafterRecord& first = served.at(0).first->drafter(index);
   if (warm)
-    first.costs->observe(queries, seconds);
+    first.totals->costs.observe(queries, seconds);
   else if (prefilled)
-    first.prefill_costs->observe(prefilled, seconds);
+    first.totals->prefill_costs.observe(prefilled, seconds);
   for (auto [planner, count] : served) {
     planner->drafter(index).record_query();
     planner->draft_seconds_ += planner->query_seconds(planner->drafter(index), count);

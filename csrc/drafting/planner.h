@@ -35,8 +35,9 @@ class Planner {
   void set_missing(int drafter, int tokens, bool prefilled, int tokens_left);
   // Whether the next step would query the drafter, were it prefilled.
   bool would_query(int drafter) const;
-  // `roots` is the number of rows that the step scores without any drafts.
-  void begin_step(int roots, int batch_size, bool beside_prefill);
+  // `roots` is the number of rows that the step scores without any drafts, and `place` is the
+  // sequence's index in its batch.
+  void begin_step(int roots, int place, int batch_size, bool beside_prefill);
   // If not, the step does no drafting work at all.
   bool may_draft() const;
   bool rows_are_cheap() const;
@@ -94,7 +95,7 @@ class Planner {
   int resting_ = 0;          // steps still to go without planning
 
   // Of the current step.
-  int roots_ = 1, batch_size_ = 1;
+  int roots_ = 1, place_ = 0, batch_size_ = 1;
   bool beside_prefill_ = false, probes_rows_ = false;
   double draft_seconds_ = 0;
   Ids ranked_;      // the root, then drafts

@@ -8,8 +8,12 @@ import pytest
 from leadout import LLM, Draft
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.llm import Target
+from leadout.logits import HostLogits
+from leadout.model import Abilities
 from leadout.sampling.token_rules import TokenRules
+from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.protocol import Drafts, UserDrafter
+from leadout.speculation.drafters.recycling import RecyclingDrafter
 from leadout.text import Tokenizer
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -37,17 +41,19 @@ class Machine:
     def __init__(self, pass_cost, draft_cost, hit_rate, second_guess=0.0):
         self.pass_cost, self.draft_cost = pass_cost, draft_cost
         self.hit_rate, self.second_guess = hit_rate, second_guess
-        self.now = 0.0
+        self.now, self.rows = 0.0, []
 
     def new_cache(self, source):
         return Positions()
 
     def forward(self, spans):
-        (span,) = spans
-        self.now += self.pass_cost(len(span.tokens))
-        for parent in span.parents:
-            span.cache.append(span.cache[parent] + 1 if parent >= 0 else 0)
-        wanted = span.cache[len(span.cache) - span.scored :]
+        self.now += self.pass_cost(rows := sum(len(span.tokens) for span in spans))
+        self.rows.append(rows)
+        wanted = []
+        for span in spans:
+            for parent in span.parents:
+                span.cache.append(span.cache[parent] + 1 if parent >= 0 else 0)
+            wanted += span.cache[len(span.cache) - span.scored :]
         return np.eye(VOCAB, dtype=np.float32)[[right_token(p + 1) for p in wanted]]
 
     def propose(self, queries):
@@ -64,11 +70,13 @@ class Machine:
 
 
 @pytest.fixture(scope="module")
-def speedup(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    write_tokenizer(folder)
-    tokenizer = Tokenizer.from_folder(folder)
+def tokenizer(tmp_path_factory):
+    write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
+    return Tokenizer.from_folder(folder)
 
+
+@pytest.fixture
+def speedup(tokenizer):
     def run(machine, answers=1, drafter=None, prompt_length=1, **settings):
         target = Target("simulated", machine, tokenizer, TokenRules())
         llm = LLM(
@@ -156,3 +164,70 @@ def test_a_long_prompt_is_prefilled_only_for_an_answer_that_can_repay_it(speedup
     # Were it prefilled each time, ten tokens would take three times as long as without drafts.
     assert after_a_long_prompt(answers=60) > 0.93
     assert after_a_long_prompt(answers=3) > 1.6
+
+
+class Proportional(WithPrefill):
+    """It takes an eighth of the target's time for the same number of tokens."""
+
+    def propose(self, queries):
+        tokens = sum(1 + max(self.missing(q.tokens, q.state), 0) for q in queries)
+        self._drafter.now += self._drafter.pass_cost(tokens) / 8
+        for query in queries:
+            query.state["seen"] = len(query.tokens)
+        return [self._drafter.draft(len(query.tokens)) for query in queries]
+
+
+@pytest.mark.parametrize("hit_rate", [0.05, 0.7])
+def test_a_full_batch_is_hardly_slower_than_without_drafts(tokenizer, hit_rate):
+    def seconds(speculate):
+        machine = Machine(lambda rows: max(1 + 0.06 * rows, 0.22 * rows), 0, lambda _: hit_rate)
+        target = Target("simulated", machine, tokenizer, TokenRules())
+        llm = LLM(target, Drafts([Proportional(machine)], ""), lambda: machine.now)
+        llm.generate_many([[5 + n] * 40 for n in range(32)], max_tokens=48, speculate=speculate)
+        return machine.now
+
+    assert seconds(speculate=False) / seconds(speculate=True) > 0.985
+
+
+class Device(Machine, Abilities):
+    """Rows are nearly free, and logits stay where they are unless a row is fetched."""
+
+    tree_rows, waits = 32, 0
+
+    def forward_on_device(self, spans):
+        device = self
+
+        class Counted(HostLogits):
+            def rank(self, rankings):
+                device.waits += 1
+                return super().rank(rankings)
+
+            def row(self, index):
+                raise AssertionError("a row was fetched")
+
+        return Counted(self.forward(spans) * 20)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_device_gets_wide_trees_and_is_waited_for_once_a_step(tokenizer, temperature):
+    device = Device(lambda rows: 1 + 0.002 * rows, 0.02, lambda position: 0.5, second_guess=0.3)
+    drafters = [RecyclingDrafter(needs_cheap_rows=True), LookupDrafter(), UserDrafter(device)]
+    target = Target("simulated", device, tokenizer, TokenRules())
+    llm = LLM(target, Drafts(drafters, ""), lambda: device.now)
+    outs = llm.generate_many([[5], [5]], max_tokens=100, temperature=temperature, seed=0)
+    assert outs[0].token_ids == [*map(right_token, range(1, 101))]
+    assert device.waits == len(device.rows)
+    assert 32 < max(device.rows) <= 64
+
+
+@pytest.mark.parametrize(("pass_cost", "takes_part"), [(steep, False), (lambda rows: 1, True)])
+def test_beside_a_better_drafter_recycling_works_only_where_rows_are_cheap(
+    tokenizer, pass_cost, takes_part
+):
+    machine, recycling = Machine(pass_cost, 0.01, lambda position: 0.9), RecyclingDrafter(True)
+    observed = []
+    recycling.observe = lambda tree, rows, state: observed.append(len(rows) == len(tree.scored))
+    target = Target("simulated", machine, tokenizer, TokenRules())
+    llm = LLM(target, Drafts([recycling, UserDrafter(machine)], ""), lambda: machine.now)
+    llm.generate([5], max_tokens=300)
+    assert (bool(observed), all(observed)) == (takes_part, True)

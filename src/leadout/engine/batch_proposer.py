@@ -26,10 +26,12 @@ class BatchProposer:
         trees: Trees = {}
         drafting: dict[Sequence, Proposer] = {}
         size, crowded, prefilled = len(batch.decoding), bool(batch.prefilling), False
-        for sequence in sequences:
+        for place, sequence in enumerate(sequences):
             trees[sequence] = tree = sequence.new_tree()
             proposer, caches = sequence.proposer, sequence.caches
-            if not (proposer and proposer.begin(tree, caches, sequence.generated, size, crowded)):
+            if proposer is None or not proposer.begin(
+                tree, caches, sequence.generated, place, size, crowded
+            ):
                 continue
             if proposer.unprefilled is None or sequence.unprefilled:
                 drafting[sequence] = proposer
@@ -72,7 +74,9 @@ class BatchProposer:
         for sequence, proposer, expansion in call:
             proposer.add(trees[sequence], expansion, drafts)
             drafts = drafts[len(expansion.nodes) :]
-        Planner.record_call(served, index, self._clock() - start)
+        # A fixed chain may be drafted in one call, whose time is then not that of one pass.
+        if not all(expansion.is_fixed for _, _, expansion in call):
+            Planner.record_call(served, index, self._clock() - start)
 
     def _recover(self, call: Call, batch: Batch, error: Exception) -> Trees:
         """A failed call does not say whose query was at fault, so each starts again by itself."""

@@ -31,6 +31,7 @@ class Guesser:
     tokens: Tokens  # up to the node
     depth: int
     branches: int
+    is_fixed: bool = False  # whether the query's whole `limit` is wanted
 
     def __call__(self, logits: ArrayLike) -> Draft:
         return self.after((), logits)
@@ -43,14 +44,15 @@ class Guesser:
         offset = self.depth + len(path)
         return ranked_draft(self.sampler, self.noise, text, offset, self.branches, logits)
 
-    def ranking(self, row: int) -> Ranking | None:
-        """What to ask of a pass's logits, or None if the whole row is needed."""
-        sampler = self.sampler
-        if sampler.rule.needs_draft_probs or sampler.adjusts(len(self.tokens)):
-            return None
-        cuts = sampler.truncation
-        keys = self.noise.keys([self.depth]) if cuts.temperature else ()
-        return Ranking((row,), max(self.branches, CONTENDERS), cuts, keys)
+    @property
+    def needs_rows(self) -> bool:
+        """Whether it needs whole rows of logits, and not just their rankings."""
+        return self.sampler.rule.needs_draft_probs or self.sampler.adjusts(len(self.tokens))
+
+    def ranking(self, row: int, count: int, depth: int) -> Ranking:
+        """What to ask of a pass for the token this many drafts into the step."""
+        cuts = self.sampler.truncation
+        return Ranking((row,), count, cuts, self.noise.keys([depth]) if cuts.temperature else ())
 
 
 def guess_rows(queries: Sequence[Query], logits: Logits, rows: Sequence[int]) -> list[Draft]:
@@ -59,8 +61,9 @@ def guess_rows(queries: Sequence[Query], logits: Logits, rows: Sequence[int]) ->
     rankings, waiting = [], []
     for index, query in enumerate(queries):
         guess = query.guess
-        if isinstance(guess, Guesser) and (ranking := guess.ranking(rows[index])):
-            rankings.append(ranking)
+        if isinstance(guess, Guesser) and not guess.needs_rows:
+            count = max(guess.branches, CONTENDERS)
+            rankings.append(ranking := guess.ranking(rows[index], count, guess.depth))
             waiting.append((index, guess.branches, ranking.truncation.temperature))
         else:
             drafts[index] = guess(logits.row(rows[index]))

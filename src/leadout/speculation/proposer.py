@@ -61,12 +61,18 @@ class Proposer:
             self._stalled.add(index)
 
     def begin(
-        self, tree: Tree, caches: SequenceCaches, generated: int, batch_size: int, crowded: bool
+        self,
+        tree: Tree,
+        caches: SequenceCaches,
+        generated: int,
+        place: int,
+        batch_size: int,
+        crowded: bool,
     ) -> bool:
-        """Start a step, and return whether it drafts. `crowded` says that a prefill has taken the
-        pass's cheap rows."""
+        """Start a step, and return whether it drafts. `place` is the sequence's index in its batch,
+        and `crowded` says that a prefill has taken the pass's cheap rows."""
         planner = self.planner
-        planner.begin_step(len(tree.scored), batch_size, crowded)
+        planner.begin_step(len(tree.scored), place, batch_size, crowded)
         self._observers, self.candidates = [], 0
         if not (depth := self.depth(generated)):
             return False
@@ -96,7 +102,9 @@ class Proposer:
         excerpt = None if self._reads_all[index] else self._excerpt.of(tree.tokens)
         for node in expansion.nodes:
             tokens, depth = tree.text_at(node), tree.depth(node)
-            guess = Guesser(sampler, tree.noise, tokens, depth, expansion.branches)
+            guess = Guesser(
+                sampler, tree.noise, tokens, depth, expansion.branches, expansion.is_fixed
+            )
             query = Query(
                 tokens if excerpt is None else excerpt.with_drafts(tree.path(node)),
                 depth,

@@ -64,7 +64,8 @@ class Speculator:
         self, sampler: Sampler, prompt_tokens: int, own_drafters: Sequence[DeclaredDrafter]
     ) -> Planner:
         """All sequences share timings. Those that sample alike share acceptance rates too."""
-        kind = sampler.settings.temperature == 0, sampler.rule.keeps_text, *map(type, own_drafters)
+        greedy, planned = sampler.settings.temperature == 0, sampler.settings.draft_length is None
+        kind = greedy, planned, sampler.rule.keeps_text, *map(type, own_drafters)
         records = [*self._records, *(DrafterRecord(1) for _ in own_drafters)]
         latest = self._latest.get(kind) or Planner(self.target_costs, records, self._tree_rows)
         self._latest[kind] = planner = latest.for_new_sequence(prompt_tokens, len(self.drafters))

@@ -25,6 +25,7 @@ class Expansion:
     nodes: Sequence[int]
     limit: int  # the longest chain after each
     branches: int = 1  # 1 requests a chain
+    is_fixed: bool = False  # whether all `limit` tokens are wanted, however unsure the drafter is
 
 
 Proposal = Iterator[Expansion]
@@ -47,7 +48,7 @@ class FixedChain:
         tip = ROOT
         for drafter in self.drafters:
             while depth and not tree.ends_at(tip):
-                yield Expansion(drafter, (tip,), depth)
+                yield Expansion(drafter, (tip,), depth, is_fixed=True)
                 if not (proposed := tree.chain(tip)):
                     break
                 tree.add_scored(proposed)

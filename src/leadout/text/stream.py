@@ -41,6 +41,7 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # the start of what may become a stop string
         self._given: list[str] = []
+        self._bytes: dict[int, bytes] = {}  # of the tokens seen so far
         self._may_stop = True
         self.stop_string: str | None = None  # the one that ended the text
         self.thought_tokens = 0
@@ -59,10 +60,14 @@ class TextStream:
 
         A stop string that this token completes is ordinary text unless `may_stop`.
         """
-        vocabulary = self._vocabulary
-        data = vocabulary.spelling(token) if token in self._shown else vocabulary.output(token)
+        if (data := self._bytes.get(token)) is None:
+            spell = self._vocabulary.spelling if token in self._shown else self._vocabulary.output
+            data = self._bytes[token] = spell(token)
         if self.drops_space and data:
             data, self.drops_space = data.removeprefix(b" "), False
+        if not (self._stops or self._thoughts or self._held):  # there is nothing to watch for
+            self._given.append(piece := self._utf8.decode(data))
+            return piece
         self._may_stop = may_stop
         piece = self._advance(self._utf8.decode(data), self._stand_ins.get(token, ""), final=False)
         self.thought_tokens += bool(self._thoughts and self._thoughts.has_thought)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from numpy.typing import ArrayLike
 
@@ -11,7 +11,7 @@ from leadout.cache.tokens import Path, Tokens
 from leadout.kernels._drafting import split
 from leadout.model import Model, Span, run_pass
 from leadout.speculation.drafters.protocol import NO_DRAFT, DeclaredDrafter, Draft, Query, Reads
-from leadout.speculation.drafts import guess_rows
+from leadout.speculation.drafts import Guesser, guess_rows
 
 
 class TrimmedModel(Protocol):
@@ -30,6 +30,8 @@ class ModelDrafter(DeclaredDrafter):
         self.model, self._trimmed, self.reads = model, trimmed, Reads(whole_text=whole_text)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
+        if not self._trimmed and all(map(self._takes_whole_chain, queries)):
+            return self._chains(queries)
         sequences: dict[int, tuple[Query, Tokens, list[Path], list[int]]] = {}
         context = self.model.context_length
         for index, query in enumerate(queries):
@@ -63,10 +65,41 @@ class ModelDrafter(DeclaredDrafter):
         cache: CachedTokens = state["cache"]
         return cache
 
+    def _takes_whole_chain(self, query: Query) -> bool:
+        guess, longest = query.guess, max(len(query.tokens) + query.limit, len(query.source))
+        is_fixed = isinstance(guess, Guesser) and guess.is_fixed and not guess.needs_rows
+        return is_fixed and longest <= self.model.context_length
+
+    def _chains(self, queries: Sequence[Query]) -> list[Draft]:
+        """Chains whose length is known beforehand need no return to the engine between passes."""
+        chains = []
+        for query in queries:
+            cache, guess = self.cache(query.state, query.source), cast(Guesser, query.guess)
+            text, path = split(query.tokens, query.drafted)
+            self._catch_up(cache, text)
+            chains.append((cache, text, [*path], guess, query.drafted + query.limit))
+        growing = chains
+        while growing:
+            spans, rankings, row = [], [], -1
+            for cache, text, drafts, guess, _ in growing:
+                spans.append(span := self._for_model(cache.score(text, (drafts,))[0]))
+                rankings.append(guess.ranking(row := row + span.scored, 1, len(drafts)))
+            answers, longer = run_pass(self.model, spans).rank(rankings), []
+            for place, chain in enumerate(growing):
+                _, _, drafts, guess, length = chain
+                drafts += (chosen := answers[place][0][0])
+                if chosen and len(drafts) < length and chosen[0] not in guess.sampler.end_tokens:
+                    longer.append(chain)
+            growing = longer
+        return [Draft(drafts[guess.depth :]) for _, _, drafts, guess, _ in chains]
+
+    def _catch_up(self, cache: CachedTokens, text: Tokens) -> None:
+        while cache.missing(text) > PREFILL_ROWS:  # only where no step has prefilled it
+            self._prefill(cache, text)
+
     def _job(self, cache: CachedTokens, text: Tokens, paths: Sequence[Path]) -> Job:
         """One pass that prefills the last of the text, and scores the paths."""
-        while cache.missing(text) > PREFILL_ROWS:  # only where no scheduler has prefilled it
-            self._prefill(cache, text)
+        self._catch_up(cache, text)
         span, rows = cache.score(text, paths)
         return self._for_model(span), rows
 
