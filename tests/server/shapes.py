@@ -14,6 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+PING = 'event: ping\ndata: {"type":"ping"}\n\n'
 HELLO = [{"role": "user", "content": "the rain in the north, the rain in the south"}]
 SHAPES = {
     "chat.completion": (ChatCompletion, "CreateChatCompletionResponse"),
@@ -68,7 +69,7 @@ def whole(response):
 
 
 def _without_comments(text):
-    return text.replace(": keep-alive\n\n", "")
+    return text.replace(": keep-alive\n\n", "").replace(PING, "")
 
 
 def events(response):

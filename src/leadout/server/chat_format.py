@@ -169,9 +169,12 @@ class ChatFormat:
 
 
 def _as_plain_chat(turns: Sequence[Turn]) -> list[Turn]:
-    """Calls and results become text, and a user speaks first. Every template takes that."""
+    """The last resort: calls and results become text, and no key is left out or unknown."""
     plain = with_two_roles(alternating(GENERIC.history(turns)))
-    return [{"role": turn["role"], "content": turn["content"]} for turn in plain]
+    return [
+        {key: turn.get(key, "") for key in ("role", "content", "reasoning_content")}
+        for turn in plain
+    ]
 
 
 def _with_thought_in_content(turn: Turn) -> Turn:

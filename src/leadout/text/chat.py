@@ -1,7 +1,7 @@
 """From a conversation to the tokens of its prompt."""
 
 import secrets
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
@@ -37,6 +37,16 @@ class ChatPrompt:
         return ThoughtSplitter(self.thinking, opened=self.thought == "open")
 
 
+@dataclass(frozen=True)
+class _MarkerSets:
+    """A vocabulary's markers, as one template uses them."""
+
+    every: frozenset[str]
+    control: frozenset[str]  # the others, such as Gemma's <table>, are ordinary words to the model
+    kept: frozenset[str]  # that stay tokens in the text of a trusted message
+    not_kept: frozenset[str]  # the rest of `control`
+
+
 class ChatEncoder:
     """Only characters that the template itself wrote can form a control token.
 
@@ -47,7 +57,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, context: int, special_tokens: bool = False) -> None:
         """`special_tokens` adds the start and end tokens, which an encoder needs."""
         self._tokenizer, self._context, self._special_tokens = tokenizer, context, special_tokens
-        self._control = lru_cache(maxsize=8)(self._control_markers)
+        self._sets_for = lru_cache(maxsize=8)(self._marker_sets)
 
     def encode(
         self,
@@ -63,17 +73,17 @@ class ChatEncoder:
         declared = thinking_form(template)
         form = declared or THINK_TAGS
         unfinished = _unfinished_answer(turns) if continue_final_message else None
-        control, kept = self._control(template), self._kept(form)
-        turns = _escaped_turns(turns, escaper, control, kept)
+        markers = self._sets_for(template)
+        turns = _escaped_turns(turns, escaper, markers)
         end = secrets.token_hex(16)  # marks where the last message ends in the template's text
         if unfinished is not None:
             turns[-1] |= {"content": turns[-1]["content"] + end}
-        variables = _escaped_variables(template_kwargs, escaper, control)
-        kept_by_role = dict.fromkeys(TRUSTED_ROLES, sorted(kept))
+        variables = _escaped_variables(template_kwargs, escaper, markers.control)
+        kept = dict.fromkeys(TRUSTED_ROLES, sorted(markers.kept))
         rendering = self._tokenizer.trace_chat(
-            turns, escaper.escape(tools, control), chat_template, variables, kept_by_role
+            turns, escaper.escape(tools, markers.control), chat_template, variables, kept
         )
-        text = escaper.escape_forged(rendering, self._markers, control)
+        text = escaper.escape_forged(rendering, markers.every, markers.control)
         thought: Thought = "optional" if declared else "unexpected"
         if unfinished is not None:
             text, found, _ = text.partition(end)
@@ -105,16 +115,15 @@ class ChatEncoder:
             if marker in calls or (form and form.holds(marker))
         )
 
-    def _control_markers(self, template: str) -> Set[str]:
-        """The other markers, such as Gemma's token for <table>, are ordinary words to the model."""
-        special = self._tokenizer.vocabulary.special
-        return {m for m, token in self._markers.items() if token in special or m in template}
-
-    def _kept(self, form: ThinkingForm) -> Set[str]:
-        """An earlier answer holds its thought and its calls, and a system prompt may show how to
-        write them. Harmony's thought is left out, since its markers also end a turn."""
+    def _marker_sets(self, template: str) -> _MarkerSets:
+        markers, special = self._markers, self._tokenizer.vocabulary.special
+        control = frozenset(m for m, token in markers.items() if token in special or m in template)
+        # An earlier answer holds its thought and its calls, and a system prompt may show how to
+        # write them. Harmony's thought is left out, since its markers also end a turn.
+        form = thinking_form(template) or THINK_TAGS
         thought = "" if form.resumption else f"{form.opening} {form.closing}"
-        return {marker for marker in self._markers if marker in CALL_MARKERS or marker in thought}
+        kept = frozenset(m for m in markers if m in CALL_MARKERS or m in thought)
+        return _MarkerSets(frozenset(markers), control, kept, control - kept)
 
     @cached_property
     def _markers(self) -> dict[str, int]:
@@ -122,7 +131,7 @@ class ChatEncoder:
 
 
 def _escaped_turns(
-    turns: list[dict[str, Any]], escaper: Escaper, control: Set[str], kept: Set[str]
+    turns: list[dict[str, Any]], escaper: Escaper, markers: _MarkerSets
 ) -> list[dict[str, Any]]:
     trusted = [
         {name: value for name, value in turn.items() if isinstance(value, str)}
@@ -131,11 +140,11 @@ def _escaped_turns(
         for turn in turns
     ]
     rest = [turn | dict.fromkeys(texts) for turn, texts in zip(turns, trusted, strict=True)]
-    parts = escaper.escape(rest, control), escaper.escape(trusted, control - kept)
+    parts = escaper.escape(rest, markers.control), escaper.escape(trusted, markers.not_kept)
     return [turn | texts for turn, texts in zip(*parts, strict=True)]
 
 
-def _escaped_variables(variables: Any, escaper: Escaper, control: Set[str]) -> Any:
+def _escaped_variables(variables: Any, escaper: Escaper, control: frozenset[str]) -> Any:
     if not isinstance(variables, Mapping):
         return variables
     return {

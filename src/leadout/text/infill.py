@@ -35,7 +35,7 @@ def infill_prompt(tokenizer: Tokenizer, prefix: str, suffix: str, limit: int) ->
     if layout is None:
         raise LeadoutError("this model has no fill-in-the-middle tokens; leave out suffix")
     special = tokenizer.vocabulary.special
-    control = [m for m, n in markers.items() if n in special or m in layout or m in ENDS]
+    control = frozenset(m for m, n in markers.items() if n in special or m in layout or m in ENDS)
     tokens = [token for token in tokenizer.encode("") if token == tokenizer.bos_id][:1]
     for part in layout:
         if part not in texts:

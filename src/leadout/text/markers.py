@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -20,7 +21,8 @@ CALL_MARKERS = (
 )
 
 _MARKER = re.compile(r"<\S+>|\[\S+\]")
-_CHANGED_BY_JSON = re.compile(r'.["\\\0-\x1f]|["\\\0-\x1f].', re.DOTALL)
+# A marker of one of these shapes is a whole match wherever it occurs, in JSON's text too.
+_SHAPES = re.compile(r'<[^<>"\\\0- ]+>'), re.compile(r'\[[^][ "\\\0-\x1f]+\]')
 _UP_TO_LAST_LETTER = re.compile(r".*[^\W\d_](?=.)", re.DOTALL)
 # Stands inside a marker that is to stay text. Digits pass unchanged through a template's filters,
 # such as tojson and upper. They are random, so that no real text holds them.
@@ -63,18 +65,17 @@ class Escaper:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def escape(self, value: Any, markers: Collection[str]) -> Any:
+    def escape(self, value: Any, markers: frozenset[str]) -> Any:
         """A copy of text or JSON data."""
         try:
             everything = json.dumps(value, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError):  # rendering reports what is not JSON
             return value
-        # JSON writes these characters differently, so a search of its text would miss them.
-        present = [*_present(markers, everything), *filter(_CHANGED_BY_JSON.search, markers)]
+        present = _present(markers, everything, in_json=True)
         return escaped(value, present) if present else value
 
     def escape_forged(
-        self, rendering: Rendering, markers: Collection[str], control: Collection[str]
+        self, rendering: Rendering, markers: frozenset[str], control: frozenset[str]
     ) -> str:
         """The rendered text, with each marker escaped that the template did not write in full.
 
@@ -137,10 +138,18 @@ def _cut(marker: str) -> int:
     return word.end() if (word := _UP_TO_LAST_LETTER.match(marker)) else 1
 
 
-def _present(markers: Collection[str], text: str) -> list[str]:
-    """A vocabulary may have a thousand markers, but most of them start alike."""
-    starts = {start for start in {marker[:4] for marker in markers} if start in text}
-    return [m for m in markers if len(m) > 1 and m[:4] in starts and m in text]
+def _present(markers: frozenset[str], text: str, in_json: bool = False) -> list[str]:
+    """A vocabulary may have thousands of markers, so the text is not searched for each."""
+    found = [*markers.intersection(match for shape in _SHAPES for match in shape.findall(text))]
+    for marker in _of_other_shapes(markers):
+        if (json.dumps(marker, ensure_ascii=False)[1:-1] if in_json else marker) in text:
+            found.append(marker)
+    return sorted(found)
+
+
+@lru_cache(maxsize=32)
+def _of_other_shapes(markers: frozenset[str]) -> list[str]:
+    return [m for m in markers if len(m) > 1 and not any(shape.fullmatch(m) for shape in _SHAPES)]
 
 
 def _occurrences(marker: str, text: str) -> Iterator[int]:

@@ -12,6 +12,7 @@ from jinja2 import Template, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import do_center, do_indent, do_title, make_attrgetter
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -70,13 +71,21 @@ class TracingEnvironment(ImmutableSandboxedEnvironment):
             self.filters[name] = traces.with_trace(function)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The sandbox's checks take most of a loop's time, and these two cases need none."""
+        """The sandbox's checks take most of a loop's time, and these cases need none."""
         if type(obj) is Namespace and attribute[0] != "_":
             value = getattr(obj, attribute, self)
             return self.undefined(obj=obj, name=attribute) if value is self else value
         if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
             return obj[attribute]
+        if type(obj) is dict and attribute == "get":
+            return obj.get
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A dictionary's `get` needs no check either, and none of the context."""
+        if type(getattr(function, "__self__", None)) is dict and function.__name__ == "get":
+            return function(*args)
+        return super().call(context, function, *args, **kwargs)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         if super().wrap_str_format(value) is None:
@@ -108,6 +117,9 @@ class TraceLiterals(NodeTransformer):
                 name = f"literal_{len(vars(self._environment))}"
                 setattr(self._environment, name, traces.written(text))
                 return nodes.EnvironmentAttribute(name, lineno=node.lineno)
+            case nodes.Getitem(arg=nodes.Const()):  # a key is never written, and is faster plain
+                node.node = self.visit(node.node)
+                return node
             case nodes.Concat():  # the operator ~
                 pieces = nodes.List([*map(self.visit, node.nodes)], lineno=node.lineno)
                 return nodes.Filter(pieces, "join", [], [], None, None, lineno=node.lineno)
