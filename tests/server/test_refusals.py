@@ -121,7 +121,6 @@ def test_every_field_of_openais_is_taken_or_known_to_be_refused():
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "min_p": 1e999}', "not valid JSON"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
-        (rb'{"stop": "\ud800"}', "lone surrogate"),
         (b"[" * (MAX_NESTING + 1) + b"]" * (MAX_NESTING + 1), "nested more than 64"),
         (b"[" * 10**6, "nested more than 64"),
     ],
@@ -147,6 +146,13 @@ def test_a_body_that_would_take_long_to_parse_is_refused_unparsed(monkeypatch, m
     monkeypatch.setattr(json, "loads", None)
     with pytest.raises(Refusal, match=limit):
         json_object(body)
+
+
+def test_half_of_an_emoji_in_a_body_is_replaced():
+    text = rb'{"a": "\ud83d", "b": "\ude42\ud83d\ud83d\ude42\\ud83d"}'
+    assert json_object(text) == {"a": "\ufffd", "b": "\ufffd\ufffd🙂\\ud83d"}
+    with pytest.raises(ValueError, match="lone surrogate"):
+        strict_json(text)
 
 
 def test_punctuation_in_a_string_counts_toward_no_limit():

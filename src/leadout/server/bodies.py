@@ -63,7 +63,8 @@ class UnknownFields:
 
 def json_object(body: bytes) -> dict[str, Any]:
     try:
-        data = strict_json(body)
+        # JavaScript clients cut a tool's long output by UTF-16 units, which can split an emoji.
+        data = strict_json(body, repairs=True)
     except TooLargeError as error:
         raise Refusal(f"the body {error}; shorten it", status=413) from None
     except ValueError as error:

@@ -15,8 +15,11 @@ class TooLargeError(ValueError):
     """The message is a predicate, such as "has over 10 values"."""
 
 
-def strict_json(text: str | bytes) -> Any:
-    """As `json.loads`, but what could not be written back as JSON is a ValueError too."""
+def strict_json(text: str | bytes, repairs: bool = False) -> Any:
+    """As `json.loads`, but what could not be written back as JSON is a ValueError too.
+
+    With `repairs`, the escape of a lone surrogate becomes U+FFFD.
+    """
     if len(text) > MAX_NESTING:
         _check_shape(text if isinstance(text, bytes) else text.encode(errors="replace"))
     try:
@@ -24,7 +27,9 @@ def strict_json(text: str | bytes) -> Any:
         text.encode()  # raises for a lone surrogate
         data = json.loads(text, parse_float=_finite, parse_constant=_finite)
         if "\\ud" in text or "\\uD" in text:  # a surrogate's escape; writing back finds a lone one
-            json.dumps(data, ensure_ascii=False).encode()
+            written = json.dumps(data, ensure_ascii=False)
+            units = written.encode("utf-16", "surrogatepass" if repairs else "strict")
+            data = json.loads(units.decode("utf-16", "replace")) if repairs else data
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except UnicodeEncodeError:
