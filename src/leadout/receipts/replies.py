@@ -143,7 +143,8 @@ def _from_parts(route: str, parts: Iterable[Part], ending: str, custom: Collecti
             texts[part.kind] += part.text
     calls = [(name, custom_input(text) if name in custom else text) for name, text in calls]
     if route == "messages":
-        calls = [(name, json.dumps(arguments_object(text), sort_keys=True)) for name, text in calls]
+        inputs = ((name, arguments_object(text, ending == "length")) for name, text in calls)
+        calls = [(name, json.dumps(values, sort_keys=True)) for name, values in inputs]
     return Shown(texts["thought"], texts["text"], calls, ending)
 
 

@@ -121,7 +121,7 @@ class ChatFormat:
         return True
 
     def _variables(self, conversation: Conversation, template: str) -> dict[str, Any]:
-        """Those of the request that the template reads."""
+        """The request's template variables, without those that the template never reads."""
         reads, given = self._variables_of(template), dict(conversation.template_kwargs)
         variables = self._thinking(conversation, template, given.pop("enable_thinking", None))
         if "reasoning_effort" in reads and (effort := given.get("reasoning_effort")) in EFFORTS:
@@ -178,7 +178,7 @@ def _as_plain_chat(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _with_thought_in_content(turn: Turn) -> Turn:
-    """Mistral's templates have no variable for it."""
+    """Mistral's templates ignore reasoning_content, so the thought goes into the text."""
     if not (thought := turn.get("reasoning_content")):
         return turn
     return turn | {"content": MISTRAL.opening + thought + MISTRAL.closing + turn["content"]}

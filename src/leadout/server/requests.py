@@ -1,6 +1,7 @@
 """The one request that every protocol is parsed into."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -56,13 +57,14 @@ def tool_call(call_id: str | None, name: str, arguments: str | Mapping[str, Any]
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
 
 
-def arguments_object(text: str) -> dict[str, Any]:
-    """A call that was cut short or malformed stays in its conversation, so it is never refused."""
+def arguments_object(text: str, partial: bool = True) -> dict[str, Any]:
+    """A call that was cut short or malformed stays in its conversation, so it is never refused.
+    With `partial`, the arguments of one that was cut short are read as far as they go."""
     try:
         found = strict_json(text or "{}")
     except ValueError:
-        try:
-            found = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
-        except ValueError:
-            found = None
+        found = None
+        with suppress(ValueError):
+            if partial:
+                found = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
     return found if isinstance(found, dict) else {"arguments": text}

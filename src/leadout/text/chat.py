@@ -28,7 +28,7 @@ def as_text(text: str) -> str:
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
-    thinking: ThinkingForm | None  # None where all that follows is the answer
+    thinking: ThinkingForm | None  # None if the model can write no thought here
     thought: Thought
     has_tools: bool
     follows_user: bool = True  # false in a tool loop, where an answer follows the last user message

@@ -107,7 +107,7 @@ class Escaper:
         return tokens + closing
 
     def _continuation(self, text: str, limit: int) -> list[int]:
-        """Without the space that SentencePiece puts before a text."""
+        """The tokens of a later piece, without the space that SentencePiece puts before a text."""
         encode = self._tokenizer.encode
         for lead in ("\n", "0") if self._tokenizer.vocabulary.space_prefix else ():
             alone = encode(lead, special_tokens=False)

@@ -44,7 +44,7 @@ class ThoughtSplitter:
     """
 
     def __init__(self, form: ThinkingForm | None, opened: bool = False) -> None:
-        """With no form, all is answer. `opened` says that the prompt has begun the thought."""
+        """With no form, nothing is a thought. `opened` means that the prompt began one."""
         self._form, self.is_thinking, self._at_start = form, opened, True
         self.has_thought = opened
         self.held = ""  # the end of the text so far, which is not yet known to be either

@@ -80,6 +80,11 @@ def test_the_reason_to_stop_is_given(dictated):
     assert (cut.stop_reason, cut.content[0].input["city"][:3]) == ("max_tokens", "000")
 
 
+def test_a_call_that_the_model_breaks_off_has_no_arguments_that_could_be_run(dictated):
+    answer = QWEN.calls(("weather", {"city": "0" * 100})).partition('0"')[0]
+    assert [*send(dictated, answer).content[0].input] == ["arguments"]
+
+
 def test_the_official_client_calls_a_tool_and_follows_a_schema(served):
     messages, seed = served.anthropic.messages, {"extra_body": {"seed": 1}}
     choice = {"type": "tool", "name": "weather"}

@@ -96,9 +96,10 @@ class _ValueRules:
         return f'"[" ({item} {more}){"" if fewest else "?"} "]"'
 
     def _members(self, schema: Schema) -> str:
-        """In the alphabet's order, as the template writes them."""
+        """A rule for an object's members, in alphabetical order as the template writes them."""
         rules, listed = self._rules, members(schema)
-        # From the last member back: what may stand here with nothing before it, and after a member.
+        # The rules are built from the last member back. `first` matches the remaining members if
+        # none has been written yet, and `later` if one has, so that a comma must come first.
         first, later = '""', '""'
         if (others := schema.get("additionalProperties", not listed)) is not False:
             member = f'/[\\w.$-]+/ ":" {self._rule(others)}'

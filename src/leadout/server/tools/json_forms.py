@@ -82,7 +82,7 @@ class JsonForm(ToolForm):
         return self.opening + listed + (self.closing or "")
 
     def _with_calls_in_content(self, turn: Turn) -> Turn:
-        """For a template that would drop them."""
+        """Writes a turn's calls into its text, for a template that ignores tool_calls."""
         turn = dict(turn)
         if calls := turn.pop("tool_calls", None):
             turn["content"] += self._written(calls)
@@ -90,8 +90,8 @@ class JsonForm(ToolForm):
 
 
 class Generic(JsonForm):
-    """As on SmolLM2's model card. Its template knows no tools, so the server describes them, as it
-    does for any such template."""
+    """For any template that knows no tools, so that the server must describe them itself. The form
+    is the one on SmolLM2's model card."""
 
     name, opening, closing = "generic", "<tool_call>", "</tool_call>"
 

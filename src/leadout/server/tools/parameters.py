@@ -16,8 +16,8 @@ MAX_STEPS = 128  # in flattening one schema, whose references may loop or multip
 
 
 def arguments_schema(function: Function) -> Schema:
-    """An argument that a tool does not list is never what its caller wants, so a plain list of
-    properties is closed. One that has more of them elsewhere cannot be."""
+    """The schema to enforce. It forbids unlisted arguments, which no caller wants, unless it may
+    list more of them elsewhere, as under allOf."""
     schema = function.parameters or {"properties": {}}
     is_whole = "properties" in schema and not {*COMBINATORS, "if"} & schema.keys()
     closed = is_whole and all(name in properties(schema) for name in required(schema))

@@ -88,8 +88,8 @@ class AnswerReader:
         self.in_arguments = False
 
     def calls(self, parser: Waiting[None], start: int, closing: str | None) -> Waiting[bool]:
-        """Run a parser of the calls after a marker. If there are none, the text from `start` is
-        given as text. `closing` is where a malformed call is taken to end."""
+        """Runs `parser` on what follows a marker, and returns whether it found calls. If not, the
+        marker at `start` is given as text. A call that breaks in mid-stream ends at `closing`."""
         scanner, resume, releases = self.scanner, self.scanner.at, self._releases
         try:
             yield from parser

@@ -48,7 +48,8 @@ class Rules:
         return self.define(f"%json {json.dumps(schema)}")
 
     def text_through(self, marker: str, text: str = ANY_TEXT) -> str:
-        """A terminal, and then `marker`. No regex matches a marker that is a token of its own."""
+        """Matches `text` up to and including the first `marker`. A regex never matches a marker
+        that is a token of its own, so only one that is spelled as text needs a lazy rule."""
         terminal = self.define(text, f"TEXT_{len(self._rules)}")
         if self.starts_with_token(marker):
             return self.define(f"{terminal} {self.literal(marker)}")

@@ -37,7 +37,7 @@ JOINER = "\n\n"  # between the text blocks of one message
 
 
 def signature_of(hidden_thought: str) -> str:
-    """Nothing is signed. A thought that the client asked not to see comes back to us in here."""
+    """Not a real signature. It carries a hidden thought, so that the client sends that back."""
     return SIGNATURE + b64encode(hidden_thought.encode()).decode()
 
 

@@ -19,7 +19,7 @@ class MessageReply(Reply):
         # Some models always think. A client that did not ask for that takes the first block as
         # the answer, unless it offers tools, and then the model needs its thought sent back.
         self._drops_thought = not (body.asks_to_think or body.tools)
-        self._served, self._blocks = served, Blocks()
+        self._served, self._blocks, self._is_cut = served, Blocks(), False
         self._content: list[Json] = []  # the finished blocks
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
@@ -43,6 +43,7 @@ class MessageReply(Reply):
 
     def events(self, delta: Delta) -> list[Event]:
         parts = [p for p in delta.parts if not (p.kind == "thought" and self._drops_thought)]
+        self._is_cut = delta.ending is not None and delta.ending.reason == "length"
         handlers = {"start": self._begin_block, "delta": self._add, "stop": self._end_block}
         steps = self._blocks.steps(parts, delta.ending is not None)
         events = [event for step, block in steps for event in handlers[step](block)]
@@ -76,7 +77,8 @@ class MessageReply(Reply):
         elif block.kind == "text":
             whole["text"] = block.text
         else:
-            whole["input"] = arguments_object(block.text)
+            # Without a stop reason that warns the client, half of a file's text would be written.
+            whole["input"] = arguments_object(block.text, partial=self._is_cut)
         events.append(self._event("stop"))
         self._content.append(whole)
         return events
