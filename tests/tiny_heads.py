@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-KINDS = ("MTP", "assistant", "EAGLE-3", "DFlash", "DSpark")
+KINDS = ("MTP", "assistant", "EAGLE-3", "DFlash", "DSpark", "DFlash2")
 WIDTH, VOCABULARY, TRIMMED = 64, 300, 150
 LAYER = {
     "model_type": "llama",
@@ -104,6 +104,7 @@ _MARKOV = {
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
 }
+DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": RANK, "selector_top_k": 12}
 _PLAIN = BLOCK_LAYERS | {"block_size": BLOCK, "num_target_layers": 8}
 BLOCK_LAYOUTS = {
     "z-lab": _PLAIN
@@ -112,6 +113,7 @@ BLOCK_LAYOUTS = {
         "auto_map": {"AutoModel": "dflash.DFlashDraftModel"},
         "dflash_config": _OWN,
     },
+    "DFlash2": _PLAIN | {"architectures": ["DFlash2DraftModel"], "dflash_config": _OWN | DFLASH2},
     "DeepSpec": _PLAIN | _OWN | _MARKOV | {"architectures": ["Qwen3DSparkModel"], "num_anchors": 1},
     "SpecForge": _PLAIN
     | {
@@ -133,7 +135,7 @@ BLOCK_LAYOUTS = {
 
 
 def write_block_head(folder, layout="z-lab", more=None, **changes):
-    """DFlash in z-lab's layout, and DSpark in the others. Returns the tensors."""
+    """DFlash or DFlash2 in z-lab's layout, and DSpark in the others. Returns the tensors."""
     config = BLOCK_LAYOUTS[layout] | changes
     count = config.get("draft_vocab_size", VOCABULARY)
     shapes = {"fc": (WIDTH, 3 * WIDTH), "hidden_norm": (WIDTH,), "norm": (WIDTH,)}
@@ -143,16 +145,33 @@ def write_block_head(folder, layout="z-lab", more=None, **changes):
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in parts.items()}
     if layout in ("DeepSpec", "speculators"):
         shapes |= {"embed_tokens": (VOCABULARY, WIDTH), "lm_head": (count, WIDTH)}
-    if layout != "z-lab":
+    if "markov_rank" in str(config):
         shapes["markov_head.markov_w1"] = VOCABULARY, RANK
         shapes["markov_head.markov_w2"] = count, RANK
         shapes["confidence_head.proj"] = 1, WIDTH + RANK
     tensors = _random(shapes) | (_odd_tokens() if count == TRIMMED else {}) | (more or {})
-    if layout != "z-lab":
+    if layout == "DFlash2":
+        tensors |= _dflash2_parts()
+    if "markov_rank" in str(config):
         tensors["markov_head.markov_w1.weight"] *= RANK**0.5
         tensors["confidence_head.proj.bias"] = np.float32([2])
     _save(folder, config, tensors)
     return tensors
+
+
+def _dflash2_parts():
+    random, selector = np.random.default_rng(2), "candidate_selector"
+    shapes = {
+        f"{selector}.{side}_codebook": (VOCABULARY, RANK) for side in ("predecessor", "successor")
+    }
+    shapes[f"{selector}.hidden_projection.weight"] = RANK, WIDTH
+    for name in (f"layers.{n}.{part}_conv" for n in range(2) for part in ("attention", "mlp")):
+        shapes[f"{name}.base_kernel"] = 2, 2, WIDTH
+        shapes[f"{name}.kernel_projection.weight"] = 2 * 2 * WIDTH // 8, WIDTH
+    return {
+        name: np.float32(random.normal(0, 0.05 if "projection" in name else 0.6, shape))
+        for name, shape in shapes.items()
+    }
 
 
 def _queries_and_mlp(width, head_size):

@@ -9,14 +9,7 @@ from leadout.checkpoints.gguf_config import Config, Tensors
 from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.checkpoints.tensors import TensorEntry
 
-# Keys that change a block drafter's arithmetic, and the feature that each turns on.
-_VARIANTS = MappingProxyType(
-    {
-        "conv_kernel_size": "DFlash2's convolution",
-        "selector_rank": "DFlash2's candidate selector",
-        "attention.value_scale": "scaled attention values",
-    }
-)
+_DFLASH2_KEYS = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
 
 
 def _assistant(keys: GgufKeys, tensors: Tensors) -> Config:
@@ -35,9 +28,8 @@ def _eagle3(keys: GgufKeys, tensors: Tensors) -> Config:
 
 
 def _dflash(keys: GgufKeys, tensors: Tensors) -> Config:
-    for key, feature in _VARIANTS.items():
-        if keys.get(key):
-            raise keys.unsupported(f"{feature} ({keys.architecture}.{key})")
+    if keys.get("attention.value_scale"):
+        raise keys.unsupported("scaled attention values (dflash.attention.value_scale)")
     config = _layers(keys, tensors)
     if keys.get("attention.sliding_window"):
         sliding = keys.per_layer("attention.sliding_window_pattern")
@@ -56,6 +48,7 @@ def _dflash(keys: GgufKeys, tensors: Tensors) -> Config:
         "input_embedding_scale": keys.get("embedding_scale"),
         "output_multiplier": keys.get("logit_scale"),
         "final_logit_softcapping": keys.get("final_logit_softcapping"),
+        **{key: keys.get(key) for key in _DFLASH2_KEYS},
     }
     return config
 
@@ -85,6 +78,15 @@ def _without_prefix(architecture: str) -> dict[str, str]:
 _PROJECTIONS = {f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")}
 _DSPARK = {f"markov_w{n}": f"markov_head.markov_w{n}" for n in (1, 2)}
 _DSPARK["conf_proj"] = "confidence_head.proj"
+_DFLASH2 = {
+    "blk.{}.attn_conv_base": "layers.{}.attention_conv.base_kernel",
+    "blk.{}.attn_conv_proj": "layers.{}.attention_conv.kernel_projection",
+    "blk.{}.ffn_conv_base": "layers.{}.mlp_conv.base_kernel",
+    "blk.{}.ffn_conv_proj": "layers.{}.mlp_conv.kernel_projection",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+    "selector_hidden": "candidate_selector.hidden_projection",
+}
 
 # Keyed on general.architecture. A multi-token prediction head has that of its model.
 HEADS = MappingProxyType(
@@ -106,7 +108,7 @@ HEADS = MappingProxyType(
         "dflash": Architecture(
             "qwen3",
             _dflash,
-            _without_prefix("qwen3") | _DSPARK | {"enc.output_norm": "hidden_norm"},
+            _without_prefix("qwen3") | _DSPARK | _DFLASH2 | {"enc.output_norm": "hidden_norm"},
             features=("attention.sliding_window",),
         ),
     }

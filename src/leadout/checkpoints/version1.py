@@ -1,6 +1,7 @@
 """How version 1 of batch results and of training runs identified a model.
 
-Only their migrations use this. Everything else goes by the model's digest.
+Only their migrations use this. Everything else goes by the model's digest. When a change makes a
+checkpoint report another config or template, undo it here, since batches hashed both as text.
 """
 
 import hashlib

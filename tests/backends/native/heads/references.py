@@ -8,7 +8,7 @@ from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from tests.tiny_heads import BLOCK, BLOCK_LAYERS, BLOCK_READS, MASK, VOCABULARY
+from tests.tiny_heads import BLOCK, BLOCK_LAYERS, BLOCK_READS, DFLASH2, MASK, VOCABULARY
 
 _MTP_NAMES = {
     "mtp.fc": "eh_proj",
@@ -151,6 +151,16 @@ def block(folder, tensors, first_row, window=0, window_is_causal=True):
     def normed(name, x):
         return torch.nn.functional.rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], 1e-5)
 
+    def convolved(name, side, x, source):
+        """DFlash2's two taps. `source` is the normed input of attention or the MLP."""
+        if f"{name}.base_kernel" not in weights:
+            return x
+        by_group = (source @ weights[f"{name}.kernel_projection.weight"].T).unflatten(
+            -1, (2, 2, -1)
+        )
+        taps = weights[f"{name}.base_kernel"][side] + by_group[:, :, side].repeat_interleave(8, -1)
+        return taps[:, :, 0] * x + taps[:, :, 1] * torch.nn.functional.pad(x, (0, 0, 1, -1))
+
     @torch.no_grad()
     def logits(text, path):
         states = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
@@ -162,14 +172,24 @@ def block(folder, tensors, first_row, window=0, window_is_causal=True):
         for number, layer in enumerate(layers):
             mask = _causal(count, window) if window and not number else torch.zeros(count, count)
             mask = mask if window_is_causal else mask.tril()
-            rows = torch.cat([context, layer.input_layernorm(x)], 1)
-            x = x + layer.self_attn(rows, turns, mask.reshape(1, 1, count, count))[0][:, -BLOCK:]
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
+            name, given = f"layers.{number}.attention_conv", layer.input_layernorm(x)
+            rows = torch.cat([context, convolved(name, 0, given, given)], 1)
+            out = layer.self_attn(rows, turns, mask.reshape(1, 1, count, count))[0][:, -BLOCK:]
+            x = x + convolved(name, 1, out, given)
+            name, given = f"layers.{number}.mlp_conv", layer.post_attention_layernorm(x)
+            x = x + convolved(name, 1, layer.mlp(convolved(name, 0, given, given)), given)
         final = normed("norm", x)[0, first_row + len(path)]
         row = final @ weights.get("lm_head.weight", target.lm_head.weight).T
         if "markov_head.markov_w1.weight" in weights:
             previous = weights["markov_head.markov_w1.weight"][[*text, *path][-1]]
             row = row + previous @ weights["markov_head.markov_w2.weight"].T
+        if (selector := "candidate_selector") + ".successor_codebook" in weights:
+            previous = weights[f"{selector}.predecessor_codebook"][[*text, *path][-1]]
+            gate = previous * (weights[f"{selector}.hidden_projection.weight"] @ final)
+            is_candidate = row >= row.topk(DFLASH2["selector_top_k"]).values[-1]
+            row = (row + weights[f"{selector}.successor_codebook"] @ gate).where(
+                is_candidate, -np.inf
+            )
         return _spread(row, tensors)
 
     return logits

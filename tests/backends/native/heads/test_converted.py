@@ -16,6 +16,7 @@ WRITERS = {
     "eagle3-vllm": lambda to: write_head(to, **_SERVED, eagle_aux_hidden_state_layer_ids=[6, 0, 3]),
     "dflash": write_block_head,
     "dflash-sliding": lambda folder: write_block_head(folder, **SLIDING),
+    "dflash2": lambda folder: write_block_head(folder, "DFlash2"),
     "dspark": lambda folder: write_block_head(folder, "SpecForge"),
     "dspark-vllm": lambda folder: write_block_head(folder, "speculators"),
 }

@@ -8,7 +8,7 @@ import pytest
 import leadout
 from tests.backends.native.heads.watching import Watch, assert_same_drafts
 from tests.gguf_recent_files import start_gguf
-from tests.tiny_heads import BLOCK, BLOCK_READS, LAYER, MASK, write_block_head, write_head
+from tests.tiny_heads import BLOCK, BLOCK_READS, DFLASH2, LAYER, MASK, write_block_head, write_head
 
 _NAMES = {
     r"^midlayer\.hidden_norm": "blk.0.attn_norm_2",
@@ -20,6 +20,12 @@ _NAMES = {
     r"^embed_tokens": "token_embd",
     r"^markov_head\.": "",
     r"^confidence_head\.proj": "conf_proj",
+    r"^candidate_selector\.(\w+)_codebook": r"selector_\1.weight",
+    r"^candidate_selector\.hidden_projection": "selector_hidden",
+    r"attention_conv\.": "attn_conv_",
+    r"mlp_conv\.": "ffn_conv_",
+    "base_kernel": "base",
+    "kernel_projection": "proj",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     r"self_attn\.o_proj": "attn_output",
@@ -76,8 +82,14 @@ def test_dspark(deep, tmp_path):
     assert_same_drafts(Watch(deep, tmp_path), Watch(deep, file))
 
 
+def test_dflash2(deep, tmp_path):
+    tensors = write_block_head(tmp_path, "DFlash2")
+    file = write_gguf_head(deep, tmp_path / "head.gguf", "dflash", _DSPARK | DFLASH2, tensors)
+    assert_same_drafts(Watch(deep, tmp_path), Watch(deep, file))
+
+
 def test_a_variant_is_refused_by_name(deep, tmp_path):
-    keys, tensors = _DSPARK | {"selector_rank": 8}, write_block_head(tmp_path)
+    keys, tensors = _DSPARK | {"attention.value_scale": 0.5}, write_block_head(tmp_path)
     file = write_gguf_head(deep, tmp_path / "head.gguf", "dflash", keys, tensors)
-    with pytest.raises(leadout.LeadoutError, match="DFlash2's candidate selector"):
+    with pytest.raises(leadout.LeadoutError, match="scaled attention values"):
         leadout.load(deep, file, threads=1)

@@ -46,6 +46,13 @@ def test_a_block_head_gives_the_logits_of_its_design(deep, tmp_path, layout, cha
     assert_follows(reference, Watch(deep, tmp_path), depth=5 - design[0])
 
 
+def test_dflash2_gives_the_scores_of_its_selector(deep, tmp_path):
+    tensors = write_block_head(tmp_path, "DFlash2", **SLIDING, is_causal=False)
+    reference = references.block(deep, tensors, 1, 24, False)
+    # The tolerance is a share of the spread, which is small among the best candidates alone.
+    assert_follows(reference, Watch(deep, tmp_path), depth=4, tolerance=0.02)
+
+
 _WINDOW = {"sliding_window": 24}
 _QWEN = _WINDOW | {"model_type": "qwen3", "head_dim": 16, "layer_types": ["sliding_attention"]}
 

@@ -19,7 +19,7 @@ from tests.tiny_recent_models import write_gemma4, write_qwen3_5
         ({"mask_token_id": 300}, "mask_token_id"),
         ({"markov_head_type": "gated"}, "markov_head_type = 'gated'"),
         ({"projector_type": "domino"}, "projector_type = 'domino'"),
-        ({"conv_kernel_size": 2}, "conv_kernel_size = 2"),
+        ({"conv_kernel_size": 2, "conv_group_size": 7}, "a divisor of 64"),
         ({"more": {"selector.weight": np.ones(4, np.float32)}}, "'selector.weight'"),
     ],
 )

@@ -1,14 +1,15 @@
-"""DFlash, and DSpark, which builds on it. Both draft a whole block in one pass.
+"""DFlash, and DSpark and DFlash2, which build on it. All draft a whole block in one pass.
 
 The block is the last committed token and then mask tokens. Its rows pass through a few Qwen3
 layers, where they attend to each other and to keys and values that are made from the target's
 hidden states. DSpark adds a low-rank bias from the token before to each position's logits, and a
-confidence head.
+confidence head. DFlash2's additions are in dflash2.py.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from leadout.backends.native.architectures.gemma3 import Gemma3
 from leadout.backends.native.architectures.qwen3 import Qwen3
 from leadout.backends.native.blocks import Windows, project
 from leadout.backends.native.config import Config
+from leadout.backends.native.heads import dflash2
 from leadout.backends.native.heads.base import (
     HeadTarget,
     NativeHead,
@@ -46,9 +48,9 @@ _MARKOV, _CONFIDENCE = "markov_head.markov_w", "confidence_head.proj"
 
 
 class _Layers(Qwen3):
-    causal: bool | None = (
-        None  # whether a block's rows see only earlier ones; None: where it slides
-    )
+    # Whether a block's rows see only earlier ones. If None, they do in layers with a window.
+    causal: bool | None = None
+    convolution: dflash2.Convolution | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -59,6 +61,18 @@ class _Layers(Qwen3):
         if (name, part) not in self._projections:
             self._projections[name, part] = super().projection(name, part, layer)
         return self._projections[name, part]
+
+    def attention(self, x: Value, layer: int, name: str) -> Value:
+        inner = partial(super().attention, layer=layer, name=name)
+        return self._convolved(inner, x, f"{name}.attention_conv")
+
+    def mlp(self, x: Value, layer: int, name: str) -> Value:
+        return self._convolved(partial(super().mlp, layer=layer, name=name), x, f"{name}.mlp_conv")
+
+    def _convolved(self, inner: Callable[[Value], Value], x: Value, name: str) -> Value:
+        if self.convolution is None:
+            return inner(x)
+        return self.convolution.around(self.graph, self.weights, name, x, inner)
 
     def store(self, keys: Value, values: Value, layer: int, name: str) -> None:
         self.graph.store(self.positioned(keys, "k", layer, name), values, layer)
@@ -84,7 +98,7 @@ class DFlashHead(NativeHead):
         self._config = config = outer.section("dflash_config").with_defaults(checkpoint.config)
         config.choice("projector_type", "dspark", {"dspark": None})
         config.choice("attention_mode", "gqa", {"gqa": None, "mha": None})
-        config.only(markov_head_type="vanilla", conv_kernel_size=None, selector_rank=None)
+        config.only(markov_head_type="vanilla")
         config.only(attention_value_scale=None, use_swa=False, rope_is_neox_style=True)
         layer_config(outer).choice("model_type", "qwen3", {"qwen3": None, "llama": None})
         self._plan = plan = _Layers(layer_config(outer))
@@ -106,6 +120,8 @@ class DFlashHead(NativeHead):
         self._rows = config.size("block_size", 16, least=2, most=MAX_BLOCK)
         self._rank = config.size("markov_rank", 0, least=0)
         self.label = "DSpark" if self._rank else "DFlash"
+        if config.get("conv_kernel_size") or config.get("selector_rank"):
+            self.label, plan.convolution = "DFlash2", dflash2.Convolution.read(config, plan.width)
         # DFlash's row i stands for token i of the block, and DSpark's predicts token i + 1.
         is_dspark = "dspark" in str(config.get("architectures")).lower()
         predicts_next = is_dspark and config.get("transformer_layer_config") is None
@@ -134,8 +150,13 @@ class DFlashHead(NativeHead):
         x = graph.scale(x, config.number("input_embedding_scale", scale))
         for layer in range(plan.layers):
             x = plan.layer(x, layer, f"layers.{layer}")
-        final = graph.scale(plan.normed(x, "norm"), config.number("output_multiplier", 1))
-        self._block = graph.finish(graph.scored_rows(final))
+        final = graph.scored_rows(plan.normed(x, "norm"))
+        results = [graph.scale(final, config.number("output_multiplier", 1))]
+        self._selector = None
+        if plan.convolution:
+            self._selector = dflash2.Selector(self.device, weights, config, plan.vocab_size)
+            results.append(self._selector.projected(graph, weights, final))
+        self._block = graph.finish(*results)
 
         count = config.size("draft_vocab_size", plan.vocab_size)
         ids = read_token_ids(self.checkpoint, count, plan.vocab_size, model.vocab_size)
@@ -169,7 +190,7 @@ class DFlashHead(NativeHead):
             spans.append(Span(cache, tokens, parents, self.drafts))
             cache.source = cache  # so that a row can attend to those after it
         try:
-            (finals,) = run_spans(self._block, spans)
+            finals, *projected = run_spans(self._block, spans)
         finally:
             for cache, length in zip(caches, lengths, strict=True):
                 cache.source = None
@@ -177,8 +198,12 @@ class DFlashHead(NativeHead):
         logits = self.output.score(finals, [q for q in queries for _ in range(self.drafts)])
         if cap := self._cap:
             logits = [replace(row, values=cap * np.tanh(row.values / cap)) for row in logits]
+        candidates = self._selector.candidates(logits, *projected) if self._selector else []
         parts = (slice(start, start + self.drafts) for start in range(0, len(finals), self.drafts))
-        return [_Block(finals[p], logits[p], self._markov, self._confidence) for p in parts]
+        return [
+            _Block(finals[p], logits[p], candidates[p], self._markov, self._confidence)
+            for p in parts
+        ]
 
     def _require_known_tensors(self) -> None:
         modules = ["fc", "hidden_norm", "norm", "lm_head", "verifier_norm", "verifier_lm_head"]
@@ -188,6 +213,7 @@ class DFlashHead(NativeHead):
         biased = [f"layers.{n}.self_attn.{p}_proj" for n in layers for p in self._plan.biased]
         known = [f"{name}.weight" for name in (*modules, _CONFIDENCE)]
         known += [f"{name}.bias" for name in (*biased, _CONFIDENCE)]
+        known += dflash2.tensor_names(self._plan.layers) if self._plan.convolution else []
         require_known_tensors(self.checkpoint, known, self.label)
 
 
@@ -212,11 +238,14 @@ class _Markov:
 class _Block:
     finals: Floats
     rows: Sequence[SparseLogits]
+    candidates: Sequence[dflash2.Candidates]  # empty without a selector
     markov: _Markov | None
     confidence: tuple[Floats, float] | None  # the weights and the bias of a logistic unit
 
     def logits(self, query: Query, depth: int, previous: int) -> tuple[SparseLogits, float]:
         logits, features = self.rows[depth], self.finals[depth]
+        if self.candidates:
+            return self.candidates[depth].after(previous), 1.0
         if self.markov:
             bias, embedded = self.markov.bias(query, previous)
             logits = replace(logits, values=logits.values + bias.values)
