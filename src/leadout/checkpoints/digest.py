@@ -89,7 +89,7 @@ def file_sha256(path: Path) -> bytes:
 
 def _hash_whole(path: Path) -> str:
     with reading(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _hash_in_pieces(path: Path) -> str:

@@ -135,7 +135,7 @@ class FolderCheckpoint(Checkpoint):
 
     def _chosen(self, name: str, by_shard: Mapping[str, TensorEntry]) -> TensorEntry:
         """Of several shards that hold a tensor, the index decides."""
-        shard = self._index.get(name) if len(by_shard) > 1 else next(iter(by_shard))
+        shard = self._index.get(name, "") if len(by_shard) > 1 else next(iter(by_shard))
         if shard not in by_shard:
             raise damaged(self._listing, f"two shards hold {quoted(name)}, and it names neither")
         return by_shard[shard]
