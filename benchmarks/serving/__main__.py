@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.peers.conversion import DEFAULT_WORK
 from benchmarks.peers.report import Report, progress
+from benchmarks.serving.agent import through_a_working_day
 from benchmarks.serving.load import beside_the_library, in_a_crowd
 from benchmarks.serving.prefixes import after_a_restart, in_a_conversation
 from benchmarks.serving.soak import soak
@@ -17,6 +18,7 @@ PARTS = {
     "clients": in_a_crowd,
     "restart": after_a_restart,
     "conversation": in_a_conversation,
+    "agent": through_a_working_day,
     "soak": soak,
 }
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

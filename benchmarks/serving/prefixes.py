@@ -31,7 +31,7 @@ READ_FILE = {
 
 
 def after_a_restart(arguments: argparse.Namespace, report: Report) -> bool:
-    system = next(_passages(arguments.data, arguments.model, arguments.stored_tokens))
+    system = next(passages(arguments.data, arguments.model, arguments.stored_tokens))
     messages = [
         {"role": "system", "content": system},
         {"role": "user", "content": "What is the first of these texts about?"},
@@ -100,10 +100,10 @@ def _converse(
     server: Server, arguments: argparse.Namespace, interrupted: int | None
 ) -> Iterator[tuple[int, int, bool]]:
     """For each turn: the tokens prefilled, those that are new, and whether the model thought."""
-    results = _passages(arguments.data, arguments.agent_model, arguments.result_tokens)
+    results = passages(arguments.data, arguments.agent_model, arguments.result_tokens)
     messages: list[Body] = [{"role": "user", "content": "Read each of the files in turn."}]
     body = {
-        "system": next(_passages(arguments.data, arguments.agent_model, SYSTEM_TOKENS)),
+        "system": next(passages(arguments.data, arguments.agent_model, SYSTEM_TOKENS)),
         "messages": messages,
         "tools": [READ_FILE],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
@@ -129,7 +129,7 @@ def _converse(
         new = sum(_post(server, "/tokenize", {"content": text})["count"] for text in texts)
 
 
-def _passages(data: Path, model: str, length: int) -> Iterator[str]:
+def passages(data: Path, model: str, length: int) -> Iterator[str]:
     """Spec-Bench's long prompts, joined and cut into pieces of `length` tokens."""
     tokenizer, tokens = open_checkpoint(model).tokenizer(), list[int]()
     for prompt in choose_prompts(data / "spec_bench.jsonl"):

@@ -15,10 +15,13 @@ _TEMPORARY = ".leadout-{}.tmp"
 
 
 @contextmanager
-def atomic_write(path: Path, sync: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, sync: bool = True, private: bool = False, tidy: bool = True
+) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error.
 
     Only its owner may read a `private` file. Any other keeps the mode of the one it replaces.
+    Without `tidy`, the folder is not searched for the temporary files of killed writers.
     """
     with _reporting(path):
         if _is_stream(path):
@@ -26,7 +29,7 @@ def atomic_write(path: Path, sync: bool = True, private: bool = False) -> Iterat
             with path.open("ab") as stream:
                 yield stream
             return
-        with _temporary_for(path, 0o600 if private else 0o666) as (file, target):
+        with _temporary_for(path, 0o600 if private else 0o666, tidy) as (file, target):
             if target.exists() and not private:
                 os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
             yield file
@@ -71,11 +74,14 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def _temporary_for(path: Path, mode: int = 0o666) -> Iterator[tuple[BinaryIO, Path]]:
+def _temporary_for(
+    path: Path, mode: int = 0o666, tidy: bool = True
+) -> Iterator[tuple[BinaryIO, Path]]:
     target = path.resolve()  # write through a symbolic link, not over it
     if target.exists() and not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    remove_abandoned(target.parent)
+    if tidy:
+        remove_abandoned(target.parent)
     while True:
         temporary = target.with_name(_TEMPORARY.format(os.urandom(6).hex()))
         try:

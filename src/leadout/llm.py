@@ -8,6 +8,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Literal, overload
 
+from leadout.engine.cache_manager import PrefixReuse
 from leadout.engine.inputs import Messages, Prompt
 from leadout.engine.inputs import Target as Target
 from leadout.engine.llm_engine import LLMEngine
@@ -15,7 +16,7 @@ from leadout.engine.results import Completion
 from leadout.engine.sequence import Sequence
 from leadout.engine.streams import Progress, Stream, chunks_of, complete_all
 from leadout.errors import LeadoutError
-from leadout.settings import MAX_BATCH, BatchLimits, Settings, derived_seed, from_keywords
+from leadout.settings import MAX_BATCH, Settings, derived_seed, from_keywords
 from leadout.speculation.drafters.protocol import Drafts
 
 
@@ -26,7 +27,7 @@ class LLM:
         self, target: Target, drafts: Drafts, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._target, self._drafts = target, drafts
-        self._engine = LLMEngine(target, drafts, BatchLimits(prefix_memory=None), clock)
+        self._engine = LLMEngine(target, drafts, clock=clock, reuse=PrefixReuse(last_only=True))
 
     @property
     def draft(self) -> str:
@@ -52,7 +53,7 @@ class LLM:
 
     def clear_cache(self) -> None:
         """Drop the keys and values that are kept from the last answer for the next to reuse."""
-        self._engine.scheduler.prefixes.clear()
+        self._engine.caches.prefixes.clear()
 
     @overload
     def generate(self, prompt: Prompt, *, stream: Literal[True], **settings: Any) -> Stream: ...

@@ -74,13 +74,14 @@ class BatchLimits:
         Megabytes for the caches of running requests. By default, most of the free memory.
     prefix_memory
         Megabytes for the caches of finished requests, whose prefixes later ones reuse. 0 is off.
+        By default, they use memory that is free.
     share_text
         Draft from other requests' answers too. A client could then learn of those from its speed.
     """
 
     max_batch: int = 16
     cache_memory: int | None = None
-    prefix_memory: int | None = 1024  # None keeps the last request's, whatever its size
+    prefix_memory: int | None = None
     share_text: bool = False
 
     def __post_init__(self) -> None:

@@ -88,5 +88,5 @@ def test_prefixes_are_reused_at_message_boundaries_and_where_prompts_have_parted
     system, document = [*TOKENS[:70], end], TOKENS[70:]
     assert cached([*system, *document, *[5] * 150, end, 9]) == 0
     assert cached([*system, *[6] * 150, end, 9]) == len(system)
-    assert cached([*system, *document, *[7] * 150, end, 9]) == len(system)
+    assert cached([*system, *document, *[7] * 150, end, 9]) == 128  # on the regular grid
     assert cached([*system, *document, *[8] * 150, end, 9]) == len(system) + len(document)

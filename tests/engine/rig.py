@@ -79,8 +79,8 @@ class Rig(LLM):
             draft = self.drafter = TimedModel(load_target(draft, settings)[0].model, clock, 0.02)
         super().__init__(replace(target, model=self.target), drafts.load(draft), clock)
 
-    def engine(self, **limits):
-        return Driver(self._target, self._drafts, BatchLimits(**limits), self.target._clock)
+    def engine(self, reuse=None, **limits):
+        return Driver(self._target, self._drafts, BatchLimits(**limits), self.target._clock, reuse)
 
     def same(self, prompt=PROMPT, **settings):
         """The speculative answer, once it is checked against plain decoding from a cold cache."""

@@ -1,16 +1,21 @@
 """A prefix that was stored by one engine is read by the next, and changes no bit."""
 
 import errno
+import hashlib
 import os
 import shutil
+import threading
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from leadout import LeadoutError
 from leadout.cache import stored_files
-from leadout.engine.prefix_store import PrefixStore
+from leadout.engine import prefix_store
+from leadout.engine.cache_manager import PrefixReuse
 from leadout.kernels import INSTRUCTION_SETS
 from leadout.loading.load import load_target
 from leadout.settings import BatchLimits, LoadSettings
@@ -23,6 +28,7 @@ END = 2
 WORDS = np.random.default_rng(0).integers(3, 300, 400).tolist()
 SYSTEM = [*WORDS[:200], END]
 PROMPT, OTHER = [*SYSTEM, *WORDS[200:270], END, 9], [*SYSTEM, *WORDS[300:], END, 9]
+USUAL = {"max_tokens": 12, "min_tokens": 12, "logprobs": 3, "temperature": 0.8}
 WRITERS = {
     "full attention": write_llama,
     "only windows": partial(write_mistral, sliding_window=40),
@@ -32,23 +38,28 @@ WRITERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """On a busy machine, the prefill of a tiny model could overtake the disk."""
+    monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 60)
+
+
 def start(model, folder=None, draft=None, limit=10**9, limits=None, **loading):
     """A new engine, as after a restart."""
     target, loader = load_target(model, LoadSettings(threads=1, **loading))
-    engine = Driver(target, loader.load(draft), limits)
-    engine.scheduler.prefixes.page = 32
+    reuse = PrefixReuse(page=32, store=folder, store_bytes=limit)
+    engine = Driver(target, loader.load(draft), limits, reuse=reuse)
     if folder:
-        engine.scheduler.store = PrefixStore(folder, limit, target, engine.inputs.drafters)
+        engine.caches.store.flush()
     return engine
 
 
 def ask(engine, prompt=PROMPT, salt=None, **settings):
-    usual = {"max_tokens": 12, "min_tokens": 12, "logprobs": 3, "temperature": 0.8}
-    sequence = engine.submit(prompt, **usual | settings)
+    sequence = engine.submit(prompt, **USUAL | settings)
     sequence.caches.salt = salt
     assert not engine.drain()
-    if engine.scheduler.store:
-        engine.scheduler.store.flush()
+    if engine.caches.store:
+        engine.caches.store.flush()
     return sequence.output.completion()
 
 
@@ -57,8 +68,19 @@ def cached(*arguments, **keywords):
 
 
 def files(folder):
-    """Without the digests of the weights."""
-    return [path for path in folder.rglob("*.prefix") if path.stat().st_size != 80]
+    return [*folder.rglob("*.prefix")]
+
+
+@contextmanager
+def stuck(monkeypatch, method):
+    """The disk does not answer calls of this method until the block ends."""
+    released, real = threading.Event(), getattr(stored_files.StoredFiles, method)
+    with monkeypatch.context() as patch:
+        patch.setattr(stored_files.StoredFiles, method, lambda *a: released.wait() and real(*a))
+        try:
+            yield
+        finally:
+            released.set()
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -96,6 +118,26 @@ def test_a_draft_model_is_not_prefilled_again(kind, tmp_path):
     assert longest[0] > 100 > 32 > longest[1]
     assert outcome(outs[0]) == outcome(outs[1])  # under this rule, the draft's bits count too
     assert_mixed(outs[1])
+
+
+@pytest.mark.parametrize("kind", ["full attention", "recurrent"])
+@pytest.mark.parametrize("length", [1400, 1780], ids=["one excerpt", "the excerpt moves on"])
+def test_a_draft_models_excerpt_of_a_long_prompt_is_found(kind, length, tmp_path):
+    write = partial(WRITERS[kind], max_position_embeddings=2048)
+    model, draft = write(tmp_path / "model"), write(tmp_path / "draft", noise=0.04)
+    prompt, missing = np.random.default_rng(1).integers(3, 300, length).tolist(), []
+    for _ in range(2):
+        engine = start(model, tmp_path / "store", draft)
+        sequence = engine.submit(prompt, max_tokens=30, min_tokens=30, draft_length=2)
+        engine.advance()
+        index, drafter = len(engine.inputs.drafters) - 1, engine.inputs.drafters[-1]
+        excerpt = sequence.drafter_text(index)
+        assert len(excerpt) < length
+        missing.append(drafter.missing(excerpt, sequence.caches.drafter_state(index)))
+        assert not engine.drain()
+        engine.caches.store.flush()
+    assert missing[0] > 768
+    assert missing[1] < 48
 
 
 @pytest.mark.parametrize("kind", ["EAGLE-3", "DFlash", "assistant", "MTP"])
@@ -147,8 +189,8 @@ def test_damaged_files_are_dropped_and_written_again(damage, tmp_path, caplog):
     model, store = write_qwen3_5(tmp_path / "model"), tmp_path / "store"
     cold = ask(start(model, store))
     newest_first = sorted(files(store), key=lambda path: -path.stat().st_mtime_ns)
-    # Six pages and a snapshot lead to the end of the system prompt.
-    for damaged, left in (newest_first[7:], 192), (newest_first[2:], 0):
+    # Six pages and two snapshots lead to the end of the system prompt.
+    for damaged, left in (newest_first[8:], 192), (newest_first[2:], 0):
         for path in damaged:
             path.write_bytes(damage(path.read_bytes()))
         out = ask(start(model, store))
@@ -170,16 +212,16 @@ def test_the_limit_holds_and_the_ends_of_the_oldest_go_first(tiny_llama, tmp_pat
     store = tmp_path / "prefixes-v1"
     page = -(-files(store)[0].stat().st_size // 4096) * 4096
     assert len(files(store)) == 8
-    limited = partial(start, tiny_llama, tmp_path, limit=11 * page + 4096)
+    limited = partial(start, tiny_llama, tmp_path, limit=11 * page)
     ask(limited(), salt="next")
     assert len(files(store)) == 11
     assert [cached(limited(), salt=salt) for salt in ("next", None)] == [256, 96]
 
-    small = partial(start, tiny_llama, tmp_path, limit=2 * page + 4096)
+    small = partial(start, tiny_llama, tmp_path, limit=2 * page)
     small()
     assert len(files(store)) == 2
     assert [cached(small(), salt="long"), cached(small(), salt="long")] == [0, 64]
-    assert sum(path.stat().st_size for path in store.rglob("*.prefix")) <= 2 * page + 4096
+    assert sum(path.stat().st_size for path in store.rglob("*.prefix")) <= 2 * page
     assert (tmp_path / "notes.prefix").exists()
 
 
@@ -193,14 +235,14 @@ def test_the_next_turn_writes_only_its_own_pages(tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["some windows", "recurrent"])
-def test_a_cache_may_be_overwritten_while_its_files_wait_for_the_disk(kind, tmp_path):
+def test_a_cache_may_be_overwritten_while_its_files_wait_for_the_disk(kind, tmp_path, monkeypatch):
     model, store = WRITERS[kind](tmp_path / "model"), tmp_path / "store"
-    engine = start(model, store, limits=BatchLimits(prefix_memory=None))
-    with engine.scheduler.store._files._lock:
-        for prompt in PROMPT, OTHER, [*WORDS[:40], *WORDS[:200]]:
+    engine = start(model, store)
+    with stuck(monkeypatch, "keep"):
+        for prompt in PROMPT, [*PROMPT[:-1], *WORDS[:40]], OTHER:
             engine.submit(prompt, max_tokens=40, min_tokens=40)
             engine.drain()
-    engine.scheduler.store.flush()
+    engine.caches.store.flush()
     for prompt, length in (PROMPT, 256), (OTHER, 288):
         out = ask(start(model, store), prompt)
         assert (out.stats.cached_tokens, outcome(out)) == (
@@ -214,7 +256,7 @@ def test_a_prefill_that_was_cut_short_is_kept(tiny_llama, tmp_path):
     sequence = engine.submit(PROMPT)
     engine.advance()
     engine.abort(sequence)
-    engine.scheduler.store.flush()
+    engine.caches.store.flush()
     out = ask(start(tiny_llama, tmp_path))
     assert (out.stats.cached_tokens, outcome(out)) == (128, outcome(ask(start(tiny_llama))))
 
@@ -224,6 +266,12 @@ def test_only_the_owner_can_read_it(tiny_llama, tmp_path):
     ask(start(tiny_llama, tmp_path))
     assert files(store)
     assert {path.stat().st_mode & 0o077 for path in (store, *store.rglob("*"))} == {0}
+
+    engine = start(tiny_llama, parent := tmp_path / "deleted")
+    shutil.rmtree(parent)
+    ask(engine)
+    assert files(parent)
+    assert {path.stat().st_mode & 0o077 for path in (parent, *parent.rglob("*"))} == {0}
 
 
 def test_a_full_disk_fails_no_request_and_leaves_no_part_of_a_file(
@@ -242,6 +290,110 @@ def test_a_full_disk_fails_no_request_and_leaves_no_part_of_a_file(
     shutil.rmtree(tmp_path / "prefixes-v1")  # as an operator might, to make room
     ask(engine)
     assert cached(start(tiny_llama, tmp_path)) == 256
+
+
+def test_a_server_starts_on_a_full_disk(tiny_llama, tmp_path, monkeypatch, caplog):
+    def full(*arguments, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "mkdir", full)
+        ask(engine := start(tiny_llama, tmp_path / "store"))
+    assert caplog.text.count("No space left") == 1
+    ask(engine)
+    assert cached(start(tiny_llama, tmp_path / "store")) == 256
+
+
+def test_the_lock_of_an_earlier_release_holds_nothing_up(tiny_llama, tmp_path):
+    with FileLock(tmp_path / "prefixes-v1/lock"):
+        ask(start(tiny_llama, tmp_path))
+        assert cached(start(tiny_llama, tmp_path)) == 256
+
+
+def test_a_disk_that_does_not_write_holds_up_no_answer_abort_or_exit(
+    tiny_llama, tmp_path, monkeypatch, caplog
+):
+    engine = start(tiny_llama, tmp_path)
+    engine.caches.store._writer._queue_bytes = 0
+    monkeypatch.setattr(prefix_store, "STALL_SECONDS", 0.01)
+    with stuck(monkeypatch, "keep"):
+        for number in range(12):
+            sequence = engine.submit([number + 3, *PROMPT], max_tokens=2)
+            if number % 2:
+                assert not engine.drain()
+            else:
+                engine.advance()
+                engine.abort(sequence)
+        engine.caches.store.flush()
+        assert "does not respond" in caplog.text
+    monkeypatch.undo()
+    engine.caches.store.flush()
+    assert len(files(tmp_path)) <= 16  # of the cache that was being written, and of the last
+    assert cached(start(tiny_llama, tmp_path), [14, *PROMPT]) == 256
+
+
+def test_a_disk_that_does_not_read_holds_up_no_answer(tiny_llama, tmp_path, monkeypatch):
+    cold, engine = ask(start(tiny_llama, tmp_path)), start(tiny_llama, tmp_path)
+    with stuck(monkeypatch, "read"):
+        waiting, other = engine.submit(PROMPT), engine.submit(WORDS[::-1], max_tokens=9)
+        while not other.output.finish_reason:
+            assert waiting not in engine.advance()
+        engine.abort(waiting)
+        monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 0)
+        out = ask(engine)
+    assert (out.stats.cached_tokens, outcome(out)) == (0, outcome(cold))
+
+
+def test_a_prefix_that_comes_late_is_still_taken(tmp_path, monkeypatch):
+    model, prompt = write_qwen3_5(tmp_path / "model"), [*WORDS, *WORDS[:80]]
+    cold, engine = ask(start(model, tmp_path), prompt), start(model, tmp_path)
+    monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 0)
+    with stuck(monkeypatch, "read"):
+        sequence = engine.submit(prompt, **USUAL)
+        engine.advance()
+        assert 0 < sequence.unprefilled < len(prompt) - 1
+    engine.caches.store._readers[0].done.wait()
+    assert not engine.drain()
+    out = sequence.output.completion()
+    assert (out.stats.cached_tokens, outcome(out)) == (448, outcome(cold))
+
+
+def test_a_prefix_is_read_once_for_all_the_choices(tiny_llama, tmp_path, monkeypatch):
+    ask(start(tiny_llama, tmp_path))
+    engine, real, reads = start(tiny_llama, tmp_path), stored_files.StoredFiles.read, []
+    monkeypatch.setattr(stored_files.StoredFiles, "read", lambda *a: reads.append(a) or real(*a))
+    choices = [engine.submit(PROMPT, choice, max_tokens=4) for choice in range(4)]
+    assert not engine.drain()
+    assert [each.output.stats.cached_tokens for each in choices] == [256] * 4
+    assert len(reads) == 8
+
+
+def test_a_write_costs_the_same_in_a_full_store_of_any_size(tmp_path, monkeypatch):
+    def entries(first, count):
+        keys = (hashlib.sha256(b"%d" % number).digest() for number in range(first, first + count))
+        return [(key, lambda: [np.zeros(9)]) for key in keys]
+
+    def calls_for_a_write(count):
+        store, calls = stored_files.StoredFiles(tmp_path / f"{count}", count * 4096), []
+        store.keep(entries(0, count))
+        store.trim()
+        with monkeypatch.context() as patch:
+            for name, real in ("stat", os.stat), ("scandir", os.scandir):
+                patch.setattr(os, name, lambda *a, f=real, **k: calls.append(f) or f(*a, **k))
+            store.keep(entries(count, 4))
+        assert len(files(store.folder)) == count
+        assert os.scandir not in calls
+        return len(calls)
+
+    assert calls_for_a_write(600) <= calls_for_a_write(64) + 4  # more of its subfolders exist
+
+
+def test_servers_that_share_a_folder_count_each_others_files(tmp_path):
+    stores = [stored_files.StoredFiles(tmp_path, 64 * 4096) for _ in range(2)]
+    for number in range(200):
+        key = hashlib.sha256(b"%d" % number).digest()
+        stores[number % 2].keep([(key, lambda: [np.zeros(9)])])
+    assert 56 <= len(files(tmp_path)) <= 64 + 5
 
 
 def test_what_cannot_be_stored_is_refused(tiny_pairs, tmp_path):

@@ -7,9 +7,8 @@ from fastapi.testclient import TestClient
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from leadout.engine.llm_engine import LLMEngine
 from leadout.loading.load import load_target
-from leadout.server.app import app_for
+from leadout.server.app import app_for, engine_for
 from leadout.server.settings import ServerSettings
 from leadout.settings import LoadSettings
 from tests.engine.rig import forcing
@@ -32,10 +31,11 @@ class Dictated:
 
     def __init__(self, folder, template, **settings):
         target, loader = load_target(folder, LoadSettings(threads=1))
-        self.engine = engine = LLMEngine(target, loader.load(None))
+        settings = ServerSettings(model="tiny", chat_template=template, **settings)
+        self.engine = engine = engine_for(target, loader.load(None), settings)
         self.tokenizer, self.answer = target.tokenizer, None
         self._start, engine.inputs.for_chat_prompt = engine.inputs.for_chat_prompt, self._dictated
-        app = app_for(engine, ServerSettings(model="tiny", chat_template=template, **settings))
+        app = app_for(engine, settings)
         self.http = TestClient(app, base_url="http://localhost")
 
     def _dictated(self, prompt, settings, choice):

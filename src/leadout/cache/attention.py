@@ -23,13 +23,6 @@ class AttentionState:
     def for_kernels(self) -> Pages:
         return self.pool.table(self.pages, self._first)
 
-    def reaches(self, length: int) -> bool:
-        """Whether the state after the first `length` slots can be restored."""
-        return True
-
-    def commit(self, committed: int, filled: int, snapshots: Collection[int]) -> None:
-        """`filled` counts the slots that have been written."""
-
     def keep(self, length: int, slots: Sequence[int]) -> None:
         if moved := [slot for place, slot in enumerate(slots, length) if slot != place]:
             first = length + len(slots) - len(moved)
@@ -76,14 +69,16 @@ class WindowState(AttentionState):
         self._snapshots: dict[int, tuple[int, list[Page]]] = {}
 
     def reaches(self, length: int) -> bool:
+        """Whether the state after the first `length` slots can be restored."""
         return length == 0 or length in self._snapshots or self._first_seen(length) >= self._first
 
     def commit(self, committed: int, filled: int, snapshots: Collection[int]) -> None:
+        """`filled` counts the slots that have been written."""
         settled = min(committed, filled)
         self._snapshots = {
             length: self._snapshots.get(length) or self._snapshot(length)
             for length in snapshots
-            if length <= settled and self.reaches(length)
+            if length in self._snapshots or (length <= settled and self.reaches(length))
         }
         # One more page stays, because the next request often replaces the last few tokens.
         if (stale := self._first_seen(settled) - 1 - self._first) > 0:
@@ -107,6 +102,14 @@ class WindowState(AttentionState):
         if not self.reaches(length):
             return None
         return (self._snapshots.get(length) or self._snapshot(length))[1]
+
+    def snapshot_pages(self, lengths: Collection[int]) -> int:
+        """How many pages the snapshots at these lengths hold. Those that overlap share theirs."""
+        count = counted = 0
+        for length in sorted(lengths):
+            end = -(-length // PAGE_SLOTS)
+            count, counted = count + end - max(self._first_seen(length), counted), end
+        return count
 
     def _first_seen(self, length: int) -> int:
         """The number of the first page that the token after `length` slots attends to."""

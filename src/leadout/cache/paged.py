@@ -1,7 +1,7 @@
 """The native backend's cache: the state of every layer, for one sequence and its draft tree."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from leadout.cache.attention import SPARE_PAGES, AttentionState, WindowState
 from leadout.cache.hidden_states import HiddenStates
-from leadout.cache.protocol import BoundedCache
+from leadout.cache.protocol import BoundedCache, CacheFullError
 from leadout.cache.recurrent import SPARE_INPUTS, RecurrentState
 from leadout.kernels import (
     PAGE_SLOTS,
@@ -23,10 +23,6 @@ from leadout.kernels import (
     Pool,
 )
 from leadout.model import Span
-
-# Each costs a window of pages or a recurrent state. The earliest ends the system prompt, and so is
-# never evicted.
-MAX_SNAPSHOTS = 4
 
 Arrays = list[NDArray[Any]]
 
@@ -46,15 +42,20 @@ class PagedCache(BoundedCache):
         self._trunk = 0  # the leading slots, each of which follows the one before
         self._parents: list[int] = []  # of the slots after them
         self._snapshots: list[int] = []
+        self._list_parts()
 
     def __len__(self) -> int:
         return self._trunk + len(self._parents)
 
+    def reserve(self, tokens: int) -> None:
+        """Allocate all that `add` needs for so many tokens. What the cache holds stays the same."""
+        start = len(self)
+        for state in self._parts:
+            state.reserve(start, start + tokens)
+
     def add(self, span: Span) -> KernelSpan:
-        """Make room for the span's tokens, and describe it to the kernels."""
+        """Describe a span to the kernels, after `reserve`. Its pass must then run."""
         start, end = len(self), len(self) + len(span.parents)
-        for state in self.states:
-            state.reserve(start, end)
         self._link(span.parents)
         pages, source = self._pages, self.source
         encoded = source._pages if source else []
@@ -77,15 +78,19 @@ class PagedCache(BoundedCache):
         return KernelSpan(tokens, len(tokens), [], length, parents, self._pages, length)
 
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
-        if wanted := [at for at in snapshots if at >= len(self)]:
-            self._snapshots = sorted({*self._snapshots, *wanted})
-            del self._snapshots[1 : 1 - MAX_SNAPSHOTS]
-        for state in self._parts:
+        held = self._snapshots
+        self._snapshots = sorted([at for at in snapshots if at in held or self._reaches(at)])
+        for state in self._bounded:
             state.commit(length, len(self), self._snapshots)
 
+    def snapshot_bytes(self, lengths: Sequence[int]) -> int:
+        return sum(state.snapshot_pages(lengths) * state.pool.page_bytes for state in self._bounded)
+
     def reachable(self, length: int) -> int:
-        candidates = length, *(at for at in reversed(self._snapshots) if at < length), 0
-        return next(at for at in candidates if all(state.reaches(at) for state in self._parts))
+        if self._reaches(length):
+            return length
+        earlier = (at for at in reversed(self._snapshots) if at < length and self._reaches(at))
+        return next(earlier, 0)
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> int:
         if (reached := self.reachable(length)) < length:
@@ -106,10 +111,11 @@ class PagedCache(BoundedCache):
         twin.states = [state.fork() for state in self.states]
         twin.recurrent = self.recurrent and self.recurrent.fork()
         twin._parents, twin.hidden = [*self._parents], self.hidden.fork()
+        twin._list_parts()
         return twin
 
     def allocate(self, length: int, tapped: int, width: int) -> None:
-        """Give an empty cache `length` slots, to be filled by `fill_page` and `fill_snapshot`."""
+        """Give an empty cache `length` slots, to be filled by `write_page` and `write_snapshot`."""
         for state in self._parts:
             state.allocate(length)
         if tapped:
@@ -125,12 +131,23 @@ class PagedCache(BoundedCache):
         pages = self._snapshot_pages(length)
         return None if pages is None else _read(pages)
 
-    def fill_page(self, number: int, read: Callable[[Arrays], bool]) -> bool:
-        """`read` fills arrays like those of `page`, and says whether it could."""
-        return _fill(self._pages_numbered(number), self._hidden_rows(number), read)
+    def write_page(self, number: int, data: NDArray[np.uint8]) -> None:
+        """`data` holds the arrays of `page`, one after another."""
+        rest = _write(self._pages_numbered(number), data)
+        for rows in self._hidden_rows(number):
+            rows[:] = rest.view(rows.dtype).reshape(rows.shape)
 
-    def fill_snapshot(self, length: int, read: Callable[[Arrays], bool]) -> bool:
-        return _fill(self._snapshot_pages(length) or [], [], read)
+    def write_snapshot(self, length: int, data: NDArray[np.uint8]) -> None:
+        """`data` holds the arrays of `snapshot`, one after another."""
+        _write(self._snapshot_pages(length) or [], data)
+
+    def _list_parts(self) -> None:
+        self._parts: list[AttentionState | RecurrentState] = [*self.states]
+        self._parts += [self.recurrent] if self.recurrent else []
+        self._bounded = [s for s in self._parts if isinstance(s, WindowState | RecurrentState)]
+
+    def _reaches(self, length: int) -> bool:
+        return all(state.reaches(length) for state in self._bounded)
 
     def _pages_numbered(self, number: int) -> list[tuple[Pool, Page]]:
         return [(s.pool, s.pages[number]) for s in self.states if not isinstance(s, WindowState)]
@@ -144,18 +161,6 @@ class PagedCache(BoundedCache):
     def _hidden_rows(self, number: int) -> Arrays:
         rows = self.hidden.view(number * PAGE_SLOTS, (number + 1) * PAGE_SLOTS)
         return [rows] if rows.size else []
-
-    @property
-    def needs_snapshots(self) -> bool:
-        return bool(self._bounded)
-
-    @property
-    def _bounded(self) -> list[WindowState | RecurrentState]:
-        return [part for part in self._parts if isinstance(part, WindowState | RecurrentState)]
-
-    @property
-    def _parts(self) -> list[AttentionState | RecurrentState]:
-        return [*self.states, self.recurrent] if self.recurrent else [*self.states]
 
     @property
     def _pages(self) -> list[Pages]:
@@ -176,28 +181,33 @@ def _read(pages: Sequence[tuple[Pool, Page]]) -> Arrays:
     return [pool.read(page) for pool, page in pages]
 
 
-def _fill(pages: Sequence[tuple[Pool, Page]], more: Arrays, read: Callable[[Arrays], bool]) -> bool:
-    arrays: Arrays = [np.empty(pool.page_bytes, np.uint8) for pool, _ in pages]
-    if not read([*arrays, *more]):
-        return False
-    for (pool, page), data in zip(pages, arrays, strict=True):
-        pool.write(page, data)
-    return True
+def _write(pages: Sequence[tuple[Pool, Page]], data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Returns what is left of `data`."""
+    for pool, page in pages:
+        pool.write(page, data[: pool.page_bytes])
+        data = data[pool.page_bytes :]
+    return data
 
 
 def cache_bytes(layout: CacheLayout, tokens: int) -> int:
-    """The most that a cache of this many tokens holds."""
+    """The most that a cache of this many tokens holds, apart from its snapshots."""
     total = 0
     for kind, shape in layout.groups.items():
-        windows = (1 + MAX_SNAPSHOTS) * (kind.window + (2 + SPARE_PAGES) * PAGE_SLOTS)
-        total += (min(tokens, windows) if kind.window else tokens) * shape.page_bytes // PAGE_SLOTS
+        window = kind.window + (2 + SPARE_PAGES) * PAGE_SLOTS
+        total += (min(tokens, window) if kind.window else tokens) * shape.page_bytes // PAGE_SLOTS
     if recurrent := layout.recurrent_shape:
-        total += (1 + MAX_SNAPSHOTS) * recurrent.state_bytes + SPARE_INPUTS * recurrent.input_bytes
+        total += recurrent.state_bytes + SPARE_INPUTS * recurrent.input_bytes
     return total
 
 
 def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
-    return recorded.run([cast(PagedCache, span.cache).add(span) for span in spans], *inputs)
+    caches = [(cast(PagedCache, span.cache), span) for span in spans]
+    try:
+        for cache, span in caches:
+            cache.reserve(len(span.parents))
+    except MemoryError as error:
+        raise CacheFullError(str(error) or "out of memory; use fewer tokens") from None
+    return recorded.run([cache.add(span) for cache, span in caches], *inputs)
 
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:

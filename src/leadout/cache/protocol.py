@@ -4,6 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol, Self, runtime_checkable
 
+from leadout.errors import OutOfMemoryError
+
+
+class CacheFullError(OutOfMemoryError):
+    """A cache could not grow. The pass has not begun, so every cache still holds what it did."""
+
 
 @runtime_checkable
 class Forkable(Protocol):
@@ -16,9 +22,18 @@ class BoundedCache(ABC):
     tokens into a recurrent state. So it cannot always go back to an earlier length."""
 
     @abstractmethod
+    def __len__(self) -> int:
+        """The slots that are filled."""
+
+    @abstractmethod
+    def snapshot_bytes(self, lengths: Sequence[int]) -> int:
+        """The most memory that snapshots at these lengths take. 0 if the cache needs none."""
+
+    @abstractmethod
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
         """No rejection will drop the first `length` slots, which may include those of the next
-        span. `snapshots` are lengths that a later request is likely to go back to."""
+        span. The cache keeps a snapshot at each length in `snapshots` that it can still reach, and
+        frees all others."""
 
     @abstractmethod
     def reachable(self, length: int) -> int:

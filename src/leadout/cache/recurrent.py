@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Self
 
 from leadout.kernels import Device, Page, RecurrentShape, RecurrentSpan
@@ -18,6 +19,7 @@ class RecurrentState:
         self._spare: list[Page] = []
         self._snapshots: dict[int, Page] = {}  # states by length; never written again
         self._wanted: Collection[int] = ()
+        self._reserved: dict[int, Page] = {}  # for the snapshots that the next pass takes
 
     def reaches(self, length: int) -> bool:
         return length == 0 or length >= self.folded or length in self._snapshots
@@ -26,17 +28,25 @@ class RecurrentState:
         self._committed, self._wanted = committed, snapshots
         self._snapshots = {at: state for at, state in self._snapshots.items() if at in snapshots}
         if self.folded in snapshots and self.folded not in self._snapshots:
-            self._snapshots[self.folded] = self.pool.allocate(copy_of=self.state)
+            with suppress(MemoryError):  # a snapshot only saves time
+                self._snapshots[self.folded] = self.pool.allocate(copy_of=self.state)
+
+    def reserve(self, start: int, end: int) -> None:
+        """Allocate what the pass that adds slots [start, end) needs."""
+        while len(self._spare) < end - max(start, self._committed):
+            self._spare.append(self._input_pool.allocate())
+        due = [at for at in self._wanted if self.folded < at <= self._committed]
+        self._reserved = {at: self.pool.allocate() for at in due}
 
     def for_kernels(self, start: int, end: int, trunk: int) -> RecurrentSpan:
         """Describes the pass that adds slots [start, end), and assumes that it will run."""
         folded, target = self.folded, max(min(self._committed, trunk), self.folded)
         inputs = self.inputs + [self._new_input() for _ in range(max(start, target), end)]
-        taken = {at: self.pool.allocate() for at in self._wanted if folded < at <= target}
+        taken = {at: page for at, page in self._reserved.items() if at <= target}
         done = min(start, target) - folded
         self.folded, self.inputs = target, inputs[done:]
         self._spare += inputs[:done]
-        self._snapshots |= taken
+        self._snapshots, self._reserved = self._snapshots | taken, {}
         state, kept = self.pool.table([self.state]), self._input_pool.table(inputs)
         return RecurrentSpan(state, folded, target, kept, [*taken.items()])
 
@@ -62,6 +72,9 @@ class RecurrentState:
         state = self.state if length == self.folded else self._snapshots.get(length)
         return None if state is None else [state]
 
+    def snapshot_pages(self, lengths: Collection[int]) -> int:
+        return len(lengths)
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.state, twin.inputs, twin._spare = (
@@ -69,7 +82,7 @@ class RecurrentState:
             [*map(self._input_pool.allocate, self.inputs)],
             [],
         )
-        twin._snapshots = {**self._snapshots}
+        twin._snapshots, twin._reserved = {**self._snapshots}, {}
         return twin
 
     def _new_input(self) -> Page:

@@ -1,50 +1,52 @@
 """The prefix store's folder: checksummed files, named by their keys, within a size limit.
 
-The file system is the only index, so several servers can share a folder. A file's modification
-time is its last use.
+The file system is the only index, and every write is atomic, so several servers can share a folder
+without a lock. A file's modification time is its last use.
 """
 
+import errno
 import os
-import stat
 import struct
 import time
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+import numpy as np
 from numpy.typing import NDArray
 
-from leadout.atomic import atomic_write, check_writable, remove_abandoned
+from leadout.atomic import atomic_write, remove_abandoned
 from leadout.errors import LeadoutError
 
 VERSION = 1  # raise it when a file's layout changes, or that of a page or a recurrent state
 MAGIC = b"leadoutP"
 HEADER = struct.Struct("<8sI32sI")  # magic, version, key, and the CRC-32 of the arrays that follow
 DISK_BLOCK = 4096  # files count toward the limit in whole blocks
+# The folder is listed again after this share of the limit has been written, to count other servers'
+# files. So a file costs about 16 `stat` calls, however many the folder holds.
+RESCAN_SHARE = 1 / 16
 
 Arrays = Sequence[NDArray[Any]]
+Payload = NDArray[np.uint8]  # a file's arrays, one after another
+# A key, and a function that gives the file's arrays, or None if they are no longer held.
+Entry = tuple[bytes, Callable[[], Arrays | None]]
 
 
 class StoredFiles:
+    """Any thread may read. Only one may call `keep` and `trim`."""
+
     def __init__(self, parent: Path, limit: int) -> None:
         """Only a folder of our own is made private and trimmed: `parent` may hold anything."""
         self.folder, self._limit = parent / f"prefixes-v{VERSION}", limit
-        self._lock = FileLock(self.folder / "lock", mode=0o600)
+        self._used = self._written = 0  # bytes in the folder, and those added since the last scan
+        self._by_age: list[tuple[int, int, str]] = []  # time, bytes and path; the oldest last
         try:
-            parent.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
-            if self.folder.stat().st_uid != os.getuid():
-                raise PermissionError(0, f"{self.folder.name} belongs to another user")
-            self.folder.chmod(0o700)
-            check_writable(self.folder / "lock")
-            with self._lock:
-                for shard in self.folder.glob("??"):
-                    remove_abandoned(shard)
-                self._make_room(0, ())
+            self._make_folder()
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return  # every write tries again, and the first one warns
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise LeadoutError(
                 f"cannot keep prefixes in {parent}: {cause}; choose another --prefix-store"
@@ -53,63 +55,94 @@ class StoredFiles:
     def __contains__(self, key: bytes) -> bool:
         return os.access(self._path(key), os.R_OK)
 
-    def read(self, key: bytes, arrays: Arrays) -> bool:
-        """Fill the arrays from a file. A damaged one is dropped."""
+    def read(self, key: bytes) -> Payload | None:
+        """None if the file is missing or damaged. A damaged one is deleted."""
         path = self._path(key)
         with suppress(OSError):
             with path.open("rb") as file:
-                header = file.read(HEADER.size)
-                whole = all(file.readinto(array.data) == array.nbytes for array in arrays)
-                if whole and not file.read(1) and header == _header(key, arrays):
-                    return True
+                header, status = file.read(HEADER.size), os.fstat(file.fileno())
+                payload = np.empty(max(status.st_size - HEADER.size, 0), np.uint8)
+                whole = file.readinto(payload.data) == payload.nbytes
+            if whole and status.st_uid == os.getuid() and header == _header(key, [payload]):
+                return payload
             path.unlink()
-        return False
+        return None
 
-    def keep(self, entries: Sequence[tuple[bytes, Arrays | None]]) -> None:
-        """Write those that are missing, as far as the limit allows, and mark them all as used. An
-        entry may depend on earlier ones, so later ones are evicted first. One without arrays is
-        only marked."""
-        with self._lock:
-            fitting, room, new = dict[Path, bytes | None](), self._limit, 0
-            for key, arrays in entries:
-                path, size = self._path(key), HEADER.size + sum(a.nbytes for a in arrays or ())
-                if is_stored := key in self:
-                    size = path.stat().st_size
-                elif arrays is None:
-                    continue
-                if (room := room - _on_disk(size)) < 0:
-                    break
-                fitting[path] = None if is_stored else key
-                new += 0 if is_stored else _on_disk(size)
-            if new:
-                self._make_room(new, fitting)
-            now, contents = time.time_ns(), dict(entries)
-            for place, (path, missing) in enumerate(fitting.items()):
-                if missing:
-                    self._write(missing, contents[missing] or ())
-                os.utime(path, ns=(now, now - 1000 * place))
+    def keep(self, entries: Sequence[Entry]) -> None:
+        """Mark the entries as used, and write those that are missing, as far as the limit allows.
+        An entry may depend on earlier ones, so later ones get older times and are evicted first."""
+        self._make_folder()  # an operator may have deleted it
+        now, missing, spared = time.time_ns(), [], set()
+        for place, (key, fetch) in enumerate(entries):
+            path, times = self._path(key), (now, now - 1000 * place)
+            spared.add(str(path))
+            try:
+                os.utime(path, ns=times)
+            except FileNotFoundError:
+                missing.append((key, fetch, times))
+        for key, fetch, times in missing:
+            if (arrays := fetch()) is None:
+                continue
+            size = _on_disk(HEADER.size + sum(array.nbytes for array in arrays))
+            if not self._make_room(size, spared):
+                break
+            self._write(key, arrays)
+            self._used, self._written = self._used + size, self._written + size
+            with suppress(FileNotFoundError):  # another server has evicted it already
+                os.utime(self._path(key), ns=times)
+
+    def trim(self) -> None:
+        """Count what earlier runs left, and delete what is over the limit."""
+        self._scan()
+        self._evict(0, ())
+
+    def _make_folder(self) -> None:
+        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
+        if self.folder.stat().st_uid != os.getuid():
+            raise PermissionError(0, f"{self.folder.name} belongs to another user")
+        self.folder.chmod(0o700)
 
     def _write(self, key: bytes, arrays: Arrays) -> None:
         path = self._path(key)
         path.parent.mkdir(0o700, exist_ok=True)
-        with atomic_write(path, sync=False) as file:  # a torn file fails its checksum
-            os.fchmod(file.fileno(), stat.S_IRUSR | stat.S_IWUSR)
+        # A file that a power cut has torn fails its checksum, so none is synced.
+        with atomic_write(path, sync=False, private=True, tidy=False) as file:
             file.write(_header(key, arrays))
             file.writelines(array.data for array in arrays)
 
-    def _make_room(self, wanted: int, spared: Collection[Path]) -> None:
-        files = {}
-        for path in self.folder.glob("??/*.prefix"):
-            with suppress(FileNotFoundError):  # a reader has just dropped it
-                files[path] = path.stat()
-        excess = wanted + sum(_on_disk(status.st_size) for status in files.values()) - self._limit
-        for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
-            if excess > 0 and path not in spared:
-                path.unlink(missing_ok=True)
-                excess -= _on_disk(files[path].st_size)
+    def _make_room(self, wanted: int, spared: Collection[str]) -> bool:
+        if self._written <= RESCAN_SHARE * self._limit and self._evict(wanted, spared):
+            return True
+        self._scan()
+        return self._evict(wanted, spared)
+
+    def _evict(self, wanted: int, spared: Collection[str]) -> bool:
+        """Delete the least recently used files until `wanted` more bytes fit, if they can."""
+        while self._used + wanted > self._limit:
+            if not self._by_age or wanted > self._limit:
+                return False
+            used_at, size, path = self._by_age.pop()
+            with suppress(FileNotFoundError):
+                if path in spared or Path(path).stat().st_mtime_ns != used_at:
+                    continue  # it has been used since the scan
+                Path(path).unlink()
+            self._used -= size
+        return True
+
+    def _scan(self) -> None:
+        files = []
+        for shard in self.folder.glob("??"):
+            remove_abandoned(shard)
+            for path in shard.glob("*.prefix"):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    files.append((status.st_mtime_ns, _on_disk(status.st_size), str(path)))
+        self._by_age = sorted(files, reverse=True)
+        self._used, self._written = sum(size for _, size, _ in files), 0
 
     def _path(self, key: bytes) -> Path:
-        # Subfolders keep each listing short, and every atomic write lists its folder.
+        # Some file systems are slow with very many files in one folder.
         return self.folder / key[:1].hex() / f"{key.hex()}.prefix"
 
 

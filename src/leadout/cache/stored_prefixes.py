@@ -9,21 +9,18 @@ into one more file at each snapshot, and such a model resumes only there.
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Protocol, cast, runtime_checkable
-
-import numpy as np
+from typing import Protocol, runtime_checkable
 
 from leadout.cache.cached_tokens import CachedTokens
 from leadout.cache.paged import PagedCache
-from leadout.cache.stored_files import Arrays, StoredFiles
-from leadout.cache.tokens import Tokens
-from leadout.errors import LeadoutError
+from leadout.cache.stored_files import Entry, Payload, StoredFiles
+from leadout.cache.tokens import Ids, Tokens
+from leadout.checkpoints.digest import file_sha256
 from leadout.kernels import PAGE_SLOTS
-
-Entry = tuple[bytes, Arrays | None]
 
 log = logging.getLogger("leadout")
 
@@ -45,59 +42,92 @@ class Storable(Protocol):
 
     def origin(self) -> Origin: ...
 
+    def cache_bytes(self, tokens: int) -> int: ...
+
     def new_cache(self, source: Sequence[int]) -> PagedCache: ...
 
 
+@dataclass
+class Found:
+    """What the store has of a text."""
+
+    shared: int = 0  # the tokens whose pages are stored, even if the model cannot resume there
+    pages: list[Payload] = field(default_factory=list)  # up to where it can
+    snapshot: Payload | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.pages) * PAGE_SLOTS
+
+
 class StoredPrefixes:
+    """`install` is for the engine's thread. Any other may call `entries` and `read`."""
+
     def __init__(self, model: Storable, files: StoredFiles) -> None:
         self._model, self._files, origin = model, files, model.origin()
-        contents = sorted(_file_digest(path, files) for path in origin.files)
-        self._identity = _hash(*contents, origin.formats.encode())
-        self._needs_snapshot = model.new_cache(()).needs_snapshots
+        self._identity = _hash(*sorted(map(file_sha256, origin.files)), origin.formats.encode())
+        self.cache_bytes = model.cache_bytes
+        self.needs_snapshots = bool(model.new_cache(()).snapshot_bytes([PAGE_SLOTS]))
 
-    def entries(self, cached: CachedTokens, salt: str | None) -> list[Entry]:
-        """The files for a cache. Another thread may read their arrays while the cache goes on."""
-        text, own = cached.contents
-        cache, keys = cast(PagedCache, own).fork(), self._page_keys(text, salt)
+    def entries(
+        self, ids: Ids, salt: str | None, cache: PagedCache, snapshots: Collection[int]
+    ) -> list[Entry]:
+        """The files for a cache that holds `ids`. Only those that are missing will be fetched."""
         entries: list[Entry] = []
-        for page, key in enumerate(keys):
-            entries.append((key, cache.page(page)))
-            if self._needs_snapshot and (length := (page + 1) * PAGE_SLOTS) in cached.snapshots:
-                entries.append((_snapshot_key(key), cache.snapshot(length)))
+        for page, key in enumerate(self._page_keys(ids, salt)):
+            entries.append((key, partial(cache.page, page)))
+            if self.needs_snapshots and (length := (page + 1) * PAGE_SLOTS) in snapshots:
+                entries.append((_snapshot_key(key), partial(cache.snapshot, length)))
         return entries
 
-    def shared_length(self, text: Tokens, salt: str | None) -> int:
-        """How far `text` agrees with a stored one, even if the model cannot resume there."""
-        return len(self._stored_keys(text, salt)) * PAGE_SLOTS
+    def read(self, ids: Ids, salt: str | None, least: int, go_on: Callable[[], bool]) -> Found:
+        """The longest stored prefix of `ids`, if that has `least` tokens or more. `go_on` is asked
+        before each file is read."""
+        keys, fewest = self._page_keys(ids, salt), -(-least // PAGE_SLOTS)
+        # Earlier pages are evicted after later ones, so they need no probe.
+        stored = next((n for n in range(fewest - 1, len(keys)) if keys[n] not in self._files), None)
+        if len(keys := keys[:stored]) < fewest:
+            return Found()
+        ends = range(len(keys), fewest - 1, -1)
+        resumable = (n for n in ends if self._resumes_after(keys[n - 1]))
+        found = Found(len(keys) * PAGE_SLOTS)
+        if not (end := next(resumable, 0)):
+            return found
+        # Every file is read even after a failure, so that all the damaged ones are replaced.
+        pages = [self._files.read(key) for key in keys[:end] if go_on()]
+        if len(pages) < end:
+            return Found()
+        lost = [number for number, page in enumerate(pages) if page is None]
+        damaged, sound = len(lost), min(lost, default=end)
+        while end >= fewest:
+            if self.needs_snapshots and go_on():
+                found.snapshot = self._files.read(_snapshot_key(keys[end - 1]))
+                damaged += found.snapshot is None
+            if end <= sound and (found.snapshot is not None or not self.needs_snapshots):
+                found.pages = [page for page in pages[:end] if page is not None]
+                break
+            end = next(resumable, 0)
+        if damaged:
+            log.warning("prefix store: dropped %d damaged or missing files", damaged)
+            found.shared = found.length
+        return found
 
-    def load(self, cached: CachedTokens, text: Tokens, salt: str | None, least: int) -> bool:
-        """Give `cached` the longest stored prefix of `text`, if that has `least` tokens or more."""
-        keys = self._stored_keys(text, salt)
-        while keys and len(keys) * PAGE_SLOTS >= least:
-            if self._needs_snapshot and _snapshot_key(keys[-1]) not in self._files:
-                keys.pop()
-                continue
-            length, cache = len(keys) * PAGE_SLOTS, self._model.new_cache(())
-            cache.allocate(length, len(self._model.tapped), self._model.width)
-            # Every file is read even after a failure, so that all the damaged ones are replaced.
-            sound = [self._files.read(key, cache.page(page)) for page, key in enumerate(keys)]
-            if self._needs_snapshot:
-                sound.append(
-                    self._files.read(_snapshot_key(keys[-1]), cache.snapshot(length) or ())
-                )
-            if all(sound):
-                cached.adopt(text.prefix(length), cache)
-                return True
-            log.warning("prefix store: dropped %d damaged or missing files", sound.count(False))
-            del keys[min(sound.index(False), len(keys) - 1) :]
-        return False
+    def install(self, found: Found, cached: CachedTokens, text: Tokens) -> None:
+        """Make `cached` hold what was found of `text`. This empties `found`, page by page, so that
+        the memory is not needed twice."""
+        length, cache = found.length, self._model.new_cache(())
+        cache.allocate(length, len(self._model.tapped), self._model.width)
+        while found.pages:
+            cache.write_page(len(found.pages) - 1, found.pages.pop())
+        if found.snapshot is not None:
+            cache.write_snapshot(length, found.snapshot)
+        cached.adopt(text.prefix(length), cache)
 
-    def _stored_keys(self, text: Tokens, salt: str | None) -> list[bytes]:
-        keys = self._page_keys(text, salt)
-        return keys[: next((n for n, key in enumerate(keys) if key not in self._files), None)]
+    def _resumes_after(self, page_key: bytes) -> bool:
+        return not self.needs_snapshots or _snapshot_key(page_key) in self._files
 
-    def _page_keys(self, text: Tokens, salt: str | None) -> list[bytes]:
-        ids, keys = text.array(), [_hash(self._identity, json.dumps(salt).encode())]
+    def _page_keys(self, ids: Ids, salt: str | None) -> list[bytes]:
+        keys = [_hash(self._identity, json.dumps(salt).encode())]
         for end in range(PAGE_SLOTS, len(ids) + 1, PAGE_SLOTS):
             keys.append(_hash(keys[-1], ids[end - PAGE_SLOTS : end].tobytes()))
         return keys[1:]
@@ -109,29 +139,3 @@ def _snapshot_key(page_key: bytes) -> bytes:
 
 def _hash(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(parts)).digest()
-
-
-def _file_digest(path: Path, files: StoredFiles) -> bytes:
-    """Hashing gigabytes takes seconds, so the result is stored until the file is next written."""
-    digest = np.zeros(32, np.uint8)
-    try:
-        status = path.stat()
-        state = (
-            path.resolve(),
-            status.st_ino,
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
-        key = _hash(ascii(state).encode())
-        if not files.read(key, [digest]):
-            log.info("prefix store: reading %s once, to identify it", path.name)
-            with path.open("rb") as file:
-                digest[:] = [*hashlib.file_digest(file, "sha256").digest()]
-        files.keep([(key, [digest])])
-    except OSError as error:
-        raise LeadoutError(
-            f"cannot use {error.filename or path} for the prefix store: {error.strerror}; "
-            "leave out --prefix-store"
-        ) from None
-    return digest.tobytes()

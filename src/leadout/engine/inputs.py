@@ -35,9 +35,6 @@ from leadout.text.infill import InfillPrompt
 Prompt = str | abc.Sequence[int]
 Messages = abc.Sequence[Mapping[str, Any]]
 
-# A template's opening of the answer is about this long, and the next turn often words it otherwise.
-OPENING_TOKENS = 8
-
 log = logging.getLogger("leadout")
 
 
@@ -157,7 +154,9 @@ class InputProcessor:
             read = (source or tokens) if prompt is given else prompt  # with any start token
             request = describe_request(target.digest, target.formats, read, effective)
         choice += settings.choice
-        return self.assemble(tokens, source, sampler, text, seed, choice, own, request)
+        sequence = self.assemble(tokens, source, sampler, text, seed, choice, own, request)
+        sequence.caches.follows_user = not isinstance(prompt, ChatPrompt) or prompt.follows_user
+        return sequence
 
     def _text_stream(
         self, prompt: EncodedPrompt, tokens: abc.Sequence[int], stop: abc.Sequence[str]
@@ -193,7 +192,7 @@ class InputProcessor:
             Tokens.of(prompt),
             sampler,
             Noise(seed, 0, choice),
-            SequenceCaches(source, _message_boundaries(prompt, self._target.rules.end)),
+            SequenceCaches(source),
             proposer,
             verifier,
             output,
@@ -261,14 +260,6 @@ class InputProcessor:
                     "use ids of this model's tokenizer"
                 )
         return [int(token) for token in tokens]
-
-
-def _message_boundaries(prompt: abc.Sequence[int], end: frozenset[int]) -> list[int]:
-    """Where later prompts are likely to part from this one: after its first and last messages."""
-    ends = [length for length, token in enumerate(prompt[:-1], 1) if token in end]
-    if not ends or ends[-1] < len(prompt) - 4 * OPENING_TOKENS:
-        ends.append(len(prompt) - OPENING_TOKENS)
-    return sorted({length for length in (ends[0], ends[-1]) if length > OPENING_TOKENS})
 
 
 def _is_list(value: object) -> bool:

@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from leadout.cache.protocol import CacheFullError
 from leadout.engine.batch_proposer import BatchProposer
+from leadout.engine.cache_manager import CacheManager, PrefixReuse
 from leadout.engine.inputs import InputProcessor, Target
 from leadout.engine.results import Chunk
 from leadout.engine.runner import Runner
@@ -41,6 +43,7 @@ class LLMEngine:
         drafts: Drafts,
         limits: BatchLimits | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        reuse: PrefixReuse | None = None,
     ) -> None:
         self.target, self.drafts, self._clock = target, drafts, clock
         model, limits = target.model, limits or BatchLimits()
@@ -50,8 +53,8 @@ class LLMEngine:
         self._proposer = BatchProposer(clock)
         self._runner = Runner(model, speculator.target_costs, clock)
         self.inputs = InputProcessor(target, speculator)
-        sizes = [abilities(model).cache_bytes, *(drafter.cache_bytes for drafter in drafters)]
-        self.scheduler = Scheduler(model, limits, lambda n: sum(size(n) for size in sizes))
+        self.caches = CacheManager(target, drafters, limits, reuse or PrefixReuse())
+        self.scheduler = Scheduler(self.caches, limits.max_batch, abilities(model).prefill_rows)
         self._listeners: dict[Sequence, Listener] = {}
         self._aborted: deque[Sequence] = deque()
         self._in_step: set[Sequence] = set()
@@ -117,23 +120,36 @@ class LLMEngine:
         finally:
             self._in_step.difference_update(batch.sequences)
             seconds = self._clock() - start
+            if starved := [s for s in batch.sequences if isinstance(s.error, MemoryError)]:
+                self._retry([s for s in starved if not _is_half_committed(s, generated[s])])
             for sequence in batch.sequences:
                 self._report(sequence, seconds)
 
     def _recover(self, batch: Batch, generated: dict[Sequence, int], error: BaseException) -> None:
-        """The pass left the caches in an unknown state, and did not say whose fault that was."""
+        """The pass did not say whose fault it was that it failed. Unless it never began, it has
+        left the caches in an unknown state."""
         for sequence in batch.sequences:
-            self.scheduler.drop_caches(sequence)
-            if sequence.generated != generated[sequence] or sequence.output.unsent:
+            if not isinstance(error, CacheFullError):
+                self.scheduler.drop_caches(sequence, "failed_pass")
+            if _is_half_committed(sequence, generated[sequence]):
                 sequence.error = LeadoutError("the answer was interrupted; ask for it again")
+            elif isinstance(error, MemoryError):
+                sequence.error = sequence.error or error
             elif isinstance(error, Exception) and len(batch.sequences) == 1:
                 sequence.error = error
             elif isinstance(error, Exception):
                 self.scheduler.suspects.add(sequence)
 
+    def _retry(self, starved: list[Sequence]) -> None:
+        """These sequences ran out of memory. They run the step again if any can be freed."""
+        if starved and self.scheduler.free_memory(starved, excluded=self._in_step):
+            for sequence in starved:
+                sequence.error = None
+                self.caches.undo_step(sequence)
+
     def _report(self, sequence: Sequence, seconds: float) -> None:
         chunk, error = sequence.output.end_step(seconds), sequence.error
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError) and not isinstance(error, LeadoutError):
             sequence.error = error = LeadoutError(
                 "out of memory; use fewer tokens or smaller weights"
             )
@@ -160,4 +176,9 @@ class LLMEngine:
             self._stepper, self._in_step = None, set()
             self.fail_all(LeadoutError("the process forked during this answer; ask for it again"))
             self._remove_aborted()
-            self.scheduler.prefixes.clear()
+            self.caches.prefixes.clear()
+
+
+def _is_half_committed(sequence: Sequence, generated: int) -> bool:
+    """Whether a step that failed had already added to the answer, which had `generated` tokens."""
+    return sequence.generated != generated or bool(sequence.output.unsent)

@@ -17,10 +17,10 @@ from starlette.routing import Route
 
 from leadout import __version__
 from leadout.backends.base import describe
+from leadout.engine.cache_manager import MEGABYTE, PrefixReuse
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
-from leadout.engine.prefix_store import PrefixStore
-from leadout.engine.scheduler import MEGABYTE
+from leadout.kernels import PAGE_SLOTS
 from leadout.loading.load import load_target
 from leadout.sampling.recommended import recommended_sampling
 from leadout.server.async_engine import AsyncEngine
@@ -34,6 +34,7 @@ from leadout.server.refusals import Refusal, log
 from leadout.server.request_log import LogRequests
 from leadout.server.routes import add_protocols
 from leadout.server.settings import PREFIX_STORE_MEGABYTES, Access, ServerSettings
+from leadout.speculation.drafters.protocol import Drafts
 
 
 def create_app(settings: ServerSettings) -> FastAPI:
@@ -43,7 +44,16 @@ def create_app(settings: ServerSettings) -> FastAPI:
     log.info("draft: %s", drafts.description)
     checkpoint = loader.target and loader.target.checkpoint
     recommended = recommended_sampling(checkpoint.sampling_config) if checkpoint else {}
-    return app_for(LLMEngine(target, drafts, limits=settings.batch), settings, recommended)
+    return app_for(engine_for(target, drafts, settings), settings, recommended)
+
+
+def engine_for(target: Target, drafts: Drafts, settings: ServerSettings) -> LLMEngine:
+    folder, size = settings.prefix_store, settings.prefix_store_size or PREFIX_STORE_MEGABYTES
+    reuse = PrefixReuse(page=PAGE_SLOTS, store=folder, store_bytes=size * MEGABYTE)
+    engine = LLMEngine(target, drafts, settings.batch, reuse=reuse)
+    if folder:
+        log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
+    return engine
 
 
 def app_for(
@@ -53,11 +63,6 @@ def app_for(
     defaults = Defaults(settings, recommended or {})
     async_engine = AsyncEngine(engine, settings.batch.max_batch + settings.max_queue)
     target = engine.target
-    if folder := settings.prefix_store:
-        size = settings.prefix_store_size or PREFIX_STORE_MEGABYTES
-        drafters = engine.inputs.drafters
-        engine.scheduler.store = PrefixStore(folder, size * MEGABYTE, target, drafters)
-        log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
     served = Served(
         settings.served_name, target.digest, _fingerprint(target, settings), target.tokenizer
     )

@@ -29,7 +29,7 @@ class AsyncEngine:
 
     def __init__(self, engine: LLMEngine, capacity: int) -> None:
         """`capacity` is the most answers that may run and wait together."""
-        self.engine, self.metrics = engine, Metrics(engine.scheduler)
+        self.engine, self.metrics = engine, Metrics(engine)
         self.fault: str | None = None  # why the engine loop failed, until it runs a step again
         self._capacity, self._taken = capacity, 0
         self._work = threading.Event()
@@ -65,7 +65,7 @@ class AsyncEngine:
         self._work.set()
         if self._thread.is_alive():
             self._thread.join()
-        if store := self.engine.scheduler.store:
+        if store := self.engine.caches.store:
             store.flush()
 
     def _run(self) -> None:

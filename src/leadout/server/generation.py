@@ -6,7 +6,6 @@ from dataclasses import replace
 from leadout.engine.llm_engine import LLMEngine
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
-from leadout.kernels import PAGE_SLOTS
 from leadout.server.answers import Answer, ChatReading
 from leadout.server.chat_format import ChatFormat
 from leadout.server.defaults import Defaults
@@ -27,7 +26,6 @@ class Generator:
     def __init__(self, engine: LLMEngine, chat_format: ChatFormat, defaults: Defaults) -> None:
         self._inputs, self._tokenizer = engine.inputs, engine.target.tokenizer
         self._format, self._defaults = chat_format, defaults
-        engine.scheduler.prefixes.page = PAGE_SLOTS
 
     def prompt(self, conversation: Conversation) -> ChatPrompt:
         return self._format.prompt(self._defaults.for_conversation(conversation))

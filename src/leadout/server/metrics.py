@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from leadout.engine.llm_engine import LLMEngine
 from leadout.engine.results import Chunk, Completion
-from leadout.engine.scheduler import Scheduler
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 TOKENS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -14,7 +14,7 @@ TENTHS = tuple(tenth / 10 for tenth in range(11))
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests", "HTTP responses.", "status")
@@ -37,11 +37,11 @@ class Metrics:
         )
         self.stalled = self._gauge("stalled_streams", "Streams that wait for their client to read.")
         running = self._gauge("running_answers", "Answers being written.")
-        running.set_function(lambda: scheduler.running)
+        running.set_function(lambda: engine.scheduler.running)
         waiting = self._gauge("queue_length", "Answers that wait for a place in the batch.")
-        waiting.set_function(lambda: scheduler.waiting)
+        waiting.set_function(lambda: engine.scheduler.waiting)
         prefixes = self._gauge("prefix_cache_bytes", "Memory that the prefix cache holds.")
-        prefixes.set_function(lambda: scheduler.prefixes.nbytes)
+        prefixes.set_function(lambda: engine.caches.prefixes.nbytes)
 
     def count_chunk(self, chunk: Chunk) -> None:
         self._written.inc(len(chunk.token_ids))

@@ -1,6 +1,8 @@
 """One log line for each request. It never holds any of a request's text."""
 
 import logging
+import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,7 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from leadout.engine.sequence import Sequence
 
 SCOPE_KEY = "leadout.summary"
-POLLED_PATHS = ("/health", "/metrics")  # logged only when they fail
+POLLED_PATHS = ("/health", "/metrics", "/page/markdown")  # logged only when they fail
+# An unknown path is shown only if it looks like a mistyped address, such as /v1/v1/messages.
+PLAIN_PATH = re.compile(r"[A-Za-z0-9/_.:-]{1,80}")
 METHODS = ("GET", "POST", "DELETE", "HEAD", "OPTIONS", "PUT", "PATCH")
 CLIENT_LEFT = 499  # nginx's status for a client that leaves before the response starts
 
@@ -32,6 +36,7 @@ class Summary:
         fields = [
             f"prompt={sum(each.prompt_tokens for each in stats[:: self.n])}",
             f"cached={sum(each.cached_tokens for each in stats[:: self.n])}",
+            *self._misses(),
             f"generated={generated}",
         ]
         if self.first_token_seconds is not None:
@@ -48,10 +53,17 @@ class Summary:
             fields.append("unfinished")
         return " ".join(fields)
 
+    def _misses(self) -> list[str]:
+        """Why tokens were prefilled that the server had read before."""
+        misses = [sequence.caches.misses for sequence in self.sequences if not sequence.error]
+        reread = sum((Counter(each.reread) for each in misses), Counter[str]())
+        fields = [f"reread_{cause}={tokens}" for cause, tokens in reread.items()]
+        return fields + [f"differs_at={each.differs_at}" for each in misses if each.differs_at][:1]
+
 
 class LogRequests:
     def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:
-        """Any other path than `paths` is a client's text, and is not shown."""
+        """`paths` are the routes. Any other path is a client's text."""
         self._app, self._paths = app, paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,8 +81,10 @@ class LogRequests:
             await self._app(scope, receive, noted)
         finally:
             path = scope["path"]
-            if path not in self._paths:
-                path = scope["route"].path_format if "route" in scope else "(another path)"
+            if path not in self._paths and "route" in scope:
+                path = scope["route"].path_format
+            elif path not in self._paths and not PLAIN_PATH.fullmatch(path):
+                path = "(another path)"
             method = scope["method"] if scope["method"] in METHODS else "(another method)"
             if status != 200 or path not in POLLED_PATHS:
                 log.info(

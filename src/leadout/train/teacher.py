@@ -58,7 +58,7 @@ class Teacher:
                     if update.last:
                         yield self._answered(sequence, running.pop(sequence))
             yield from (self._answered(*item) for item in running.items() if item[1].rankings)
-        self._engine.scheduler.prefixes.clear()
+        self._engine.caches.prefixes.clear()
 
     def score(self, tokens: abc.Sequence[int]) -> Example:
         model, rankings = self._target.model, list[Ranking]()

@@ -168,13 +168,17 @@ def test_each_request_gets_one_log_line_without_its_text(served, path):
     fields = {"draft_length": 2, "min_tokens": 9, "stream": path != CHAT}
     served.http.post(path, json=BODIES[path] | fields)
     served.http.get("/health")
-    served.http.get(f"/north/{path}")
+    served.http.get(f"/north wind/{path}")
+    served.http.get(f"/v1{path}")
     served.http.post(path, content=b"north")
     served.logged(f"POST {path} 415")
     lines = "".join(served.log[start:])
-    numbers = r"prompt=\d+ cached=\d+ generated=9 first_token=[\d.]+s tokens_per_second=[\d.]+"
+    numbers = (
+        r"prompt=\d+ cached=\d+( \w+=\d+)* generated=9 first_token=[\d.]+s tokens_per_second=[\d.]+"
+    )
     assert len(re.findall(rf"POST {path} 200 {numbers} acceptance=[\d.]+\n", lines)) == 1
     assert "GET (another path) 404" in lines
+    assert f"GET /v1{path} 404" in lines
     assert not re.search("north|/health", "".join(served.log))
 
 
