@@ -1,6 +1,6 @@
 import pytest
 
-from leadout.kernels import INSTRUCTION_SETS, open_cpu
+from leadout.kernels import INSTRUCTION_SETS, CpuDevice, open_cpu
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -8,3 +8,13 @@ def cpu(request, monkeypatch):
     """Each instruction set in turn, for the sampling functions too."""
     monkeypatch.setenv("LEADOUT_ISA", request.param)
     return open_cpu(1)
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "emulator"])
+def device(request, monkeypatch):
+    """Each instruction set, and the CUDA kernels on the emulator. scripts/test-gpu runs the same
+    cases on a real GPU."""
+    if request.param != "emulator":
+        return CpuDevice(request.param, 1)
+    monkeypatch.setenv("LEADOUT_CUDA", "emulate")
+    return pytest.importorskip("leadout.kernels.cuda").open_gpu(open_cpu(1))
