@@ -19,7 +19,7 @@ Config = dict[str, Any]
 # 4B, 12B and 27B stretch their positions. llama.cpp and ollama go by the size, as is done here.
 _GEMMA_27B_LAYERS = 62
 _GEMMA_STRETCHED_LAYERS = (34, 48, 62)
-# Nor does it record the window of Mistral 7B v0.1. Later versions have none, and another rope_theta.
+# Nor does it record the window of Mistral 7B v0.1. Later ones have none, and another rope_theta.
 _FIRST_MISTRAL = MappingProxyType(
     {
         "num_hidden_layers": 32,
