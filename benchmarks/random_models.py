@@ -59,28 +59,46 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def random_model(name: str, work: Path) -> Path:
-    config = CONFIGS[name]
-    architecture = ARCHITECTURES[config["model_type"]]
-
     def write(out: Path) -> None:
-        writer = start_gguf(model_folder(TOKENIZER), out, config, architecture)
-        if architecture == "qwen35":
-            writer.add_rope_dimension_sections([11, 11, 10, 0])
-        width = config["hidden_size"]
-        shapes: Shapes = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
-        shapes |= _qwen(config) if architecture == "qwen35" else _gemma(config)
-        named = {
-            n if n.endswith((".bias", "ssm_a")) else f"{n}.weight": s for n, s in shapes.items()
-        }
-        write_random_tensors(writer, named, "Q4_K_M", config["num_hidden_layers"])
+        write_random_model(CONFIGS[name], model_folder(TOKENIZER), out)
 
     return kept(work / f"random-{name}-Q4_K_M.gguf", write)
 
 
+def write_random_model(config: dict[str, Any], tokenizer: Path, out: Path) -> None:
+    """A Qwen3.5, with or without experts, or a Gemma 4."""
+    architecture = ARCHITECTURES[config["model_type"]]
+    writer, width = start_gguf(tokenizer, out, config, architecture), config["hidden_size"]
+    shapes: Shapes = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
+    if not config.get("tie_word_embeddings", True):
+        shapes["output"] = shapes["token_embd"]
+    if architecture == "gemma4":
+        shapes |= _gemma(config)
+    else:
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        shapes |= _qwen(config)
+    named = {n if n.endswith((".bias", "ssm_a")) else f"{n}.weight": s for n, s in shapes.items()}
+    write_random_tensors(writer, named, "Q4_K_M", config["num_hidden_layers"])
+
+
+def _feed_forward(config: dict[str, Any]) -> Shapes:
+    width = config["hidden_size"]
+
+    def block(suffix: str, inner: int, *stacked: int) -> Shapes:
+        sides = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return {f"ffn_{part}{suffix}": (*stacked, *shape) for part, shape in sides.items()}
+
+    if not (experts := config.get("num_experts")):
+        return block("", config["intermediate_size"])
+    shapes: Shapes = {"ffn_gate_inp": (experts, width), "ffn_gate_inp_shexp": (width,)}
+    shapes |= block("_exps", config["moe_intermediate_size"], experts)
+    return shapes | block("_shexp", config["shared_expert_intermediate_size"])
+
+
 def _layer(config: dict[str, Any], head_size: int | None, gated: bool = False) -> Shapes:
-    width, inner = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
     shapes: Shapes = {"attn_norm": (width,), "post_attention_norm": (width,)}
-    shapes |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    shapes |= _feed_forward(config)
     if head_size:
         queries, keys = (config[f"num_{n}_heads"] * head_size for n in ("attention", "key_value"))
         shapes |= {"attn_q": (queries * (1 + gated), width), "attn_output": (width, queries)}

@@ -153,7 +153,7 @@ def _add_tokenizer(writer, folder, config):
 
 
 def write_random_gguf(folder: Path, out: Path, mix: str = "Q8_0", **changes: object) -> None:
-    """Random weights in Q8_0 or Q4_K_M, with `folder`'s tokenizer and its config with `changes`.
+    """Random weights in BF16, Q8_0 or Q4_K_M, with `folder`'s tokenizer and changed config.
 
     Each matrix repeats one run of random blocks, so gigabytes take seconds.
     """
@@ -166,14 +166,14 @@ def write_random_gguf(folder: Path, out: Path, mix: str = "Q8_0", **changes: obj
 
 
 def write_random_tensors(writer, shapes, mix, layers):
-    """Finishes the file. Small tensors, which quantizers leave in F32, hold ones."""
+    """Finishes the file. Routers and small tensors are in F32, as quantizers leave them."""
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     tensors, output = [], "output" if "output.weight" in shapes else "token_embd"
     for name, shape in shapes.items():
         role = "output" if name == f"{output}.weight" else name.removesuffix(".weight")
-        is_small = len(shape) == 1 or shape[1] < 32
-        kind = gguf.GGMLQuantizationType["F32" if is_small else _mixed_type(mix, role, layers)]
+        is_exact = len(shape) == 1 or shape[-1] < 32 or role.endswith("ffn_gate_inp")
+        kind = gguf.GGMLQuantizationType["F32" if is_exact else _mixed_type(mix, role, layers)]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(name, shape, np.float32, size, raw_dtype=kind)
         tensors.append((name, shape, kind, size))
@@ -182,11 +182,14 @@ def write_random_tensors(writer, shapes, mix, layers):
     writer.write_ti_data_to_file()
     random = np.random.default_rng(0)
     for name, shape, kind, size in tensors:
-        if kind.name == "F32":
+        if name.endswith(("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "conv1d.weight")):
+            # With ones here, every token would go to the same experts.
+            writer.write_tensor_data(np.float32(random.normal(0, shape[-1] ** -0.5, shape)))
+        elif kind.name == "F32":
             sign = -1 if name.endswith("ssm_a") else 1  # it holds -exp(A_log)
             writer.write_tensor_data(np.full(shape, sign, np.float32))
         else:
-            writer.write_tensor_data(np.resize(_random_blocks(random, kind, shape[1]), size))
+            writer.write_tensor_data(np.resize(_random_blocks(random, kind, shape[-1]), size))
     writer.close()
 
 
@@ -217,7 +220,7 @@ def _mixed_type(mix, name, layers):
     """llama.cpp's Q4_K_M gives six bits to the output, and to two matrices in half the layers."""
     if mix != "Q4_K_M":
         return mix
-    if name.endswith(("attn_v", "ffn_down")):
+    if name.endswith(("attn_v", "ffn_down", "ffn_down_exps", "ffn_down_shexp")):
         layer, edge = int(name.split(".")[1]), layers // 8
         finer = layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
         return "Q6_K" if finer else "Q4_K"
@@ -228,6 +231,10 @@ def _mixed_type(mix, name, layers):
 
 def _random_blocks(random, kind, inputs):
     """Random bytes, but for each block's float scales: those give outputs of about unit size."""
+    if kind.name == "BF16":
+        return gguf.quants.quantize(
+            np.float32(random.normal(0, inputs**-0.5, _RANDOM_BLOCKS)), kind
+        )
     offset, scales = {
         "Q8_0": (0, [1 / 74]),
         "Q4_K": (0, [1 / 260, 7.5 / 260]),  # the minimum's scale centres the values on zero
