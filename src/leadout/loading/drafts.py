@@ -80,7 +80,7 @@ class DraftLoader:
         if backends.is_transformers(draft, "PreTrainedModel"):
             return self._from_module(draft)
         if isinstance(draft, Model):
-            return _with_lookup(draft, type(draft).__name__)
+            return self._from_model(draft, type(draft).__name__)
         if not isinstance(draft, str | os.PathLike):
             raise LeadoutError(
                 f"draft cannot be a {type(draft).__name__}; pass auto, lookup, None, a model or "
@@ -104,7 +104,7 @@ class DraftLoader:
         """The first candidate that loads. Each one that does not gets a note."""
         if (target := self.target) is None:
             return self.load("lookup")
-        native = target.checkpoint if isinstance(target.loaded.model, NativeModel) else None
+        native = target.checkpoint if self._is_native else None
         if not (native and has_mtp_head(native)) and ships_head(target.config, target.checkpoint):
             log.warning(
                 "%s ships its own multi-token head, which goes unused: only Qwen3.5's runs, on "
@@ -185,12 +185,12 @@ class DraftLoader:
                 f"{checkpoint.name} is a head, and cannot read a model of your own; "
                 "choose another draft"
             )
-        if not isinstance(self.target.loaded.model, NativeModel):
+        if not self._is_native:
             self._refuse_int4(checkpoint.name)
         head = attach_head(checkpoint, self.target.loaded, self._trimming)
         described = name or f"the {head.label} head {checkpoint.name}"
         description = f"{described} ({head.weight_format}) and lookup"
-        drafters = [LookupDrafter(), head.drafter]
+        drafters = self._with_lookup(head.drafter)
         return Drafts(drafters, description, head.weight_bytes, head.is_models_own)
 
     def _from_module(self, module: Any) -> Drafts:
@@ -212,14 +212,30 @@ class DraftLoader:
         if tokenizer is None or self.tokenizer.same_tokens(tokenizer):
             trimmed = self._trimmed(model)
             size = model.weight_bytes + (trimmed.output.nbytes if trimmed else 0)
-            return _with_lookup(model, f"{name} ({model.weight_format})", size, trimmed)
+            return self._from_model(model, f"{name} ({model.weight_format})", size, trimmed)
         from leadout.speculation.drafters.bridge import BridgeDrafter
 
         _require_rollback(model, name)
         rules = TokenRules.from_config(config, model.vocab_size, self._has_encoder, name)
         bridge = BridgeDrafter(model, tokenizer, self.tokenizer, decoder_start=rules.decoder_start)
         description = f"{name} ({model.weight_format}, through text) and lookup"
-        return Drafts([LookupDrafter(), bridge], description, model.weight_bytes)
+        return Drafts(self._with_lookup(bridge), description, model.weight_bytes)
+
+    def _from_model(
+        self, model: Model, name: str, size: int = 0, trimmed: ShortlistedModel | None = None
+    ) -> Drafts:
+        _require_rollback(model, name)
+        drafter = ModelDrafter(model, trimmed, whole_text=describe(model).backend != "native")
+        return Drafts(self._with_lookup(drafter), f"{name} and lookup", size)
+
+    def _with_lookup(self, drafter: DeclaredDrafter) -> list[DeclaredDrafter]:
+        """Where rows are cheap, recycling fills those that the other two leave."""
+        recycling = [RecyclingDrafter(needs_cheap_rows=True)] if self._is_native else []
+        return [*recycling, LookupDrafter(), drafter]
+
+    @property
+    def _is_native(self) -> bool:
+        return self.target is not None and describe(self.target.loaded.model).backend == "native"
 
     def _trimmed(self, model: Model) -> ShortlistedModel | None:
         if not (self.target and isinstance(model, NativeModel)):
@@ -261,14 +277,6 @@ class DraftLoader:
                 f"draft_weights=int4 needs the native backend, and {name} runs on torch; "
                 "leave it out"
             )
-
-
-def _with_lookup(
-    model: Model, name: str, weight_bytes: int = 0, trimmed: ShortlistedModel | None = None
-) -> Drafts:
-    _require_rollback(model, name)
-    drafter = ModelDrafter(model, trimmed, whole_text=not isinstance(model, NativeModel))
-    return Drafts([LookupDrafter(), drafter], f"{name} and lookup", weight_bytes)
 
 
 def _require_rollback(model: Model, name: str) -> None:
