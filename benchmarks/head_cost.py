@@ -13,7 +13,7 @@ from benchmarks.peers.report import Report, progress
 from benchmarks.random_models import random_model
 from leadout.backends.native.shortlist import FREQUENT
 from leadout.bench.costs import measure_costs
-from leadout.bench.passages import Passage
+from leadout.bench.passages import Drafting, Passage
 from leadout.bench.runs import alternate
 from leadout.cache.cached_tokens import CachedTokens, hidden_states_of
 from leadout.cache.tokens import Tokens
@@ -49,7 +49,7 @@ def model_prefill(model: Model, text: Passage) -> float:
 
 
 def head_prefill(head: DeclaredDrafter, text: Passage) -> float:
-    query, start = text.query(0, {}), time.perf_counter()
+    query, start = Drafting(head, text).queries(0)[0], time.perf_counter()
     while head.missing(Tokens.of(query.tokens), query.state):
         head.prefill(query)
     return time.perf_counter() - start

@@ -2,11 +2,17 @@
 
 import pytest
 
+from leadout.bench.acceptance import trace_passage
 from leadout.bench.benchmark import Benchmark
 from leadout.bench.forecast import forecast
+from leadout.bench.passages import Passage
 from leadout.bench.prompts import BUILT_IN
+from leadout.bench.replay import predict
 from leadout.bench.report import build_report
 from leadout.files import Prompt
+from leadout.sampling.sampler import Sampler
+from leadout.settings import Settings
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Reads
 
 PROMPTS = [Prompt(0, id=p.id, category="all", text=p.text[:30]) for p in BUILT_IN]
 
@@ -32,7 +38,6 @@ def test_the_best_length_gives_what_was_predicted(timed, architecture, sampling,
     target, drafts, clock = timed(architecture)
     settings = {"max_tokens": 30, **sampling}
     (outlook,) = forecast(target, [drafts], PROMPTS, settings, raw=True, clock=clock).outlooks
-    assert outlook.pays
     assert outlook.c == pytest.approx(0.05, rel=0.02)
     assert 0.2 < outlook.acceptance < 0.95
     # No rule accepts more than α, and the coupled rule no less than α / (2 − α).
@@ -48,7 +53,8 @@ def test_the_best_length_gives_what_was_predicted(timed, architecture, sampling,
 def test_a_draft_as_dear_as_the_target_does_not_pay(timed):
     target, drafts, clock = timed(draft_seconds=1.0)
     found = forecast(target, [drafts], PROMPTS[:2], {"max_tokens": 20}, raw=True, clock=clock)
-    assert not found.outlooks[0].pays
+    assert found.outlooks[0].best.speedup < 1
+    assert found.choice.length is None
 
 
 def test_each_side_reads_the_prompt_itself_and_the_figures_follow_the_passes(timed):
@@ -78,3 +84,43 @@ def test_under_the_coupled_rule_a_trace_costs_the_target_nothing(timed):
     assert any(result.trace.accepted)
     pair = result.pairs[2]
     assert clock() == pytest.approx(sum(pair.plain.waits) + sum(pair.speculative.waits))
+
+
+def test_the_one_choice_is_the_fastest_run_and_bench_confirms_it(timed):
+    target, drafts, clock = timed()
+    found = forecast(target, [drafts], PROMPTS[:3], {"max_tokens": 30}, raw=True, clock=clock)
+    choice, (outlook,) = found.choice, found.outlooks
+    assert choice.length is None
+    assert choice.speedup == outlook.measured > outlook.best.speedup
+    report = measured(target, drafts, clock, {"max_tokens": 30}, PROMPTS[:3])
+    gain = report["summaries"][0]["all"]["decoding"]["value"]
+    assert choice.speedup == pytest.approx(gain, rel=0.02)
+
+
+class Knowing(DeclaredDrafter):
+    """It drafts 7 up to a depth, and notes how much it was shown."""
+
+    def __init__(self, reads, depth=99):
+        self.reads, self._depth, self.longest = reads, depth, 0
+
+    def propose(self, queries):
+        self.longest = max(self.longest, *(len(query.tokens) for query in queries))
+        return [Draft([7 if query.drafted < self._depth else 8]) for query in queries]
+
+
+def trace_of(target, drafter, prompt_length, **settings):
+    sampler = Sampler(Settings(**settings), target.rules, 300, prompt_length, 31)
+    text = Passage([5] * prompt_length, [], [7] * 31, sampler, 0, None, target.model)
+    return trace_passage(target.model, [drafter], text)[0]
+
+
+@pytest.mark.parametrize(("rule", "most"), [("coupled", 64 + 976 + 30), ("rejection", 2030)])
+def test_a_drafter_reads_as_much_of_a_long_prompt_as_in_the_engine(timed, rule, most):
+    trace_of(timed()[0], drafter := Knowing(Reads(whole_text=False)), 2000, rule=rule)
+    assert drafter.longest == most
+
+
+def test_a_head_is_judged_by_its_later_drafts_too(timed):
+    trace = trace_of(timed()[0], Knowing(Reads(hidden_layers=[0]), depth=2), 5)
+    assert all(trace.accepted)
+    assert predict([trace], 5, {1: 1.0, 6: 1.0}, 0.0).tokens_per_pass == 3

@@ -15,7 +15,7 @@ def plan(command, tiny_flags):
 def test_each_candidate_gets_its_acceptance_cost_length_and_memory(plan, tiny_target, tiny_draft):
     outcome = plan("--draft", tiny_target, "--draft", tiny_draft, "--draft-weights", "stored")
     assert outcome.status == 0
-    rows = re.findall(r"(?m)^\d .*\) +(\S+) +(\S+) +[\d.]+ +\d+ +\S+× +\S+× +\S+ \w+$", outcome.out)
+    rows = re.findall(r"(?m)^\d .*× +(\S+) +(\S+) +[\d.]+ +\d+ +\S+× +\S+× +\S+ \w+$", outcome.out)
     itself, sibling = rows
     assert itself == ("1.00", "1.00")
     assert 0 < float(sibling[0]) < 1

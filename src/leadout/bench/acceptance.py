@@ -1,27 +1,23 @@
 """How often a drafter is right, at every position of the target's own text."""
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import tee
 
 import numpy as np
 
-from leadout.bench.passages import Passage
+from leadout.bench.passages import Drafting, Guess, Passage
 from leadout.bench.runs import Clock
 from leadout.cache.cached_tokens import CachedTokens, score_together
-from leadout.cache.tokens import Tokens
 from leadout.kernels import Floats
 from leadout.model import Model
 from leadout.sampling.noise import Noise
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft
-from leadout.speculation.drafts import keep_probs
-from leadout.speculation.tree import ROOT, Tree
+from leadout.speculation.drafters.protocol import DeclaredDrafter
 
 BULK = 32  # positions that a model scores in one pass
-
-First = tuple[int, Floats | None] | None  # a draft, and the distribution that it was drawn from
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,10 @@ class Trace:
     overlaps: Sequence[float]  # Σ min(p, q); 0 where nothing was drafted. Empty if not asked for
     max_tokens: int
     prefill_seconds: float  # for the drafter to read the prompt
+    # A head's later drafts are worse than its first. So it has, for a step at each position, the
+    # fate of each draft up to the first miss. Other drafters draft alike at any depth.
+    chains: Sequence[Sequence[bool | None]] = ()
+    drafts_blocks: bool = False  # whether one call drafts the whole chain
 
 
 def alpha(traces: Sequence[Trace]) -> float:
@@ -53,58 +53,52 @@ def trace_passage(
     overlaps: bool = True,
 ) -> list[Trace]:
     """A trace for each drafter. The target reads the text once, if its probabilities are needed."""
-    firsts, settings = (
-        [_FirstDrafts(drafter, text, clock) for drafter in drafters],
-        text.sampler.settings,
-    )
+    tracers, settings = [_Tracer(each, text, clock) for each in drafters], text.sampler.settings
     if settings.temperature == 0 or (settings.acceptance_rule.keeps_text and not overlaps):
-        rows: Iterator[Floats] = (_one_hot(token, model.vocab_size) for token in text.answer)
+        probs: Iterator[Floats] = (_one_hot(token, model.vocab_size) for token in text.answer)
     else:
-        rows = _target_probs(model, text)
-    verdicts = [
-        [_judge(text, position, target_probs, draft) for draft in drafts]
-        for position, (target_probs, *drafts) in enumerate(zip(rows, *firsts, strict=True))
-    ]
-    return [
-        Trace(
-            [accepted for accepted, _ in row],
-            [overlap for _, overlap in row if overlaps],
-            text.sampler.max_tokens,
-            first.prefill_seconds,
-        )
-        for first, row in zip(firsts, zip(*verdicts, strict=True), strict=True)
-    ]
+        probs = _target_probs(model, text)
+    (rows,) = tee(probs, 1)  # a copy of this iterator looks ahead
+    for position, target_probs in enumerate(rows):
+        for tracer in tracers:
+            tracer.add(position, target_probs, copy.copy(rows))
+    return [tracer.trace(overlaps) for tracer in tracers]
 
 
-class _FirstDrafts:
-    """A drafter's first draft at each position."""
-
+class _Tracer:
     def __init__(self, drafter: DeclaredDrafter, text: Passage, clock: Clock) -> None:
-        self._drafter, self._text, self._state = drafter, text, dict[str, Any]()
+        self._drafter, self._text, self._drafting = drafter, text, Drafting(drafter, text)
         if drafter.reads.keys_and_values:
             text.settled(text.prompt)  # the target's work is not the drafter's prefill
         start = clock()
-        self._first = self._at(range(1))
-        self.prefill_seconds = clock() - start
+        self._guesses = self._drafting.guesses(0)  # first drafts, from the next position on
+        self._prefill_seconds = clock() - start
+        self._verdicts: list[tuple[bool | None, float]] = []
+        self._chains: list[list[bool | None]] = []
 
-    def __iter__(self) -> Iterator[First]:
-        yield from self._first
-        # Any other drafter might learn a position's token from the queries after it.
-        bulk = BULK if isinstance(self._drafter, ModelDrafter) else 1
-        positions = range(1, len(self._text.answer))
-        for start in range(0, len(positions), bulk):
-            yield from self._at(positions[start : start + bulk])
+    def add(self, position: int, target_probs: Floats, later: Iterator[Floats]) -> None:
+        """`later` gives the target's distributions at the positions after this one."""
+        if not self._guesses:
+            # Any other drafter might learn a position's token from the queries after it.
+            bulk = BULK if isinstance(self._drafter, ModelDrafter) else 1
+            depths = range(min(bulk, len(self._text.answer) - position))
+            self._guesses = self._drafting.guesses(position, depths)
+        self._verdicts.append(_judge(self._text, position, target_probs, self._guesses.pop(0)))
+        if self._drafter.reads.hidden_layers:
+            self._chains.append(chain := [self._verdicts[-1][0]])
+            while chain[-1] and (probs := next(later, None)) is not None:
+                (guess,) = self._drafting.guesses(position, range(len(chain), len(chain) + 1))
+                chain.append(_judge(self._text, position + len(chain), probs, guess)[0])
 
-    def _at(self, positions: range) -> list[First]:
-        queries = [self._text.query(at, self._state, at - positions[0]) for at in positions]
-        return [self._first_of(draft) for draft in self._drafter.propose(queries)]
-
-    def _first_of(self, draft: Draft) -> First:
-        tree = Tree(Tokens.of(()), Noise(0), sampler := self._text.sampler)
-        nodes = tree.attach(ROOT, 0, draft.tokens, draft.confidence, draft.parents, 1, True)
-        if draft.probs is not None:
-            keep_probs(tree, draft, nodes, sampler.vocab_size)
-        return next(((tree.token(n), tree.draft_probs.get(n)) for n in tree.chain(ROOT)), None)
+    def trace(self, overlaps: bool) -> Trace:
+        return Trace(
+            [accepted for accepted, _ in self._verdicts],
+            [overlap for _, overlap in self._verdicts if overlaps],
+            self._text.sampler.max_tokens,
+            self._prefill_seconds,
+            self._chains,
+            self._drafter.block > 1,
+        )
 
 
 def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
@@ -118,7 +112,7 @@ def _target_probs(model: Model, text: Passage) -> Iterator[Floats]:
             yield text.sampler.distribution(text.before(at), logits)
 
 
-def _judge(text: Passage, position: int, p: Floats, draft: First) -> tuple[bool | None, float]:
+def _judge(text: Passage, position: int, p: Floats, draft: Guess) -> tuple[bool | None, float]:
     if draft is None:
         return None, 0.0
     settings, written, token = text.sampler.settings, text.answer[position], draft[0]

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Any
 
-from leadout.bench.passages import Passage
+from leadout.bench.passages import Drafting, Passage
 from leadout.bench.runs import Clock, alternate
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.protocol import BoundedCache
@@ -57,7 +56,7 @@ def measure_costs(
     ranked = sorted(passages, key=lambda text: len(text.source) + len(text.prompt))
     text = ranked[(len(ranked) - 1) // 2]
     middle = len(text.answer) // 2
-    passes = _passes(model, rows, text.before(middle), text.source)
+    passes = _passes(model, rows, [*text.before(middle)], text.source)
     bursts = [_burst(drafter, text, middle) for drafter in drafters]
     seconds = _medians([*passes.values(), *bursts], rounds, clock)
     return Costs(
@@ -91,11 +90,11 @@ def _passes(
 
 
 def _burst(drafter: DeclaredDrafter, text: Passage, start: int) -> Callable[[], None]:
-    state: dict[str, Any] = {}
+    drafting = Drafting(drafter, text)
 
     def burst() -> None:
         for position in range(start, start + DRAFT_BURST):
-            drafter.propose([text.query(min(position, len(text.answer) - 1), state)])
+            drafter.propose(drafting.queries(min(position, len(text.answer) - 1)))
 
     burst()  # reads the prompt
     return burst

@@ -1,15 +1,16 @@
-"""What each candidate draft would give, without timing it against plain decoding."""
+"""What each candidate draft gives under the planner, and would give at each fixed length."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from leadout.bench.acceptance import acceptance, alpha, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import passage
 from leadout.bench.replay import Prediction, predict
-from leadout.bench.runs import Clock, exact_settings, timed_run
+from leadout.bench.runs import Clock, Run, alternate, plain_settings, timed_run
 from leadout.bench.summary import loops
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
@@ -29,19 +30,30 @@ class Outlook:
     acceptance: float
     c: float
     predictions: Sequence[Prediction]
+    measured: float  # the decoding speed-up with the settings as given
 
     @property
     def best(self) -> Prediction:
         return max(self.predictions, key=lambda prediction: prediction.speedup)
 
+
+@dataclass(frozen=True)
+class Choice:
+    """The fastest of the runs that were timed."""
+
+    candidate: int
+    length: int | None  # None leaves it to the planner
+    speedup: float
+
     @property
     def pays(self) -> bool:
-        return self.best.speedup >= PAYS
+        return self.speedup >= PAYS
 
 
 @dataclass(frozen=True)
 class Forecast:
     outlooks: Sequence[Outlook]
+    choice: Choice
     costs: Costs
     tokens: int  # that the outlooks rest on
     looping: int  # answers that loop; they are left out, unless all do
@@ -57,17 +69,25 @@ def forecast(
     progress: Callable[[int], None] | None = None,
     clock: Clock = time.perf_counter,
 ) -> Forecast:
-    """Each answer is written once, with the first candidate's help and the seeds of `bench`."""
-    llm, passages = LLM(target, candidates[0], clock), []
+    """Plain decoding and the candidates answer each prompt by turns, with the seeds of `bench`."""
+    plain, llms = LLM(target, candidates[0], clock), [LLM(target, d, clock) for d in candidates]
     drafters = [drafts.drafters[-1] for drafts in candidates]
+    given = {name: value for name, value in keywords.items() if value is not None}
+
+    def by_turns(turn: int, sides: Sequence[tuple[LLM, Mapping[str, Any]]]) -> list[Run]:
+        run = partial(timed_run, prompt=prompts[turn], raw=raw, clock=clock)
+        return alternate([partial(run, llm, **{"seed": turn, **own}) for llm, own in sides], turn)
+
+    answers = []
     for turn, prompt in enumerate(prompts):
         if progress:
             progress(turn)
-        seeded = {"seed": turn} | {k: v for k, v in keywords.items() if v is not None}
-        run = timed_run(llm, prompt, raw=raw, clock=clock, **exact_settings(seeded))
-        passages.append(passage(target, prompt, run, raw=raw, **seeded))
-    sound = [text for text in passages if not loops(text.answer)]
-    looping, passages = len(passages) - len(sound), sound or passages
+        runs = by_turns(turn, [(plain, plain_settings(given)), *((llm, given) for llm in llms)])
+        text = passage(target, prompt, runs[0], raw=raw, **{"seed": turn, **given})
+        answers.append((turn, runs, text))
+    sound = [answer for answer in answers if not loops(answer[-1].answer)]
+    looping, answers = len(answers) - len(sound), sound or answers
+    passages = [text for *_, text in answers]
     if all(len(text.answer) < 2 for text in passages):
         raise LeadoutError(
             "every answer ends at its first token, so there is nothing to draft; use other prompts"
@@ -84,7 +104,34 @@ def forecast(
             acceptance(traces),
             costs.c(index),
             [predict(traces, n, costs.pass_seconds, costs.draft_seconds[index]) for n in lengths],
+            _over_plain([(runs[0], runs[1 + index]) for _, runs, _ in answers]),
         )
         for index, traces in enumerate(zip(*by_passage, strict=True))
     ]
-    return Forecast(outlooks, costs, sum(len(text.answer) for text in passages), looping)
+    length = keywords.get("draft_length")
+    choices = [Choice(index, length, outlook.measured) for index, outlook in enumerate(outlooks)]
+    best = max(choices, key=lambda choice: choice.speedup)
+    # A prediction leaves out the host's work, so a fixed length must win a timed run to be advised.
+    index, fixed = max(enumerate(o.best for o in outlooks), key=lambda item: item[1].speedup)
+    if not length and fixed.speedup > PAYS * max(1, best.speedup):
+        rival = llms[index], given | {"draft_length": fixed.length}
+        sides = [(llms[best.candidate], given), rival]
+        if (gain := _speedup([by_turns(turn, sides) for turn, _, _ in answers])) > PAYS:
+            best = Choice(index, fixed.length, best.speedup * gain)
+    return Forecast(outlooks, best, costs, sum(len(text.answer) for text in passages), looping)
+
+
+def _speedup(pairs: Sequence[Sequence[Run]]) -> float:
+    """Of the second runs over the first. Their texts may differ, so it is by time per token."""
+    first, second = (
+        sum(run.decode_seconds for run in runs) / max(sum(run.decode_tokens for run in runs), 1)
+        for runs in zip(*pairs, strict=True)
+    )
+    return first / second if first and second else 1.0
+
+
+def _over_plain(pairs: Sequence[Sequence[Run]]) -> float:
+    """A gain beyond the passes that were saved is only a change in the machine's load."""
+    tokens = sum(run.decode_tokens for _, run in pairs)
+    passes = sum(len(run.chunks) - 1 for _, run in pairs)
+    return min(_speedup(pairs), tokens / passes if passes else 1)

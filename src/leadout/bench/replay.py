@@ -29,7 +29,8 @@ def predict(
     seconds = sum(trace.prefill_seconds for trace in traces if length and len(trace.accepted) > 1)
     for drafts in steps:
         seconds += _interpolated(pass_seconds, drafts + 1)
-        seconds += draft_seconds * max(drafts, length > 0)  # it costs to ask in vain
+        calls = 1 if traces[0].drafts_blocks else max(drafts, 1)  # it costs to ask in vain
+        seconds += draft_seconds * calls * (length > 0)
     c = draft_seconds / pass_seconds[1]
     formula = theory.speedup(acceptance(traces), length, c, row_costs=pass_seconds)
     return Prediction(length, tokens * pass_seconds[1] / seconds, formula, tokens / len(steps))
@@ -40,7 +41,8 @@ def replay(trace: Trace, length: int) -> Iterator[int]:
     position = 1  # the prefill gives the first token
     while position < len(trace.accepted):
         drafts, accepted = min(length, trace.max_tokens - position - 1), 0
-        ahead = [*trace.accepted[position : position + drafts], None]
+        fates = trace.chains[position] if trace.chains else trace.accepted[position:]
+        ahead = [*fates[:drafts], None]
         while ahead[accepted]:
             accepted += 1
         # After a miss the drafter goes on in a text of its own, presumably to the full length.

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from leadout.bench.benchmark import fitting, predictable, require_measurable, require_rollback
-from leadout.bench.forecast import Forecast, Outlook, forecast
+from leadout.bench.forecast import Choice, Forecast, Outlook, forecast
 from leadout.bench.prompts import choose_prompts
 from leadout.bench.tables import Table
 from leadout.cli.bench import format_table, one_line
@@ -77,8 +77,6 @@ def plan(
     target, loader = load_target(model, loading)
     require_rollback(target)
     candidates = {name: loader.load(choice) for name, choice in choices.items()}
-    if not draft and not candidates["auto"].weight_bytes:  # its chains are lookup's
-        del candidates["auto"]
     raw = Framing(raw).for_model(target.tokenizer).raw
     chosen = fitting(target, chosen, raw)
     found = forecast(
@@ -95,20 +93,17 @@ def plan(
         f"{target.name}: a plain pass takes {found.costs.pass_seconds[1] * 1000:.1f} ms. "
         f"Acceptance rests on {found.tokens} tokens."
     )
-    closing = [*_advice([*candidates], found), *_caveats(found, settings, len(chosen))]
-    if any(each.drafters[-1].reads.hidden_layers for each in drafts):
-        closing.append("A head's later drafts are worse than its first, so expect less of it.")
+    closing = [_advice([*candidates], found.choice), *_caveats(found, settings, len(chosen))]
     closing += _poor_heads(drafts, found)
     parts = [one_line(opening), *map(format_table, _tables(drafts, found))]
     write("\n\n".join([*parts, "\n".join(map(one_line, closing))]) + "\n")
 
 
 def _tables(candidates: Sequence[Drafts], found: Forecast) -> Iterator[Table]:
-    # One chain comes from the draft model alone.
-    names = [drafts.description.removesuffix(" and lookup") for drafts in candidates]
+    names = [drafts.description for drafts in candidates]
     yield Table(
-        "Candidates, each at its best fixed length",
-        ["", "α", "accepted", "c", "length", "predicted", "formula", "memory"],
+        "Candidates: measured as they would run, and predicted at their best fixed length",
+        ["", "measured", "α", "accepted", "c", "length", "predicted", "formula", "memory"],
         [
             [f"{number} {name}", *_figures(outlook), _memory(drafts)]
             for number, (name, drafts, outlook) in enumerate(
@@ -128,32 +123,28 @@ def _tables(candidates: Sequence[Drafts], found: Forecast) -> Iterator[Table]:
 def _figures(outlook: Outlook) -> list[str]:
     best = outlook.best
     shares = [f"{outlook.alpha:.2f}", f"{outlook.acceptance:.2f}", f"{outlook.c:.3f}"]
-    return [*shares, str(best.length), f"{best.speedup:.2f}×", f"{best.formula:.2f}×"]
+    return [
+        f"{outlook.measured:.2f}×",
+        *shares,
+        str(best.length),
+        f"{best.speedup:.2f}×",
+        f"{best.formula:.2f}×",
+    ]
 
 
 def _memory(drafts: Drafts) -> str:
     return format_bytes(drafts.weight_bytes) if drafts.weight_bytes else "-"
 
 
-def _advice(names: Sequence[str], found: Forecast) -> Iterator[str]:
-    name, outlook = max(
-        zip(names, found.outlooks, strict=True), key=lambda item: item[1].best.speedup
-    )
-    best = outlook.best
-    if not outlook.pays:
-        yield (
-            f"Nothing pays here: the best prediction is {best.speedup:.2f}×. "
+def _advice(names: Sequence[str], best: Choice) -> str:
+    if not best.pays:
+        return (
+            f"Nothing pays here: the best run decoded {best.speedup:.2f}× as fast. "
             "Use --no-speculate, or try a cheaper or closer draft."
         )
-        return
-    yield (
-        f"Best: --draft {shlex.quote(name)} --draft-length {best.length}, "
-        f"predicted to decode {best.speedup:.2f}× as fast."
-    )
-    yield (
-        "That is one chain from one drafter. Leaving --draft-length out usually does better: "
-        "the planner then varies the length, and under the coupled rule adds trees and lookup."
-    )
+    length = f" --draft-length {best.length}" if best.length else ""
+    draft = shlex.quote(names[best.candidate])
+    return f"Best: --draft {draft}{length}, which decoded {best.speedup:.2f}× as fast."
 
 
 def _poor_heads(candidates: Sequence[Drafts], found: Forecast) -> Iterator[str]:
