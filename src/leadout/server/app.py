@@ -20,10 +20,12 @@ from leadout.backends.base import describe
 from leadout.engine.cache_manager import MEGABYTE, PrefixReuse
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
+from leadout.errors import LeadoutError
 from leadout.kernels import PAGE_SLOTS
 from leadout.loading.load import load_target
 from leadout.sampling.recommended import recommended_sampling
 from leadout.server.async_engine import AsyncEngine
+from leadout.server.banner import model_line, setting_lines
 from leadout.server.defaults import Defaults
 from leadout.server.guard import Guard
 from leadout.server.metrics import CountResponses
@@ -36,10 +38,13 @@ from leadout.server.routes import add_protocols
 from leadout.server.settings import PREFIX_STORE_MEGABYTES, Access, ServerSettings
 from leadout.speculation.drafters.protocol import Drafts
 
+MIN_CONTEXT = 32  # tokens; a chat's template alone may take this many
+
 
 def create_app(settings: ServerSettings) -> FastAPI:
     """Load the model, and serve it."""
     target, loader = load_target(settings.model, settings.loading)
+    log.info("%s", model_line(target))
     drafts = loader.load(settings.draft)
     log.info("draft: %s", drafts.description)
     checkpoint = loader.target and loader.target.checkpoint
@@ -51,6 +56,13 @@ def engine_for(target: Target, drafts: Drafts, settings: ServerSettings) -> LLME
     folder, size = settings.prefix_store, settings.prefix_store_size or PREFIX_STORE_MEGABYTES
     reuse = PrefixReuse(page=PAGE_SLOTS, store=folder, store_bytes=size * MEGABYTE)
     engine = LLMEngine(target, drafts, settings.batch, reuse=reuse)
+    # Clients are told the limit that holds, so that an agent compacts before memory runs out.
+    if (context := engine.caches.max_length) < min(MIN_CONTEXT, engine.inputs.context):
+        raise LeadoutError(
+            f"the memory for caches holds only {context} tokens; raise --cache-memory, "
+            "free some memory, or use smaller weights"
+        )
+    engine.inputs = engine.inputs.within(context)
     if folder:
         log.info("prefix store: up to %s MB in %s", f"{size:,}", folder)
     return engine
@@ -71,7 +83,7 @@ def app_for(
         "object": "model",
         "created": int(time.time()),
         "owned_by": "leadout",
-        "max_model_len": target.model.context_length,
+        "max_model_len": engine.inputs.context,
         **served.identity,
         "default_sampling": defaults.chat_sampling,
     }
@@ -116,6 +128,8 @@ def app_for(
     app.add_middleware(CountResponses, metrics=async_engine.metrics)
     paths = {route.path for route in app.routes if isinstance(route, Route)}
     app.add_middleware(LogRequests, paths=paths)
+    for line in setting_lines(engine, defaults):
+        log.info("%s", line)
     return app
 
 
