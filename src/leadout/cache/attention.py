@@ -38,7 +38,7 @@ class AttentionState:
                 index = self._shared - 1 - self._first
                 self.pages[index] = self.pool.allocate(copy_of=self.pages[index])
                 self._shared -= 1
-            while self._end * PAGE_SLOTS < end:
+            while (self._first + len(self.pages)) * PAGE_SLOTS < end:
                 self.pages.append(self.pool.allocate())
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"at {end} tokens {error}") from None

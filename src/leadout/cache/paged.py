@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,25 +49,25 @@ class PagedCache(BoundedCache):
 
     def reserve(self, tokens: int) -> None:
         """Allocate all that `add` needs for so many tokens. What the cache holds stays the same."""
-        start = len(self)
+        start = self._trunk + len(self._parents)
         for state in self._parts:
             state.reserve(start, start + tokens)
 
     def add(self, span: Span) -> KernelSpan:
         """Describe a span to the kernels, after `reserve`. Its pass must then run."""
-        start, end = len(self), len(self) + len(span.parents)
+        start = self._trunk + len(self._parents)
         self._link(span.parents)
-        pages, source = self._pages, self.source
-        encoded = source._pages if source else []
-        recurrent = self.recurrent.for_kernels(start, end, self._trunk) if self.recurrent else None
+        source, recurrent = self.source, None
+        if self.recurrent:
+            recurrent = self.recurrent.for_kernels(start, start + len(span.parents), self._trunk)
         return KernelSpan(
             span.tokens,
             span.scored,
-            pages,
+            self._pages,
             self._trunk,
             self._parents,
-            encoded,
-            len(source or ()),
+            source._pages if source else [],
+            len(source) if source else 0,
             recurrent,
         )
 
@@ -78,6 +78,8 @@ class PagedCache(BoundedCache):
         return KernelSpan(tokens, len(tokens), [], length, parents, self._pages, length)
 
     def commit(self, length: int, snapshots: Sequence[int] = ()) -> None:
+        if not self._bounded:  # full attention forgets nothing, so it needs no snapshots
+            return
         held = self._snapshots
         self._snapshots = sorted([at for at in snapshots if at in held or self._reaches(at)])
         for state in self._bounded:
@@ -93,10 +95,13 @@ class PagedCache(BoundedCache):
         return next(earlier, 0)
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> int:
-        if (reached := self.reachable(length)) < length:
+        if self._bounded and (reached := self.reachable(length)) < length:
             length, slots = reached, ()
-        renumbered = {slot: length + index for index, slot in enumerate(slots)}
-        parents = [renumbered.get(parent, parent) for parent in map(self._parent, slots)]
+        parents, trunk = [], self._trunk
+        renumbered = dict(zip(slots, range(length, length + len(slots)), strict=True))
+        for slot in slots:
+            parent = slot - 1 if slot < trunk else self._parents[slot - trunk]
+            parents.append(renumbered.get(parent, parent))
         for state in self._parts:
             state.keep(length, slots)
         self.hidden.keep(length, slots)
@@ -164,10 +169,7 @@ class PagedCache(BoundedCache):
 
     @property
     def _pages(self) -> list[Pages]:
-        return [state.for_kernels() for state in self.states]
-
-    def _parent(self, slot: int) -> int:
-        return slot - 1 if slot < self._trunk else self._parents[slot - self._trunk]
+        return [*map(AttentionState.for_kernels, self.states)]
 
     def _link(self, parents: Sequence[int]) -> None:
         for parent in parents:
@@ -201,13 +203,14 @@ def cache_bytes(layout: CacheLayout, tokens: int) -> int:
 
 
 def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
-    caches = [(cast(PagedCache, span.cache), span) for span in spans]
+    caches: list[Any] = []
     try:
-        for cache, span in caches:
-            cache.reserve(len(span.parents))
+        for span in spans:
+            caches.append(span.cache)
+            caches[-1].reserve(len(span.parents))
     except MemoryError as error:
         raise CacheFullError(str(error) or "out of memory; use fewer tokens") from None
-    return recorded.run([cache.add(span) for cache, span in caches], *inputs)
+    return recorded.run([*map(PagedCache.add, caches, spans)], *inputs)
 
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:

@@ -58,7 +58,8 @@ class LLMEngine:
         self._listeners: dict[Sequence, Listener] = {}
         self._aborted: deque[Sequence] = deque()
         self._in_step: set[Sequence] = set()
-        self._stepped = threading.Condition()
+        self._lock = threading.RLock()
+        self._stepped = threading.Condition(self._lock)
         self._stepper: int | None = None  # the id of the thread that is in a step
         self._process = os.getpid()
 
@@ -75,7 +76,7 @@ class LLMEngine:
         """Its listener hears no more. Aborting a sequence that has ended does nothing."""
         self._notice_fork()
         if self._listeners.pop(sequence, None):
-            with self._stepped:
+            with self._lock:
                 self._aborted.append(sequence)
                 if self._stepper is None:
                     self._remove_aborted()
@@ -89,7 +90,7 @@ class LLMEngine:
         """Run one step, or wait for the one that another thread is running. Return early if
         `unless()` is true. It is checked under the lock, so no wake-up is lost."""
         self._notice_fork()
-        with self._stepped:
+        with self._lock:
             if unless():
                 return
             # A logits processor may call the model, and so step from within a step.
@@ -100,7 +101,7 @@ class LLMEngine:
         try:
             self._step()
         finally:
-            with self._stepped:
+            with self._lock:
                 self._stepper = outer
                 if outer is None:
                     self._remove_aborted()
@@ -171,7 +172,8 @@ class LLMEngine:
         and leaves its caches half written."""
         if self._process == os.getpid():
             return
-        self._process, self._stepped = os.getpid(), threading.Condition()
+        self._process, self._lock = os.getpid(), threading.RLock()
+        self._stepped = threading.Condition(self._lock)
         if self._stepper not in (None, threading.get_ident()):
             self._stepper, self._in_step = None, set()
             self.fail_all(LeadoutError("the process forked during this answer; ask for it again"))
