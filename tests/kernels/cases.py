@@ -117,7 +117,7 @@ def far_positions(rig):
     turned = graph.rotate(x, 6, [1, 0.01, 1e-7])
     recorded = graph.finish(turned, graph.scale_by_position(x, 7, 0.1))
     for rows in (2, 1030, 4100, 33000):
-        cache.add(rig.chain(cache, rows))
+        rig.add(rig.chain(cache, rows))
         rig.run(recorded, rig.chain(cache, 9))
 
 
@@ -223,11 +223,11 @@ def batches(rig, recorded):
 
 def snapshots(rig, recorded):
     """Goes back to lengths that a window has left, and that a recurrent state has passed."""
-    cache = rig.cache()
-    for length, wanted in ((40, [1, 33]), (110, [40])):
+    cache, wanted = rig.cache(), (1, 33, 40)
+    for length in (40, 110):
         cache.commit(length, wanted)
         rig.run(recorded, rig.chain(cache, length - len(cache), 1))
-    cache.commit(len(cache))
+    cache.commit(len(cache), wanted)
     for length in (40, 33, 1, 0):
         assert cache.keep(length) == length
         rig.run(recorded, rig.chain(cache, 2))
@@ -337,7 +337,7 @@ def cache_pages(rig):
         cache = rig.cache()
         cache.commit(37, [37])
         rig.run(recorded, rig.chain(cache, 37, 1))
-        cache.commit(37)
+        cache.commit(37, [37])
         for index, data in enumerate([*cache.page(0), *cache.page(1), *cache.snapshot(37)]):
             rig.results.append((f"page {index}", data.copy().view(F32)[None]))
 

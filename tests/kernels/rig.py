@@ -105,11 +105,16 @@ class Rig:
         tokens = self.random.integers(40, size=len(parents)).tolist()
         return Span(cache, tokens, [*parents], len(parents) if scored is None else scored)
 
+    def add(self, span):
+        if not self.is_reference:
+            span.cache.reserve(len(span.tokens))
+        return span.cache.add(span)
+
     def run(self, recorded, *spans, given=None):
         """The given rows are random unless they are passed."""
         where = ", ".join(f"{len(span.tokens)} rows after {len(span.cache)}" for span in spans)
         rows = sum(len(span.tokens) for span in spans)
-        self.run_added(recorded, [span.cache.add(span) for span in spans], rows, where, given)
+        self.run_added(recorded, [*map(self.add, spans)], rows, where, given)
 
     def run_rows(self, recorded, *given):
         self.run(recorded, self.chain(self.cache(), len(given[0])), given=given)
