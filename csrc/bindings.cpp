@@ -13,7 +13,6 @@
 #include "attention_tasks.h"
 #include "dispatch.h"
 #include "flat_batch.h"
-#include "matching.h"
 #include "program.h"
 #include "sampling.h"
 #include "selected_panels.h"
@@ -28,7 +27,6 @@ using RowsIn = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::c
 using FloatsOut = nb::ndarray<nb::numpy, float>;
 using StoredRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteView = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
-using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 Values values_of(const FloatsIn& array) { return {array.data(), array.size()}; }
@@ -282,10 +280,6 @@ void bind_sampling(nb::module_& module) {
     return as_pair(gumbel_top(values_of(weights), key, count));
   });
   module.def("total", [](FloatsIn values) { return total(values_of(values)); });
-  module.def("longest_match", [](Ids text, Ids within, size_t from) {
-    Match match = longest_match({text.data(), text.size()}, {within.data(), within.size()}, from);
-    return std::pair(match.end, match.length);
-  });
   module.def("mix", &mix);
   module.def("uniform", &uniform);
 }

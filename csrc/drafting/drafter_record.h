@@ -11,7 +11,8 @@ namespace leadout::drafting {
 // A drafter that does not pay is probed after this many idle steps, doubling from first to last.
 constexpr int kFirstProbe = 4, kLastProbe = 256;
 constexpr int kThriftyProbe = 8 * kFirstProbe;  // the interval once three probes have failed
-// From then on, and whenever it needs a prefill, a probe is paid for from this share of the time.
+// From then on, or if it would take longer than a step, a probe comes out of this share of the
+// time.
 constexpr double kProbeShare = 0.006;
 // A query that must catch up on more tokens than this is too slow to learn costs from.
 constexpr int kWarm = 8;

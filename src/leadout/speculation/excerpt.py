@@ -3,7 +3,7 @@
 from leadout.cache.tokens import Tokens
 
 OPENING = 64  # a model attends to its first tokens whatever they are, and fails without them
-RECENT = 768  # with 384, a draft of a summary is accepted a quarter less often
+RECENT = 768  # tokens; with 384, a summary's drafts were accepted a quarter less often
 JUMP = 512  # the recent part is prefilled again each time that its start moves
 
 

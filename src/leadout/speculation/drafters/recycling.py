@@ -12,7 +12,7 @@ from leadout.logits import Ranked
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query, Reads
 from leadout.speculation.tree import ROOT, Tree
 
-MAX_KEYS = 1 << 16  # about 7 MB
+MAX_KEYS = 1 << 16  # at most about 7 MB
 
 
 class RecyclingDrafter(DeclaredDrafter):
