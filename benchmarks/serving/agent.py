@@ -86,7 +86,7 @@ class Agent:
             self._messages.append({"role": "user", "content": f"Task {task}: read some files."})
             for _ in range(calls):
                 self.call_tool(next(self.texts))
-            self._ask({"type": "none"}, answer_tokens=40)
+            self._ask({"type": "auto"}, answer_tokens=40)
 
     def call_tool(self, result: str) -> None:
         content = self._ask({"type": "any", "disable_parallel_tool_use": True}, answer_tokens=200)
@@ -94,10 +94,10 @@ class Agent:
             block = {"type": "tool_result", "tool_use_id": use["id"], "content": result}
             self._messages.append({"role": "user", "content": [block]})
 
-    def differences(self) -> int:
+    def differences(self, every: int = 1) -> int:
         """How many answers change when their requests are sent again with nothing cached."""
         count = 0
-        for turn, (body, answer) in enumerate(self._turns):
+        for turn, (body, answer) in enumerate(self._turns[::every]):
             reply = self.http.post("/v1/messages", json={**body, "cache_salt": f"{turn}"}).json()
             assert reply["usage"]["cache_read_input_tokens"] == 0
             count += reply["token_ids"] != answer
