@@ -329,6 +329,41 @@ def layers(rig, script, kind, width, tapped=False):
     script(rig, graph.finish(logits, *(between if tapped else ())))
 
 
+def any_order(rig, seed):
+    """Operations in orders that no model has yet, with values that are read twice or never. A
+    fusion that assumes too much about its neighbors goes wrong here."""
+    random, graph = np.random.default_rng(seed), rig.graph()
+    width, kinds = (45, 64, 288)[seed % 3], ("Q8_0", "Q8_0", "BF16")
+    values = [graph.given(width), graph.given(width)]
+
+    def recent():
+        return values[-min(random.geometric(0.6), len(values))]
+
+    def product(count):
+        layers = (rig.linear(random.choice(kinds), width, width) for _ in range(count))
+        return graph.multiply(recent(), *layers)
+
+    steps = [
+        partial(product, 1),
+        partial(product, 1),
+        partial(product, 2),
+        lambda: [graph.add(recent(), recent())],
+        lambda: [graph.add(recent(), recent())],
+        lambda: [graph.scale(recent(), -0.7)],
+        lambda: [graph.normalize(recent(), rig.norm(width, centered=random.random() < 0.3))],
+        lambda: [graph.activate(recent(), Activation.TANH)],
+        lambda: [graph.activate(recent(), Activation.SIGMOID, recent())],
+        lambda: [graph.normalize_heads(recent(), rig.norm(width))],
+        lambda: [graph.rotate(recent(), width, [1, 0.1])],
+    ]
+    for _ in range(24):
+        values += random.choice(steps)()
+    results = [values[-1], *random.choice(values, 4)]
+    recorded = graph.finish(*map(graph.scored_rows, results[:3]), *results[3:])
+    for rows, scored in ((3, 3), (3, 3), (11, 2)):
+        rig.run(recorded, rig.chain(rig.cache(), rows, scored))
+
+
 def cache_pages(rig):
     """Its results are the bytes that a prefix store would write. The reference has no pages, so
     this case compares a device with the CPU."""
@@ -412,6 +447,8 @@ def _cases():
     yield "layers-Q4_0-batches", partial(layers, script=batches, kind="Q4_0", width=45)
     yield "layers-Q8_0-tapped", partial(layers, script=decode, kind="Q8_0", width=77, tapped=True)
     yield "layers-BF16", partial(layers, script=decode, kind="BF16", width=45)
+    for seed in range(12):
+        yield f"any_order-{seed}", partial(any_order, seed=seed)
 
 
 CASES = dict(_cases())
