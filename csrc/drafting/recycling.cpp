@@ -51,8 +51,8 @@ void RecyclingTable::update(uint64_t key, const Candidates& row, double least_sh
 
   entry.rows = std::min(entry.rows + 1, 1000);
   double share = std::max(1.0 / entry.rows, least_share);
-  Candidates merged;
-  merged.reserve(2 * kCandidates);
+  Candidates& merged = scratch_;
+  merged.clear();
   for (auto [token, probability] : std::span(entry.candidates).first(entry.count))
     merged.emplace_back(token, (1 - share) * probability);
   for (auto [token, probability] : row) add(merged, token, share * probability);
@@ -90,7 +90,6 @@ TreeDrafter::Candidates RecyclingTable::candidates(const Tree& tree, int node) {
     left *= 1 - kTrust[order];
   }
   std::erase_if(found, [](const auto& candidate) { return candidate.second < kLeastConfidence; });
-  sort_likeliest_first(found);
   return found;
 }
 

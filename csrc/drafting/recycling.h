@@ -36,6 +36,7 @@ class RecyclingTable : public TreeDrafter {
   size_t most_keys_;
   // When the recent keys fill half of the table, the older ones are dropped.
   std::unordered_map<uint64_t, Entry> recent_, older_;
+  Candidates scratch_;  // so that an update allocates nothing
 };
 
 }  // namespace leadout::drafting

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from leadout import Query
 from leadout.cache.tokens import Tokens
 from leadout.kernels._drafting import Nodes, RecyclingTable
 from leadout.speculation.drafters.recycling import RecyclingDrafter
@@ -16,7 +17,8 @@ def observe(table, text, drafts, likeliest, logit=20.0):
 
 
 def candidates(table, text):
-    return [token for token, _ in table.candidates(Nodes(Tokens.of(text), (), 50), 0)]
+    found = dict(table.candidates(Nodes(Tokens.of(text), (), 50), 0))
+    return sorted(found, key=found.get, reverse=True)
 
 
 def test_what_the_target_predicted_after_rejected_drafts_is_drafted_later():
@@ -52,3 +54,9 @@ def test_it_drafts_without_changing_the_text_or_remembering_another_request(
     drafter.in_tree = lambda *asked: sizes.append(len(table(*asked))) or table(*asked)
     rig.generate([5, 6], max_tokens=3, min_tokens=3)
     assert sizes[0] == 0
+
+
+def test_a_query_gets_the_likeliest_candidate():
+    drafter, state = RecyclingDrafter(), {}
+    observe(drafter.in_tree(state, ()), [1, 2], [7], [3, 8])
+    assert drafter.propose([Query([5, 7], 0, 1, 4, (), state, None)])[0].tokens == [8]

@@ -31,9 +31,11 @@ class RecyclingDrafter(DeclaredDrafter):
         self.in_tree(state, ()).learn(tree, rows)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
+        """Where no tree is grown, a query gets the likeliest candidate."""
         drafts = []
         for query in queries:
             tree = Nodes(Tokens.of(query.tokens), (), 0)
             found = dict(self.in_tree(query.state, ()).candidates(tree, ROOT))
-            drafts.append(Draft([*found], [*found.values()], [-1] * len(found)))
+            best = sorted(found, key=found.__getitem__, reverse=True)[:1]
+            drafts.append(Draft(best, [found[token] for token in best]))
         return drafts
