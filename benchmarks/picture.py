@@ -10,7 +10,7 @@ from pathlib import Path
 
 import leadout
 from leadout.checkpoints import open_checkpoint
-from leadout.cli.options import DEFAULT_MODEL
+from leadout.cli.flags.options import DEFAULT_MODEL
 from leadout.engine.marks import Marker
 
 PROMPT = "Write a short Python function that tests for a prime."

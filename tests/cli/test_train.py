@@ -126,7 +126,7 @@ def test_a_killed_run_resumes_and_a_useless_draft_is_called_so(
     (moved / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
     assert "another model, data or flags" in command(*line).refusal()
     (moved / "model.safetensors").write_bytes(weights)
-    monkeypatch.setattr("leadout.cli.train_draft.CLEAR_GAIN", 1000)
+    monkeypatch.setattr("leadout.cli.train.CLEAR_GAIN", 1000)
     outcome = command(*line)
     before, after = alphas(outcome)
     assert after > before

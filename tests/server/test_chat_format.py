@@ -11,8 +11,7 @@ from leadout.server.bodies import UnknownFields
 from leadout.server.chat_format import ChatFormat
 from leadout.server.protocols.messages.bodies import CountBody
 from leadout.server.protocols.responses.bodies import ResponseBody
-from leadout.server.requests import Conversation, tool_call
-from leadout.server.tools.offer import Function, Offer
+from leadout.server.requests import Conversation, Function, Offer, tool_call
 from leadout.settings import LoadSettings
 from tests.server.families import FAMILIES, QWEN, template
 from tests.server.shapes import HELLO, MESSAGES

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,14 @@ from leadout.checkpoints.files import quoted, reading
 from leadout.checkpoints.folder import CONFIG, open_folder, open_repo, open_safetensors_file
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint, check_header
 from leadout.checkpoints.gguf_header import MAGIC
-from leadout.checkpoints.gguf_search import fetch_quantization, only_model_in
+from leadout.checkpoints.gguf_search import (
+    fetch_quantization,
+    first_parts,
+    only_model_in,
+    part_names,
+    pick_quantization,
+    quantization_of,
+)
 from leadout.checkpoints.hub import HubRepo
 from leadout.checkpoints.ollama import find_ollama_model, is_installed
 from leadout.errors import LeadoutError
@@ -92,3 +100,21 @@ def _open_file(name: str, path: Path) -> Checkpoint:
             "convert them to safetensors"
         )
     raise LeadoutError(f"{path} is not a safetensors or GGUF file; give one, or a model's folder")
+
+
+def cached_models() -> Iterator[tuple[str, int]]:
+    """Each model's name, as `open_checkpoint` takes it, and its bytes on disk."""
+    from huggingface_hub import constants
+
+    for home in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
+        repo_id = home.name.removeprefix("models--").replace("--", "/", 1)
+        files = HubRepo(repo_id, download=False).cached_files()
+        names = first_parts(files)
+        others = [file for file in files if not file.endswith(".gguf")]
+        if CONFIG in others and (not names or any(f.endswith(".safetensors") for f in others)):
+            yield repo_id, sum((files[file] / file).stat().st_size for file in others)
+        for file in names:
+            short = quantization_of(file)
+            spelling = short if short and pick_quantization(names, short) == file else file
+            parts = (files[part] / part for part in part_names(file) if part in files)
+            yield f"{repo_id}:{spelling}", sum(path.stat().st_size for path in parts)

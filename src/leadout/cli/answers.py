@@ -10,12 +10,12 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from leadout.cli.framing import Framing
-from leadout.cli.progress import Bar
+from leadout.cli.flags.framing import Framing
+from leadout.cli.output.progress import Bar
+from leadout.cli.output.terminal import console, write
+from leadout.cli.output.trace import Trace, legend
+from leadout.cli.output.views import NoView, PlainView, RenderedView, View
 from leadout.cli.startup import Loaded
-from leadout.cli.terminal import console, write
-from leadout.cli.trace import Trace, legend
-from leadout.cli.views import NoView, PlainView, RenderedView, View
 from leadout.engine.inputs import Messages
 from leadout.engine.results import Completion
 from leadout.errors import LeadoutError

@@ -17,8 +17,8 @@ from leadout.bench.report import Report, build_report
 from leadout.bench.summary import speedup
 from leadout.bench.tables import Table, findings, heading, tables
 from leadout.bench.verdict import Mismatch, mismatches, verdict
-from leadout.cli.framing import Framing
-from leadout.cli.options import (
+from leadout.cli.flags.framing import Framing
+from leadout.cli.flags.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
     DEFAULT_SETTINGS,
@@ -30,7 +30,7 @@ from leadout.cli.options import (
     keywords,
     resolve_draft,
 )
-from leadout.cli.terminal import note, printable, write
+from leadout.cli.output.terminal import note, printable, write
 from leadout.errors import LeadoutError
 from leadout.loading.load import load_target
 from leadout.machine import default_threads

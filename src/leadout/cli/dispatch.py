@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Group, Parameter, UnusedCliTokensError
 from leadout import __version__
 from leadout.cli.interrupts import leaving_on_interrupt
 from leadout.cli.misuse import for_extra_words, for_unknown_word
-from leadout.cli.terminal import complain, notes_on_stderr, tolerate_any_text
+from leadout.cli.output.terminal import complain, notes_on_stderr, tolerate_any_text
 from leadout.errors import LeadoutError
 
 # Each is imported only when it runs.
@@ -76,8 +76,8 @@ def _app() -> App:
         app.command(f"leadout.cli.{name}:{name}", name=name, help=summary, sort_key=order)
     train = App(name="train", help="Build a drafter.", sort_key=len(COMMANDS))
     train.command("leadout.cli.train:ngram", name="ngram", help="Count the n-grams of a text.")
-    train.command("leadout.cli.train_draft:distill", name="distill", help="Tune a small model.")
-    train.command("leadout.cli.train_draft:head", name="head", help="Train an EAGLE-3 head.")
+    train.command("leadout.cli.train:distill", name="distill", help="Tune a small model.")
+    train.command("leadout.cli.train:head", name="head", help="Train an EAGLE-3 head.")
     app.command(train)
     models = App(name="models", help="List the models on disk.", sort_key=len(COMMANDS) + 1)
     models.default(_list_models)

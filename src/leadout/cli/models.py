@@ -9,8 +9,8 @@ from leadout.atomic import remove_abandoned
 from leadout.backends.native.packed_store import store_folder
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.heads import is_head
-from leadout.cli.options import DEFAULT_MODEL
-from leadout.cli.terminal import note, printable, write
+from leadout.cli.flags.options import DEFAULT_MODEL
+from leadout.cli.output.terminal import note, printable, write
 from leadout.errors import LeadoutError
 from leadout.loading.automatic import OWN_HEAD
 from leadout.loading.backends import choose_backend

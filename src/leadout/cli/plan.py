@@ -12,8 +12,8 @@ from leadout.bench.forecast import Choice, Forecast, Outlook, forecast
 from leadout.bench.prompts import choose_prompts
 from leadout.bench.tables import Table
 from leadout.cli.bench import format_table, one_line
-from leadout.cli.framing import Framing
-from leadout.cli.options import (
+from leadout.cli.flags.framing import Framing
+from leadout.cli.flags.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
     DEFAULT_SETTINGS,
@@ -25,7 +25,7 @@ from leadout.cli.options import (
     keywords,
     resolve_draft,
 )
-from leadout.cli.terminal import note, write
+from leadout.cli.output.terminal import note, write
 from leadout.errors import LeadoutError
 from leadout.loading.load import load_target
 from leadout.machine import format_bytes

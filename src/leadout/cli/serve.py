@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from leadout.cli.framing import Framing, TemplateFlags
-from leadout.cli.options import (
+from leadout.cli.flags.framing import Framing, TemplateFlags
+from leadout.cli.flags.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
     DraftFlag,
@@ -20,7 +20,7 @@ from leadout.cli.options import (
     ModelFlag,
     resolve_draft,
 )
-from leadout.cli.terminal import note, typed_text
+from leadout.cli.output.terminal import note, typed_text
 from leadout.errors import LeadoutError, missing_extra
 from leadout.server.settings import Access, SamplingDefaults, ServerSettings
 from leadout.settings import BatchLimits

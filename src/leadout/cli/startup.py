@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from leadout.backends.base import describe
-from leadout.cli.terminal import note
+from leadout.cli.output.terminal import note
 from leadout.engine.inputs import Target
 from leadout.llm import LLM
 from leadout.loading.drafts import DraftChoice

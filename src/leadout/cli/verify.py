@@ -4,8 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from leadout.cli.options import DEFAULT_LOADING, MODEL_GROUP, LoadFlags, PathOrDash
-from leadout.cli.terminal import note, write
+from leadout.cli.flags.options import DEFAULT_LOADING, MODEL_GROUP, LoadFlags, PathOrDash
+from leadout.cli.output.terminal import note, write
 from leadout.errors import LeadoutError
 from leadout.receipts.verify import verify_each
 

@@ -11,7 +11,7 @@ from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.hub import NotCachedError
-from leadout.checkpoints.hub_cache import cached_models
+from leadout.checkpoints.locate import cached_models
 from leadout.checkpoints.ollama import find_ollama_model, installed_ollama_models
 from leadout.errors import LeadoutError
 from leadout.loading.automatic import OWN_HEAD, candidates

@@ -107,9 +107,9 @@ def _readings(prompt: ChatPrompt, receipt: Receipt) -> Iterator[list[Part]]:
     if tools is None:
         return
     _require_server_extra()
+    from leadout.server.requests import Function, Offer
     from leadout.server.tools.detection import INSTRUCTIONS, WRITTEN_CALLS
     from leadout.server.tools.json_forms import GENERIC
-    from leadout.server.tools.offer import Function, Offer
     from leadout.server.tools.reader import AnswerReader
 
     forms = GENERIC, *(form for _, form in (*WRITTEN_CALLS, *INSTRUCTIONS))

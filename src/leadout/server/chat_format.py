@@ -1,10 +1,11 @@
 """Turns a conversation into a prompt, in a shape that the model's chat template takes."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, get_args
 
 from leadout.engine.llm_engine import LLMEngine
 from leadout.errors import LeadoutError
@@ -15,23 +16,25 @@ from leadout.server.alternation import (
     with_two_roles,
 )
 from leadout.server.bodies import UnknownFields
-from leadout.server.efforts import EFFORTS, efforts_of, nearest_effort
 from leadout.server.protocols.fields import Json, warn_once
 from leadout.server.refusals import Refusal
-from leadout.server.requests import Conversation, Turn
+from leadout.server.requests import THINKING_SWITCHES, Conversation, Effort, Turn
 from leadout.server.settings import MAX_TOOLS
 from leadout.server.tools.detection import form_of
 from leadout.server.tools.form import ToolForm
 from leadout.server.tools.json_forms import GENERIC
 from leadout.server.tools.parameters import simpler_descriptions
 from leadout.server.truncation import truncated
+from leadout.text import Tokenizer
 from leadout.text.chat import ChatPrompt
 from leadout.text.template_sandbox import TemplateFailure
 from leadout.text.thinking import MISTRAL, thinking_form
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates name it
 HELLO: Turn = {"role": "user", "content": "Hi"}
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+EFFORTS: tuple[Effort, ...] = get_args(Effort)  # in rising order
+USUAL_EFFORTS = ("low", "medium", "high")
+UNKNOWN_EFFORT = "unheard-of"
 
 
 class ChatFormat:
@@ -182,3 +185,26 @@ def _with_thought_in_content(turn: Turn) -> Turn:
     if not (thought := turn.get("reasoning_content")):
         return turn
     return turn | {"content": MISTRAL.opening + thought + MISTRAL.closing + turn["content"]}
+
+
+def efforts_of(tokenizer: Tokenizer, template: str) -> list[Effort]:
+    """Of the usual three and any others that the template names, those that it does not refuse."""
+
+    def prompt(effort: str) -> str:
+        hello, variables = [{"role": "user", "content": "Hi"}], {"reasoning_effort": effort}
+        try:
+            return tokenizer.render_chat(hello, chat_template=template, template_kwargs=variables)
+        except TemplateFailure:
+            return ""
+
+    # A template that prints whatever it is given, as gpt-oss's does, says nothing of its levels.
+    prints_any = UNKNOWN_EFFORT in prompt(UNKNOWN_EFFORT)
+    named = () if prints_any else re.findall(r"""["'](\w+)["']""", template)
+    return [effort for effort in EFFORTS if effort in (*USUAL_EFFORTS, *named) and prompt(effort)]
+
+
+def nearest_effort(wanted: Effort, efforts: Sequence[Effort]) -> Effort | None:
+    """Of two that are equally near, the higher. Only "none" itself is near "none"."""
+    fitting = [effort for effort in reversed(efforts) if effort != "none" or wanted == "none"]
+    place = EFFORTS.index(wanted)
+    return min(fitting, key=lambda effort: abs(EFFORTS.index(effort) - place), default=None)

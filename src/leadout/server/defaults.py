@@ -5,10 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 from leadout.errors import LeadoutError
-from leadout.server.chat_format import THINKING_SWITCHES
 from leadout.server.protocols.completions.bodies import CompletionBody
 from leadout.server.protocols.fields import SamplingFields
-from leadout.server.requests import Conversation
+from leadout.server.requests import THINKING_SWITCHES, Conversation
 from leadout.server.settings import SamplingDefaults, ServerSettings
 from leadout.settings import Settings
 from leadout.text import Tokenizer

@@ -6,18 +6,19 @@ from dataclasses import replace
 from leadout.engine.llm_engine import LLMEngine
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
+from leadout.kernels import Floats
 from leadout.server.answers import Answer, ChatReading
 from leadout.server.chat_format import ChatFormat
 from leadout.server.defaults import Defaults
 from leadout.server.refusals import Refusal, within_context
-from leadout.server.requests import Conversation, RawPrompts, Request
-from leadout.server.thinking_budget import ThinkingBudget
+from leadout.server.requests import Conversation, Offer, RawPrompts, Request
 from leadout.server.tools.grammar import answer_grammar
-from leadout.server.tools.offer import Offer
 from leadout.server.tools.reader import AnswerReader
 from leadout.settings import Settings
+from leadout.text import Tokenizer
 from leadout.text.chat import ChatPrompt
 from leadout.text.infill import infill_prompt
+from leadout.text.markers import Escaper
 
 
 class Generator:
@@ -95,3 +96,26 @@ class Generator:
             (sequence, ChatReading(AnswerReader(prompt.splitter(), form, offer), form))
             for sequence in started
         ]
+
+
+class ThinkingBudget:
+    """A logits processor. It is a pure function of the tokens, so drafts change nothing."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: ChatPrompt, budget: int) -> None:
+        assert prompt.thinking
+        self._spelling, self._prompt = tokenizer.vocabulary.spelling, prompt
+        self._start, self._end = len(prompt.tokens), len(prompt.tokens) + budget
+        closing = prompt.thinking.closing
+        self._closing = Escaper(tokenizer).encode(
+            closing, special_tokens=False, limit=len(closing), starts=False
+        )
+
+    def __call__(self, tokens: abc.Sequence[int], logits: Floats) -> Floats:
+        if 0 <= (over := len(tokens) - self._end) < len(self._closing):
+            splitter = self._prompt.splitter()
+            spelled = b"".join(map(self._spelling, tokens[self._start : self._end]))
+            splitter.add(spelled.decode(errors="replace"))
+            if splitter.is_thinking:
+                logits.fill(float("-inf"))
+                logits[self._closing[over]] = 0
+        return logits

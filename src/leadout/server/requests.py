@@ -2,19 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from pydantic_core import from_json
 
 from leadout.server.strict_json import strict_json
-from leadout.server.tools.offer import Offer
 from leadout.settings import Settings
 
 # A message as chat templates take it: a role and content, and perhaps reasoning_content,
 # tool_calls, tool_call_id and name.
 Turn = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+NAMESPACE_JOINER = "__"  # as in the names of MCP tools, which models know
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables that turn thinking on
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def described(self) -> dict[str, Any]:
+        """As templates expect a tool."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        fields = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": fields | {"parameters": parameters}}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The tools that a request offers."""
+
+    functions: Sequence[Function]  # those that may be called
+    required: bool = False
+    parallel: bool = True
+
+    def function(self, name: str) -> Function | None:
+        """The one that a model means by `name`, from which it may have dropped the namespace."""
+        found = [function for function in self.functions if function.name == name]
+        found = found or [f for f in self.functions if f.name.endswith(NAMESPACE_JOINER + name)]
+        return found[0] if len(found) == 1 else None
+
+    def with_only_strict_schemas(self) -> Self:
+        """The other tools then take any arguments."""
+        free = {"type": "object"}
+        functions = [f if f.strict else replace(f, parameters=free) for f in self.functions]
+        return replace(self, functions=functions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,14 +25,14 @@ from leadout.server.protocols.reply import Reply, Served
 from leadout.server.protocols.responses.bodies import ResponseBody
 from leadout.server.protocols.responses.reply import ResponseReply
 from leadout.server.protocols.responses.store import ResponseStore
-from leadout.server.protocols.tokens import (
+from leadout.server.refusals import Refusal, within_context
+from leadout.server.tokenizing import (
     DetokenizeBody,
     TokenizeBody,
     detokenize,
     tokenize,
     tokenizer_info,
 )
-from leadout.server.refusals import Refusal, within_context
 
 B = TypeVar("B", bound=BaseModel)
 S = TypeVar("S", bound=SamplingFields)

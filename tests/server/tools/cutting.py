@@ -1,7 +1,7 @@
 import json
 from contextlib import suppress
 
-from leadout.server.tools.offer import Function, Offer
+from leadout.server.requests import Function, Offer
 from leadout.server.tools.reader import AnswerReader
 from leadout.text.thinking import HARMONY, THINK_TAGS, ThoughtSplitter
 

@@ -13,8 +13,8 @@ from leadout.cli.batch.job import Job, job_id
 from leadout.cli.batch.ray import results_from_workers
 from leadout.cli.batch.row_settings import describe_fields
 from leadout.cli.batch.rows import NumberedRow, Result, RowAnswerer
-from leadout.cli.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
-from leadout.cli.options import (
+from leadout.cli.flags.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
+from leadout.cli.flags.options import (
     DEFAULT_LOADING,
     DEFAULT_MODEL,
     DEFAULT_SETTINGS,
@@ -25,8 +25,8 @@ from leadout.cli.options import (
     PathOrDash,
     keywords,
 )
-from leadout.cli.progress import Bar
-from leadout.cli.terminal import note, write
+from leadout.cli.output.progress import Bar
+from leadout.cli.output.terminal import note, write
 from leadout.errors import LeadoutError
 from leadout.files import BadRow, BatchResults, JobId, Prompt, job_of, result_line
 from leadout.files.prompt_files import read_prompt_file

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from leadout.cli.batch.row_settings import own_settings
-from leadout.cli.framing import Framing
+from leadout.cli.flags.framing import Framing
 from leadout.files import BadRow, JobId, Prompt
 from leadout.settings import BatchLimits, LoadSettings, Settings, derived_seed
 

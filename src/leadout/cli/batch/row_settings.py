@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from leadout.cli.framing import Framing
+from leadout.cli.flags.framing import Framing
 from leadout.errors import LeadoutError
 from leadout.files import BadRow, Prompt
 from leadout.files.prompt_files import other_fields, unused_fields_note

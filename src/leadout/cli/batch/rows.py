@@ -9,8 +9,8 @@ from typing import Any
 from leadout.cli.answers import as_json
 from leadout.cli.batch.job import Job
 from leadout.cli.batch.row_settings import own_settings, with_own_settings
-from leadout.cli.framing import said_by
-from leadout.cli.options import resolve_draft
+from leadout.cli.flags.framing import said_by
+from leadout.cli.flags.options import resolve_draft
 from leadout.engine.inputs import InputProcessor
 from leadout.engine.llm_engine import LLMEngine, Update
 from leadout.engine.sequence import Sequence

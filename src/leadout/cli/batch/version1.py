@@ -12,7 +12,7 @@ from typing import Any
 
 from leadout.checkpoints import Checkpoint, version1
 from leadout.cli.batch.job import Job
-from leadout.cli.framing import Framing
+from leadout.cli.flags.framing import Framing
 from leadout.files import BadRow, JobId, Prompt
 from leadout.settings import Settings
 

@@ -7,8 +7,7 @@ from pydantic import model_validator
 
 from leadout.server.protocols.fields import FAIL_FAST, Fields, Json, ToolName, warn_once
 from leadout.server.refusals import Refusal
-from leadout.server.requests import arguments_object
-from leadout.server.tools.offer import NAMESPACE_JOINER, Function, Offer
+from leadout.server.requests import NAMESPACE_JOINER, Function, Offer, arguments_object
 
 DEFAULT_NAMESPACE = "functions"  # OpenAI's name for the tools that have none
 INPUT = "input"  # A custom tool takes free text. The model sees a function with this one argument.

@@ -5,13 +5,12 @@ import re
 from typing import Any
 
 from leadout.errors import LeadoutError
-from leadout.server.requests import tool_call
+from leadout.server.requests import Function, tool_call
 from leadout.server.tools.form import ToolForm
 from leadout.server.tools.gemma import Gemma
 from leadout.server.tools.harmony import Harmony
 from leadout.server.tools.json_forms import GENERIC, Granite, Llama3, Qwen, SmolLM3
 from leadout.server.tools.mistral import Mistral, MistralList
-from leadout.server.tools.offer import Function
 from leadout.server.tools.xml import Xml
 from leadout.text import Tokenizer
 

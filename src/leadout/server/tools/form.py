@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from leadout.server.requests import Turn
-from leadout.server.tools.offer import Offer
+from leadout.server.requests import Offer, Turn
 from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules
 from leadout.server.tools.scanner import Waiting

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from leadout.constraints.schemas import Schema, warn_relaxed
 from leadout.server.alternation import with_stray_results_as_user
-from leadout.server.requests import Turn
+from leadout.server.requests import Function, Offer, Turn
 from leadout.server.tools.form import ToolForm, with_words_as_thought
-from leadout.server.tools.offer import Function, Offer
 from leadout.server.tools.parameters import Parameters, constants, members, required, types
 from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules, string_terminal

@@ -6,8 +6,8 @@ from typing import Any
 
 from leadout.server.bodies import check_size
 from leadout.server.refusals import Refusal
+from leadout.server.requests import Offer
 from leadout.server.tools.form import ToolForm
-from leadout.server.tools.offer import Offer
 from leadout.server.tools.rules import ANY_TEXT, Rules
 from leadout.text import Tokenizer
 from leadout.text.chat import ChatPrompt

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from leadout.server.requests import Turn
+from leadout.server.requests import Offer, Turn
 from leadout.server.tools.form import ToolForm, with_words_as_thought
-from leadout.server.tools.offer import Offer
 from leadout.server.tools.parameters import arguments_schema
 from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from leadout.server.requests import Turn
+from leadout.server.requests import Offer, Turn
 from leadout.server.tools.form import ToolForm
-from leadout.server.tools.offer import Offer
 from leadout.server.tools.parameters import arguments_schema
 from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules

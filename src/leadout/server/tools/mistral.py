@@ -4,9 +4,8 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from leadout.server.requests import Turn
+from leadout.server.requests import Offer, Turn
 from leadout.server.tools.json_forms import JsonForm
-from leadout.server.tools.offer import Offer
 from leadout.server.tools.parameters import arguments_schema
 from leadout.server.tools.reader import AnswerReader
 from leadout.server.tools.rules import Rules

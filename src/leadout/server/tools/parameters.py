@@ -7,7 +7,7 @@ from itertools import count, islice, product
 from typing import Any
 
 from leadout.constraints.schemas import Schema, expressible, resolved, warn_relaxed
-from leadout.server.tools.offer import Function
+from leadout.server.requests import Function
 from leadout.server.tools.values import dumps
 
 TYPES = ("object", "array", "string", "number", "boolean", "null")

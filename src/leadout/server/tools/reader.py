@@ -2,20 +2,26 @@
 
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from leadout.server.events import Part
-from leadout.server.tools.offer import Function, Offer
+from leadout.server.requests import Function, Offer
 from leadout.server.tools.scanner import Malformed, Scanner, Waiting
 from leadout.server.tools.values import copy_value
 from leadout.text.thinking import ThoughtSplitter
 
-if TYPE_CHECKING:
-    from leadout.server.tools.form import ToolForm
-
 # Calls are held back until they are complete, so that one which turns out malformed can be given
 # as text. Past this many characters of arguments, they stream as they are written.
 HELD_CHARS = 64
+
+
+class CallSyntax(Protocol):
+    """The part of a `ToolForm` that the reader needs."""
+
+    opening: str
+    other_openings: tuple[str, ...]
+
+    def read_answer(self, reader: "AnswerReader") -> Waiting[None]: ...
 
 
 @dataclass
@@ -28,7 +34,7 @@ class _HeldCall:
 class AnswerReader:
     """A form's parser reads `scanner`, and reports what it finds to the other methods."""
 
-    def __init__(self, thoughts: ThoughtSplitter, form: "ToolForm", offer: Offer | None) -> None:
+    def __init__(self, thoughts: ThoughtSplitter, form: CallSyntax, offer: Offer | None) -> None:
         self.scanner, self.offer, self.has_called = Scanner(), offer, False
         self._thoughts, self._form, self._thought_scanner = thoughts, form, Scanner()
         self._parsers = self._read_thought(), form.read_answer(self)

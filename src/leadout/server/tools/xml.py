@@ -5,9 +5,9 @@ A string stands in its tag as it is, so only the tool's schema tells "12" from 1
 
 import re
 
+from leadout.server.requests import Function, Offer
 from leadout.server.strict_json import strict_json
 from leadout.server.tools.form import ToolForm
-from leadout.server.tools.offer import Function, Offer
 from leadout.server.tools.parameters import (
     Parameters,
     constants,

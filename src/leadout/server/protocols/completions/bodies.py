@@ -28,8 +28,15 @@ from leadout.server.protocols.fields import (
     Verbosity,
 )
 from leadout.server.refusals import Refusal
-from leadout.server.requests import Conversation, Effort, RawPrompts, Request, Turn, tool_call
-from leadout.server.tools.offer import Offer
+from leadout.server.requests import (
+    Conversation,
+    Effort,
+    Offer,
+    RawPrompts,
+    Request,
+    Turn,
+    tool_call,
+)
 
 
 class CalledFunction(Echoed):

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 
 from leadout.server import settings as limits
 from leadout.server.bodies import check_size
-from leadout.server.chat_format import THINKING_SWITCHES
 from leadout.server.protocols import tools as shared
 from leadout.server.protocols.content import Content, Part, refuse_new_media, text_of
 from leadout.server.protocols.fields import (
@@ -26,8 +25,15 @@ from leadout.server.protocols.fields import (
     Unsupported,
     warn_once,
 )
-from leadout.server.requests import Conversation, Effort, Request, Turn, tool_call
-from leadout.server.tools.offer import Offer
+from leadout.server.requests import (
+    THINKING_SWITCHES,
+    Conversation,
+    Effort,
+    Offer,
+    Request,
+    Turn,
+    tool_call,
+)
 
 # Claude Code starts its system prompt with this line, which changes with every request and so
 # would keep any prefix from being reused.

@@ -1,0 +1,56 @@
+"""Reads --json-schema, --regex and --grammar, each of which takes a file or the text itself."""
+
+import os
+import re
+from pathlib import Path
+
+from cyclopts import Parameter
+
+from leadout.cli.output.terminal import note, typed_text
+from leadout.constraints.syntax import MAX_CHARS, as_lark
+from leadout.errors import LeadoutError
+from leadout.files.text_files import display_name, read_text
+
+_RULE = re.compile(r"\bstart\s*:|::=")
+_FILE_NAME = re.compile(r"[\w./~-]+\.(txt|re|regexp?)")
+
+
+def file_or_text(name: str, what: str) -> Parameter:
+    return Parameter(
+        help=f"Write {what}. Give a file, or the text itself.",
+        converter=lambda _, tokens: _text(name, tokens[0].value),
+        allow_leading_hyphen=name == "regex",
+    )
+
+
+def _text(name: str, argument: str) -> str:
+    """Checked as far as it can be before the model is loaded."""
+    flag = f"--{name.replace('_', '-')}"
+    if not _names_file(name, argument):
+        as_lark(name, text := typed_text(argument, flag))
+        return text
+    path = Path(argument)
+    try:
+        text = read_text(path, limit=4 * MAX_CHARS).strip("\n")
+        if not text.strip():
+            raise LeadoutError(f"{display_name(path)} is empty; name another file")
+    except LeadoutError as error:
+        raise LeadoutError(f"{flag}: {error}") from None
+    try:
+        as_lark(name, text)
+    except LeadoutError as error:
+        raise LeadoutError(f"{display_name(path)}: {error}") from None
+    if name == "regex":  # its name would be a regex too
+        note(f"the regex is read from {display_name(path)}")
+    return text
+
+
+def _names_file(name: str, argument: str) -> bool:
+    # Unlike Path's, these do not raise for a text that is too long to be a name.
+    if os.path.exists(argument) and not os.path.isdir(argument):  # noqa: PTH110, PTH112
+        return True
+    if name == "regex":
+        return bool(_FILE_NAME.fullmatch(argument))
+    if name == "grammar":
+        return not (_RULE.search(argument) or "\n" in argument)
+    return not argument.lstrip().startswith(("{", "[", "'{"))

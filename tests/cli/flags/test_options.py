@@ -1,0 +1,67 @@
+import json
+import sys
+
+import pytest
+
+from leadout import Drafter
+from leadout.cli.flags.options import resolve_draft
+
+CODE = """
+from leadout import Draft
+
+class Mine:
+    def propose(self, queries):
+        return [Draft() for _ in queries]
+
+instance = Mine()
+
+def factory():
+    return Mine()
+
+def always_seven(*arguments):
+    return [7]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_code(tmp_path, monkeypatch):
+    (tmp_path / "own_code.py").write_text(CODE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+@pytest.mark.parametrize("source", ["own_code", "own_code.py"])
+@pytest.mark.parametrize("name", ["Mine", "instance", "factory"])
+def test_a_drafter_is_an_instance_a_class_or_a_factory(source, name):
+    draft = resolve_draft(f"{source}:{name}")
+    assert isinstance(draft, Drafter)
+    assert type(draft).__name__ == "Mine"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "auto",
+        "lookup",
+        "org/repo:Q4_K_M",
+        "repo:iq4_xs",
+        "repo:BF16",
+        "ollama:phi",
+        "ollama:phi:3b",
+    ],
+)
+def test_a_models_name_is_not_taken_for_code(text):
+    assert resolve_draft(text) == text
+
+
+def test_a_rule_of_ones_own_decides_the_tokens(command, tiny_flags):
+    flags = ["--rule", "own_code.py:always_seven", "--max-tokens", 3, "--json"]
+    assert json.loads(command("run", "hi", *tiny_flags, *flags).out)["token_ids"] == [7, 7, 7]
+
+
+def test_a_prediction_file_is_drafted_from(command, tiny_flags, tmp_path):
+    flags = [*tiny_flags, "--draft", "none", "--draft-length", 2, "--max-tokens", 9, "--json"]
+    flags += ["--logit-bias", "3=100"]
+    (tmp_path / "guess").write_text(json.loads(command("run", "hi", *flags).out)["text"])
+    answer = json.loads(command("run", "hi", *flags, "--prediction-file", "guess").out)
+    assert answer["stats"]["accepted"] > 0
