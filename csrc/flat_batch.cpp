@@ -64,9 +64,9 @@ void FlatBatch::add_rows(const RowSet& set, const std::vector<std::pair<int, int
     for (int row = set.stretches[span].first; row < set.stretches[span].last; ++row) {
       const Place& own = set.own[row];
       int branch = append(std::vector(own.branch, own.branch + own.branch_length));
-      rows_.push_back({set.tokens[row], set.rows[row], own.slot, own.position, own.prefix,
-                       own.branch_length, branch, set.source[row].prefix, pages[span].first,
-                       pages[span].second});
+      rows_.push_back({set.tokens[row], set.rows[row], row - set.stretches[span].first, own.slot,
+                       own.position, own.prefix, own.branch_length, branch, set.source[row].prefix,
+                       pages[span].first, pages[span].second});
     }
   }
 }

@@ -8,30 +8,6 @@
 
 namespace leadout {
 
-// Where a row's key is stored, and which slots it sees: the first `prefix`, then `branch`.
-struct Place {
-  int slot, position, prefix, branch_length;
-  const int* branch;
-};
-
-// The slots that a row sees, in order of position: a run of its prefix, then the end of its branch.
-struct View {
-  int first_position, run_length, branch_length;
-  const int* branch;
-
-  LEADOUT_INLINE View(const Place& place, int window) {
-    int length = place.prefix + place.branch_length;
-    first_position = window && place.position >= window ? place.position + 1 - window : 0;
-    run_length = place.prefix - least(place.prefix, first_position);
-    branch_length = length - first_position - run_length;
-    branch = place.branch + (place.branch_length - branch_length);
-  }
-  LEADOUT_INLINE int first_slot() const { return run_length ? first_position : branch[0]; }
-  LEADOUT_INLINE int end_slot() const {
-    return branch_length ? branch[branch_length - 1] + 1 : first_position + run_length;
-  }
-};
-
 struct Attention {
   CacheShape cache;
   int layer, query_heads;

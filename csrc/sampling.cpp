@@ -154,17 +154,6 @@ Ranked top(Values values, int count) {
   return leaders.ranked();
 }
 
-// The finalizer of SplitMix64 (Steele, Lea and Flood 2014), twice, so that no two keys give
-// shifted copies of one stream.
-uint64_t mix(uint64_t key, uint64_t counter) {
-  auto scramble = [](uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-  };
-  return scramble(key ^ scramble((counter + 1) * 0x9e3779b97f4a7c15));
-}
-
 double uniform(uint64_t key, uint64_t counter) {
   return (double(int64_t(mix(key, counter) >> 12)) + 0.5) * 0x1p-52;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernel_set.h"
+#include "shared/noise.h"
 
 namespace leadout {
 
@@ -34,7 +35,6 @@ Ranked top(Values values, int count);
 Ranked gumbel_top(Values weights, uint64_t key, int count);
 
 // A counter-based generator: `mix` derives keys, and `uniform` lies strictly inside (0, 1).
-uint64_t mix(uint64_t key, uint64_t counter);
 double uniform(uint64_t key, uint64_t counter);
 
 // The sum in a fixed order.

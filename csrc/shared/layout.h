@@ -5,7 +5,11 @@
 #include <cstdint>
 
 // Forced, so that no copy compiled for a wider instruction set can be linked into other code.
+#if defined(__CUDACC__)
+#define LEADOUT_INLINE __forceinline__
+#else
 #define LEADOUT_INLINE [[gnu::always_inline]] inline
+#endif
 
 namespace leadout {
 

@@ -8,7 +8,8 @@ namespace leadout {
 
 // Offsets count bytes from the start of the block.
 struct RowEntry {
-  int token, index;  // `index` is the row's number among all the rows
+  int token;
+  int index, in_span;  // its number among all the rows, and among its span's rows of the same set
   int slot, position;
   int prefix, branch_length, branch;  // it sees `prefix` slots, then those at the offset `branch`
   int source_length;
