@@ -18,6 +18,10 @@ class NotNativeError(LeadoutError):
     """The kernels do not implement this model, though the torch backend may."""
 
 
+class GpuError(LeadoutError):
+    """The GPU or its driver is missing, too old, or has failed."""
+
+
 class OutOfMemoryError(LeadoutError, MemoryError):
     """The host's memory or a GPU's is too small for what was asked."""
 

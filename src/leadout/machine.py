@@ -47,6 +47,17 @@ def cpu_name(root: Path = Path("/")) -> str:
     return " ".join(found[1].split()) if found else platform.machine()
 
 
+def cache_folder(name: str) -> Path | None:
+    """A folder in leadout's own cache, which only saves time. None if the cache is off."""
+    if (root := os.environ.get("LEADOUT_CACHE")) == "off":
+        return None
+    if not root:
+        from platformdirs import user_cache_dir
+
+        root = user_cache_dir("leadout")
+    return Path(root) / name
+
+
 def format_bytes(count: float) -> str:
     """A size in decimal units, such as "3.4 GB"."""
     if count < 1000:

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from leadout.atomic import atomic_write
-from leadout.checkpoints.files import cache_folder, reading
+from leadout.checkpoints.files import reading
 from leadout.errors import LeadoutError
-from leadout.machine import default_threads, format_bytes
+from leadout.machine import cache_folder, default_threads, format_bytes
 
 PIECE_BYTES = 4 << 20
 MIN_REMEMBERED_BYTES = 4 << 20  # a smaller file is hashed in a few milliseconds

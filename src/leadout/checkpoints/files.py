@@ -1,7 +1,6 @@
 """Open a checkpoint's files, saying in one line what is wrong with them."""
 
 import json
-import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,17 +31,6 @@ def reading(path: Path) -> Iterator[BufferedReader]:
         raise LeadoutError(f"{path} is missing; download or copy the whole model") from error
     except OSError as error:
         raise LeadoutError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-def cache_folder(name: str) -> Path | None:
-    """A folder in leadout's own cache, which only saves time. None if the cache is off."""
-    if (root := os.environ.get("LEADOUT_CACHE")) == "off":
-        return None
-    if not root:
-        from platformdirs import user_cache_dir
-
-        root = user_cache_dir("leadout")
-    return Path(root) / name
 
 
 def damaged(path: Path, cause: str) -> LeadoutError:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.digest import ModelFile
-from leadout.checkpoints.files import cache_folder
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf_search import (
     HEAD_PREFIXES,
@@ -23,6 +22,7 @@ from leadout.checkpoints.gguf_search import (
 )
 from leadout.checkpoints.hub import HubRepo, repo_id_of
 from leadout.checkpoints.tensors import TensorEntry
+from leadout.machine import cache_folder
 
 if TYPE_CHECKING:
     from leadout.text import Tokenizer

@@ -29,7 +29,7 @@ from leadout.kernels.cpu import (
     log_softmax,
     open_cpu,
 )
-from leadout.kernels.device import Device, Page, Pass, Pool
+from leadout.kernels.device import Device, Page, Pass, Pool, RankRequest, ResidentRows
 from leadout.kernels.graph import Graph
 from leadout.kernels.layer_state import Attention, CacheLayout, LayerState, Recurrent, Shared
 from leadout.kernels.operations import DeviceMatrix, Experts, Floats, Linear, Norm, Value
@@ -62,9 +62,11 @@ __all__ = [
     "Pages",
     "Pass",
     "Pool",
+    "RankRequest",
     "Recurrent",
     "RecurrentShape",
     "RecurrentSpan",
+    "ResidentRows",
     "Sees",
     "Shared",
     "Value",

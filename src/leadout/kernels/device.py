@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,32 @@ class Pool(ABC):
         """The garbage collector calls this, at any moment and on any thread."""
 
 
+class RankRequest(NamedTuple):
+    """Asks for the best tokens of a row. See Ranking in leadout/logits.py."""
+
+    row: int
+    count: int  # type: ignore[assignment]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    key: int
+
+
+class ResidentRows(Protocol):
+    """Logits in a GPU's memory. They stay valid for as long as this object lives."""
+
+    def row(self, index: int) -> Floats: ...
+
+    def rank(
+        self, requests: Sequence[RankRequest]
+    ) -> Sequence[tuple[list[int], list[float]] | None]:
+        """Ids and scores, or None where the host has to rank the row itself."""
+
+
+RunResident = Callable[[Sequence[KernelSpan]], tuple[ResidentRows, list[Floats]]]
+
+
 class Pass(Protocol):
     @property
     def device(self) -> "Device": ...
@@ -69,11 +95,19 @@ class Pass(Protocol):
     def run(self, spans: Sequence[KernelSpan], *given: Floats) -> list[Floats]:
         """Fill the spans' slots, and return the computation's results."""
 
+    @property
+    def run_resident(self) -> RunResident | None:
+        """A `run` that leaves the first result on the device. A CPU has none."""
+
 
 class Device(Protocol):
     @property
     def name(self) -> str:
         """As in the `device` setting."""
+
+    @property
+    def identity(self) -> str:
+        """Changes with the hardware, its driver and the kernels."""
 
     @property
     def cpu(self) -> Cpu:

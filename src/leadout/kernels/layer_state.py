@@ -43,6 +43,7 @@ class CacheLayout:
     layers have one shape."""
 
     def __init__(self, layers: Sequence[LayerState] = (), element_bytes: int = 2) -> None:
+        self.element_bytes = element_bytes
         counts: Counter[Attention] = Counter()
         self._attention: dict[int, tuple[Attention, CacheLayer]] = {}
         self._recurrent: dict[int, tuple[Recurrent, int]] = {}

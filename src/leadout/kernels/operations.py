@@ -227,6 +227,12 @@ class Computation:
         """What a pass of one row reads."""
         return sum(operation.weight_bytes for operation in self.operations)
 
+    def table_rows(self, by_position: bool) -> int:
+        """A bound on the tokens, or on the positions, that the pass can embed."""
+        embeds = (each for each in self.operations if isinstance(each, Embed))
+        rows = (each.table.outputs for each in embeds if each.by_position == by_position)
+        return min(rows, default=2**31 - 1)
+
 
 def _bytes(layers: Iterable[Linear]) -> int:
     return sum(layer.matrix.nbytes for layer in layers)

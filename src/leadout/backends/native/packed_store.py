@@ -13,9 +13,9 @@ import numpy as np
 
 from leadout.atomic import atomic_write
 from leadout.checkpoints import Checkpoint
-from leadout.checkpoints.files import cache_folder
 from leadout.errors import LeadoutError
 from leadout.kernels import Arena, Format, Matrix, _native
+from leadout.machine import cache_folder
 
 MIN_STORED_BYTES = 100 << 20  # a smaller model is quantized in under a second
 UNUSED_SECONDS = 30 * 24 * 3600

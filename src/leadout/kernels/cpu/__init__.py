@@ -47,7 +47,7 @@ class HostPool(Pool):
 
 
 class CpuDevice(_native.Cpu):
-    name = "cpu"
+    name = identity = "cpu"
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         super().__init__(instruction_set, threads)

@@ -22,6 +22,8 @@ NO_REGISTER = -1
 
 
 class CpuPass:
+    run_resident = None
+
     def __init__(self, device: Device, computation: Computation) -> None:
         """Gives each value a register, reusing those of dead values so that they stay in cache."""
         self.device, self.computation = device, computation

@@ -1,0 +1,235 @@
+"""The only code that talks to NVIDIA's driver: memory, launches and graphs, on one stream."""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from leadout.errors import GpuError, OutOfMemoryError
+from leadout.kernels.cuda.sources import Kernel, Launch
+from leadout.machine import default_threads, format_bytes
+
+OLDEST_CUDA, OLDEST_DRIVER = 13000, 580  # for the binaries of NVRTC 13
+OLDEST_CAPABILITY = 80
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    identity: str  # of this very card and its driver
+    capability: int  # such as 89 for 8.9
+    processors: int
+    shared_bytes: int  # that one block may have
+
+
+class Resource:
+    """Memory or a graph, which is given back once nothing refers to it."""
+
+    def __init__(self, driver: "Driver", handle: Any, destroy: Callable[[Any], Any]) -> None:
+        self.handle, self._driver, self._destroy = handle, driver, destroy
+
+    def __del__(self) -> None:
+        self._driver.abandon(self._destroy, self.handle)
+
+
+class Driver:
+    """Every call must be made inside `with driver:`, which any thread may enter."""
+
+    def __init__(
+        self, index: int, compile_kernel: Callable[[Kernel, int], bytes], overlap: bool
+    ) -> None:
+        """With `overlap`, a kernel starts to fetch its weights while the one before still runs."""
+        device = _find_device(index)
+        self.card = _describe(device)
+        self._compile, self.overlap = compile_kernel, overlap and self.card.capability >= 90
+        self._context = _call(cu.cuDevicePrimaryCtxRetain(device))
+        self._lock, self._depth = threading.RLock(), 0
+        self._abandoned: deque[tuple[Callable[[Any], Any], Any]] = deque()
+        self._functions: dict[Kernel, Any] = {}
+        with self:
+            self._stream = _call(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def __enter__(self) -> Self:
+        self._lock.acquire()
+        self._depth += 1
+        if self._depth == 1:
+            cu.cuCtxPushCurrent(self._context)  # if this fails, so does the next call
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._depth == 1:
+                self._collect()
+        finally:
+            if self._depth == 1:
+                cu.cuCtxPopCurrent()
+            self._depth -= 1
+            self._lock.release()
+
+    def abandon(self, destroy: Callable[[Any], Any], handle: Any) -> None:
+        """The garbage collector may call this in the middle of anything, such as a recording. Then
+        the resource goes when the driver is next left."""
+        self._abandoned.append((destroy, handle))
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(Exception), self:  # the interpreter may be shutting down
+                    pass
+            finally:
+                self._lock.release()
+
+    def memory(self) -> tuple[int, int]:
+        """The free bytes, and all."""
+        self._collect()
+        free, total = _call(cu.cuMemGetInfo())
+        return free, total
+
+    def allocate(self, size: int) -> Resource:
+        """Its handle is the address."""
+        self._collect()
+        reply = cu.cuMemAlloc(size)
+        if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError(
+                f"the GPU needs {format_bytes(size)} more, but {format_bytes(self.memory()[0])} "
+                "is free; use fewer tokens or smaller weights"
+            )
+        return Resource(self, int(_call(reply)), cu.cuMemFree)
+
+    def write(self, address: int, data: bytes | NDArray[Any]) -> None:
+        """The driver has read `data` by the time that this returns."""
+        size = len(data) if isinstance(data, bytes) else data.nbytes
+        _call(cu.cuMemcpyHtoDAsync(address, data, size, self._stream))
+
+    def read(self, address: int, into: NDArray[Any]) -> None:
+        _call(cu.cuMemcpyDtoHAsync(into, address, into.nbytes, self._stream))
+        self.wait()
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        _call(cu.cuMemcpyDtoDAsync(to, source, size, self._stream))
+
+    def clear(self, address: int, size: int) -> None:
+        _call(cu.cuMemsetD8Async(address, 0, size, self._stream))
+
+    def wait(self) -> None:
+        _call(cu.cuStreamSynchronize(self._stream))
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compile, on all cores, those that have not been loaded yet."""
+        if not (missing := {*kernels} - self._functions.keys()):
+            return
+        with ThreadPoolExecutor(default_threads()) as pool:
+            images = [*pool.map(lambda each: self._compile(each, self.card.capability), missing)]
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for kernel, image in zip(missing, images, strict=True):
+            function = _call(cu.cuModuleGetFunction(_call(cu.cuModuleLoadData(image)), b"run"))
+            _call(cu.cuFuncSetAttribute(function, limit, self.card.shared_bytes))
+            self._functions[kernel] = function
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        self.load(launch.kernel for launch in launches)
+        config = cu.CUlaunchConfig()
+        config.blockDimY, config.blockDimZ, config.hStream = 1, 1, self._stream
+        if self.overlap:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = (
+                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        parameter = ctypes.c_void_p()
+        for launch in launches:
+            config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+            config.blockDimX = launch.threads or launch.kernel.threads
+            config.sharedMemBytes = launch.shared_bytes
+            parameter.value = ctypes.addressof(launch.arguments)
+            function = self._functions[launch.kernel]
+            _call(cu.cuLaunchKernelEx(config, function, ctypes.addressof(parameter), 0))
+
+    def record(self, launches: Sequence[Launch]) -> Resource:
+        """A graph of the launches, for `replay`."""
+        self.load(launch.kernel for launch in launches)
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        try:
+            _call(cu.cuStreamBeginCapture(self._stream, mode))
+            self.launch(launches)
+        finally:
+            reply = cu.cuStreamEndCapture(self._stream)
+        graph = _call(reply)
+        try:
+            return Resource(self, _call(cu.cuGraphInstantiate(graph, 0)), cu.cuGraphExecDestroy)
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def replay(self, graph: Resource) -> None:
+        _call(cu.cuGraphLaunch(graph.handle, self._stream))
+
+    def _collect(self) -> None:
+        if self._abandoned:
+            count = len(self._abandoned)  # others may be abandoned meanwhile
+            try:
+                self.wait()  # queued work may still use them
+            finally:
+                for _ in range(count):
+                    destroy, handle = self._abandoned.popleft()
+                    _call(destroy(handle))
+
+
+def _find_device(index: int) -> Any:
+    try:
+        version = _call(cu.cuDriverGetVersion())
+    except (RuntimeError, OSError):  # the bindings found no library
+        raise GpuError("NVIDIA's driver is not installed; install it") from None
+    if version < OLDEST_CUDA:
+        raise GpuError(
+            f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, and the "
+            f"kernels need {OLDEST_CUDA // 1000}; upgrade it to {OLDEST_DRIVER} or later"
+        )
+    reply = cu.cuInit(0)
+    if reply[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise GpuError("NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES")
+    _call(reply)
+    if index >= (count := _call(cu.cuDeviceGetCount())):
+        raise GpuError(f"there is no GPU cuda:{index}; the last one is cuda:{count - 1}")
+    return _call(cu.cuDeviceGet(index))
+
+
+def _describe(device: Any) -> Card:
+    def attribute(name: str) -> int:
+        kind = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call(cu.cuDeviceGetAttribute(kind, device)))
+
+    name = _call(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(errors="replace")
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if capability < OLDEST_CAPABILITY:
+        raise GpuError(
+            f"{name} has compute capability {capability / 10}, and the kernels need "
+            f"{OLDEST_CAPABILITY / 10} or later; use backend=torch"
+        )
+    uuid, version = _call(cu.cuDeviceGetUuid(device)), _call(cu.cuDriverGetVersion())
+    identity = f"{name} {uuid.bytes.hex()} {version} {_driver_library()}"
+    shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return Card(name, identity, capability, attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+
+
+def _driver_library() -> str:
+    """The API gives only the version of CUDA. The library's file is named for the driver's own."""
+    import psutil
+
+    return " ".join(
+        sorted(m.path for m in psutil.Process().memory_maps() if "libcuda.so" in m.path)
+    )
+
+
+def _call(reply: tuple[Any, ...]) -> Any:
+    status, *values = reply
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU's memory is full; use fewer tokens or smaller weights")
+    if status:
+        raise GpuError(f"NVIDIA's driver failed with {status.name}; check the GPU with nvidia-smi")
+    return values[0] if len(values) == 1 else values
