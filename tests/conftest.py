@@ -1,13 +1,18 @@
+import os
 import signal
 
 import pytest
 
+from leadout.kernels import cuda
+from leadout.kernels.cuda import emulator
 from tests.engine.rig import Rig
 from tests.tiny_models import write_gpt2, write_llama, write_t5
 
 # A shell starts a background job with Ctrl-C ignored. Our child processes would inherit that, and
 # the tests that interrupt one would wait forever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The default device would be a real GPU, if there is one. scripts/test-gpu is for that.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +34,20 @@ def tiny_llama(tiny_pairs):
 @pytest.fixture
 def rig(tiny_pairs):
     return Rig(*tiny_pairs["llama"])
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    """Makes the emulator the machine's GPU, and gives its `Card`, which a test may change."""
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("LEADOUT_CUDA", "emulate")
+    card = emulator.install()
+    limits = {name: getattr(card, name) for name in emulator.SETTINGS}
+    yield card
+    if any(getattr(card, name) != value for name, value in limits.items()):
+        cuda.open_driver.cache_clear()
+    for name, value in limits.items():
+        setattr(card, name, value)
 
 
 @pytest.fixture

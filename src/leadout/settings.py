@@ -36,7 +36,8 @@ class LoadSettings:
     backend
         What runs the model: native, torch, or auto for torch only where native cannot.
     device
-        A torch device, such as cuda, cuda:1, mps or cpu.
+        cpu, cuda or cuda:1, or another of torch's, such as mps. By default an NVIDIA GPU if the
+        model fits, and otherwise the CPU.
     threads
         By default, the least of the CPU affinity, the cgroup quota and the performance cores.
     context

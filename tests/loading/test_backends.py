@@ -9,7 +9,7 @@ import transformers
 import leadout
 from leadout import LeadoutError
 from leadout.backends.native.model import NativeModel
-from leadout.loading import backends, families, memory
+from leadout.loading import families, memory
 from leadout.loading.families import Family
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
@@ -81,7 +81,6 @@ def test_models_and_a_tokenizer_in_memory_are_taken_as_they_are(neox):
     ("cause", "options"),
     [
         ("gpt_neox", {"backend": "native"}),
-        ("backend=native", {"backend": "native", "device": "cuda"}),
         ("weights=int8", {"weights": "int8"}),
         ("draft_weights=int4", {"draft_weights": "int4"}),
         ("device 'cuda:99'", {"device": "cuda:99"}),
@@ -156,23 +155,6 @@ def test_an_automatic_draft_with_other_tokens_gives_way_to_lookup(
     assert "through text" in leadout.load(tiny_llama, other, threads=1).draft
 
 
-def test_a_native_run_mentions_a_gpu_that_it_sees(tiny_llama, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(backends.platform, "system", lambda: "Linux")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    (tmp_path / "dev").mkdir()
-    assert backends.visible_gpu(tmp_path) is None
-    (tmp_path / "dev/nvidia3").touch()
-    assert backends.visible_gpu(tmp_path) == "cuda"
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert backends.visible_gpu(tmp_path) is None
-
-    monkeypatch.setattr(backends, "visible_gpu", lambda: "cuda")
-    opened(tiny_llama, backend="native")
-    assert not caplog.text
-    opened(tiny_llama)
-    assert "--device cuda" in caplog.text
-
-
 def test_without_torch_native_runs_and_the_rest_names_the_extra(tiny_llama, neox):
     script = """if True:
         import sys
@@ -180,7 +162,7 @@ def test_without_torch_native_runs_and_the_rest_names_the_extra(tiny_llama, neox
         import leadout
         leadout.custom_generate
         leadout.load(sys.argv[1], threads=1).generate("a", max_tokens=1)
-        for model, device in ((sys.argv[2], None), (sys.argv[1], "cuda")):
+        for model, device in ((sys.argv[2], None), (sys.argv[1], "mps")):
             try:
                 leadout.load(model, device=device)
             except leadout.LeadoutError as error:

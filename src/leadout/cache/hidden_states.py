@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Protocol, Self, cast, runtime_checkable
+from typing import Protocol, Self, cast
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from leadout.kernels import Floats
 from leadout.model import Span
 
 
-@runtime_checkable
 class Tappable(Protocol):
     """A model whose caches can keep, as `hidden`, what goes into some of its layers."""
 
@@ -60,6 +59,8 @@ class HiddenStates:
         if self._length:
             self._rows[length : length + len(slots)] = self[slots]
             self._length = length + len(slots)
+            if len(self._rows) > 2 * self._length + 128:  # a prefix was cut back to save memory
+                self._rows = self._rows[: self._length].copy()
 
     def fork(self) -> Self:
         twin = copy.copy(self)

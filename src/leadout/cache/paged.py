@@ -202,7 +202,8 @@ def cache_bytes(layout: CacheLayout, tokens: int) -> int:
     return total
 
 
-def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
+def add_spans(spans: Sequence[Span]) -> list[KernelSpan]:
+    """Add them to their caches, or none if memory runs out. Their pass must then run."""
     caches: list[Any] = []
     try:
         for span in spans:
@@ -210,7 +211,11 @@ def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Fl
             caches[-1].reserve(len(span.parents))
     except MemoryError as error:
         raise CacheFullError(str(error) or "out of memory; use fewer tokens") from None
-    return recorded.run([*map(PagedCache.add, caches, spans)], *inputs)
+    return [*map(PagedCache.add, caches, spans)]
+
+
+def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Floats]:
+    return recorded.run(add_spans(spans), *inputs)
 
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:

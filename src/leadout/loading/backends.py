@@ -1,23 +1,20 @@
 """Chooses what runs a model. torch is imported only once it is needed."""
 
-import logging
 import os
-import platform
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from leadout.backends.native.model import read_architecture
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.errors import LeadoutError, NotNativeError, missing_extra
+from leadout.kernels import cuda
+from leadout.loading.devices import cuda_index, names_gpu, tries_gpu
 from leadout.loading.memory import require_bytes, require_memory
 from leadout.machine import default_threads
 from leadout.model import Model
 from leadout.settings import LoadSettings
-
-log = logging.getLogger("leadout")
 
 
 def is_transformers(value: object, kind: str) -> bool:
@@ -28,24 +25,31 @@ def is_transformers(value: object, kind: str) -> bool:
     return isinstance(value, getattr(library, kind))
 
 
-def names_gpu(device: str | None) -> bool:
-    return device is not None and device.partition(":")[0] != "cpu"
-
-
 def choose_backend(checkpoint: Checkpoint, settings: LoadSettings) -> str:
     """What will run a target. One that cannot run is refused before its weights are fetched."""
-    if settings.backend == "native" and names_gpu(settings.device):
-        raise LeadoutError("backend=native runs on the CPU alone; leave out backend or device")
-    reason = "backend=torch" if settings.backend == "torch" else f"device={settings.device}"
-    if settings.backend != "torch" and not names_gpu(settings.device):
-        if is_native(checkpoint, settings):
-            require_memory(checkpoint, settings.weights, "weights")
-            return "native"
+    device, is_gguf = settings.device, isinstance(checkpoint, GgufCheckpoint)
+    if settings.backend == "torch":
+        reason = "backend=torch"
+    elif not is_native(checkpoint, settings):
         reason = f"{checkpoint.name}, whose architecture is not native,"
-    if isinstance(checkpoint, GgufCheckpoint):
+    elif not names_gpu(device) or (cuda_index(device) is not None and cuda.is_installed()):
+        if not tries_gpu(settings):
+            require_memory(checkpoint, settings.weights, "weights")
+        return "native"
+    else:
+        reason = f"device={device}"
+        needs_native = settings.backend == "native" or is_gguf or settings.weights
+        if cuda_index(device) is not None and (needs_native or not find_spec("torch")):
+            raise missing_extra(reason, "cuda")
+        if settings.backend == "native":
+            raise LeadoutError(
+                f"backend=native runs on the CPU and on NVIDIA GPUs, not on {device}; "
+                "leave out backend or device"
+            )
+    if is_gguf:
         raise LeadoutError(
-            f"{checkpoint.name} is GGUF, which runs only on the native backend and the CPU; "
-            "leave out backend and device, or use the model's safetensors"
+            f"{checkpoint.name} is GGUF, which runs only on the native backend, on the CPU or an "
+            "NVIDIA GPU; leave out backend and device, or use the model's safetensors"
         )
     require_torch(reason)
     from leadout.backends.torch.opening import model_class
@@ -104,20 +108,3 @@ def set_torch_threads(threads: int | None) -> None:
     import torch
 
     torch.set_num_threads(threads or min(torch.get_num_threads(), default_threads()))
-
-
-def mention_gpu(checkpoint: Checkpoint, settings: LoadSettings) -> None:
-    undecided = settings.backend == "auto" and not (settings.device or settings.weights)
-    if undecided and not isinstance(checkpoint, GgufCheckpoint) and (device := visible_gpu()):
-        log.warning("running on the CPU; --device %s would use the GPU", device)
-
-
-def visible_gpu(root: Path = Path("/")) -> str | None:
-    """The `device` of a GPU that this process seems to have."""
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        return "mps"
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    # NVIDIA's devices, AMD's (which torch calls cuda too), and NVIDIA's driver under WSL2.
-    marks = ("dev/nvidia[0-9]*", "dev/kfd", "usr/lib/wsl/lib/libcuda.so*")
-    return "cuda" if any(any(root.glob(mark)) for mark in marks) else None

@@ -20,10 +20,9 @@ from leadout.checkpoints.provenance import check_stamp
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.kernels import CpuDevice
-from leadout.loading import backends
+from leadout.loading import backends, devices
 from leadout.loading.automatic import OWN_HEAD, Candidate, candidates, ships_head
 from leadout.loading.heads import attach_head
-from leadout.loading.memory import require_memory
 from leadout.model import Model, abilities
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import LoadSettings
@@ -120,6 +119,8 @@ class DraftLoader:
 
         sizes = target.parameters, target.weight_bytes
         for candidate in candidates(target.config, *sizes, native, may_download):
+            if candidate.is_general and devices.names_gpu(target.device):
+                continue  # there, recycling's wide trees are nearly free, and this draft is not
             try:
                 return self._from_candidate(candidate, target, may_download)
             except LeadoutError as error:
@@ -157,16 +158,18 @@ class DraftLoader:
         return drafts
 
     def _from_checkpoint(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Drafts:
-        """A draft runs beside its target on a GPU. On the CPU the kernels are fastest."""
+        """A draft runs beside its target. Beside torch on the CPU, the kernels are fastest."""
         settings, device = self.settings, self.target.device if self.target else "cpu"
-        on_gpu = backends.names_gpu(device) and not isinstance(checkpoint, GgufCheckpoint)
+        target = self.target and self.target.loaded.model
+        kernels = target.kernels if isinstance(target, NativeModel) else None
+        beside_torch = not kernels and devices.names_gpu(device)
         model: Model
-        if not on_gpu and backends.is_native(checkpoint, settings):
+        if (not beside_torch or isinstance(checkpoint, GgufCheckpoint)) and backends.is_native(
+            checkpoint, settings
+        ):
             self._require_kind(checkpoint.name, read_architecture(checkpoint).has_encoder)
-            weights = self._weights
-            require_memory(checkpoint, weights, "draft_weights")
-            model = NativeModel(
-                checkpoint, self.cpu, weights=weights, keep_quantized=True, cache=settings.cache
+            model = devices.load_draft(
+                checkpoint, kernels or self.cpu, self.cpu, self._weights, settings
             )
         else:
             backends.require_torch(f"{checkpoint.name}, whose architecture is not native,")
@@ -175,7 +178,9 @@ class DraftLoader:
             self._require_kind(checkpoint.name, model_class(checkpoint)[1].is_encoder_decoder)
             self._refuse_int4(checkpoint.name)
             backends.set_torch_threads(settings.threads)
-            model = backends.adapt(backends.open_on_torch(checkpoint, device))
+            model = backends.adapt(
+                backends.open_on_torch(checkpoint, device if beside_torch else settings.device)
+            )
         config = {**checkpoint.config, **checkpoint.generation_config}
         return self._loaded(model, checkpoint.name, tokenizer, config)
 

@@ -1,6 +1,7 @@
 """Puts a head on a loaded target."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from leadout.backends.native.heads import HEADS
 from leadout.backends.native.heads.base import HeadTarget
@@ -15,6 +16,7 @@ from leadout.checkpoints.heads import MtpPart, head_kind
 from leadout.engine.inputs import Target
 from leadout.errors import LeadoutError
 from leadout.loading.memory import require_memory
+from leadout.model import abilities
 from leadout.speculation.drafters.head import HeadDrafter
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 
@@ -30,12 +32,12 @@ class AttachedHead:
 
 def tappable(target: Target) -> Tappable:
     model = target.model
-    if not (isinstance(model, Tappable) and model.layers):
+    if not abilities(model).layers:
         raise LeadoutError(
             f"{target.name} cannot take a head, which needs a decoder-only model that can verify "
             "drafts; use a smaller model as the draft, which `leadout train distill` can tune"
         )
-    return model
+    return cast(Tappable, model)
 
 
 def attach_head(checkpoint: Checkpoint, target: Target, trimming: Trimming) -> AttachedHead:
@@ -45,15 +47,18 @@ def attach_head(checkpoint: Checkpoint, target: Target, trimming: Trimming) -> A
         if kind != "eagle3" or isinstance(checkpoint, GgufCheckpoint):
             raise LeadoutError(
                 f"{checkpoint.name} is a head that needs the native backend, and {target.name} "
-                "runs on torch; leave out backend and device, or choose another draft"
+                "runs on torch; leave out backend, or choose another draft"
             )
         return _on_torch(checkpoint, target)
     tappable(target)
     head = HEADS[kind](checkpoint, HeadTarget(target.name, target.model, trimming))
     # A side file repeats the model's embeddings and output layer, which are not loaded again.
     stored = MtpPart(checkpoint) if kind == "mtp" else checkpoint
-    require_memory(stored, trimming.weights, "draft_weights")
-    weights = Weights(stored, target.model.kernels, trimming.weights, keep_quantized=True)
+    device = target.model.kernels
+    require_memory(
+        stored, trimming.weights, "draft_weights", None if device.name == "cpu" else device
+    )
+    weights = Weights(stored, device, trimming.weights, keep_quantized=True)
     drafter = head.load(weights)
     weights.finish()
     size = weights.nbytes + head.output.nbytes

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from leadout.backends.native.model import NativeModel, read_architecture
+from leadout.backends.native.model import read_architecture
 from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.checkpoints.digest import ModelFile, digest_of
@@ -20,7 +20,7 @@ from leadout.engine.receipt import Formats
 from leadout.errors import LeadoutError
 from leadout.kernels import CpuDevice, open_cpu
 from leadout.llm import LLM
-from leadout.loading import backends
+from leadout.loading import backends, devices
 from leadout.loading.drafts import DraftChoice, DraftLoader, TargetFacts
 from leadout.model import Model, abilities
 from leadout.sampling.token_rules import TokenRules
@@ -105,17 +105,11 @@ def _from_checkpoint(
     configs = checkpoint.text_config, checkpoint.config, checkpoint.generation_config
     model: Model
     if backend == "native":
-        plan, device = read_architecture(checkpoint), "cpu"
+        plan = read_architecture(checkpoint)
         has_encoder = plan.has_encoder
         rules = _rules(checkpoint.name, text, plan.vocab_size, has_encoder, *configs)
-        backends.mention_gpu(checkpoint, settings)
-        model = NativeModel(
-            checkpoint,
-            cpu,
-            weights=settings.weights,
-            cache=settings.cache,
-            context=settings.context,
-        )
+        native = devices.load_target(checkpoint, settings, cpu)
+        model, device = native, native.device
     else:
         backends.set_torch_threads(settings.threads)
         module = backends.open_on_torch(checkpoint, settings.device, settings.cache == "f32")

@@ -2,36 +2,54 @@
 
 from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint
-from leadout.errors import LeadoutError
+from leadout.errors import OutOfMemoryError
+from leadout.kernels import Device
 from leadout.machine import available_memory, format_bytes
 from leadout.settings import WEIGHTS
 
 WORKING_BYTES = 200 << 20  # activations, and the cache of a short conversation
 
 
-def require_memory(checkpoint: Checkpoint, weights: str | None, option: str) -> None:
-    def need(choice: str | None) -> int:
-        return estimate_bytes(checkpoint, choice) + WORKING_BYTES
+def require_memory(
+    checkpoint: Checkpoint,
+    weights: str | None,
+    option: str,
+    gpu: Device | None = None,
+    cache: int = 0,
+) -> None:
+    """In the host's memory, or in a GPU's with a cache of so many bytes."""
+    besides, available = (cache, gpu.free_memory()) if gpu else (WORKING_BYTES, available_memory())
 
-    if need(weights) <= (available := available_memory()):
+    def need(choice: str | None) -> int:
+        return estimate_bytes(checkpoint, choice) + besides
+
+    if need(weights) <= available:
         return
-    fits = (
+    fits = [
         f"{option}={choice} would fit, in {format_bytes(need(choice))}"
         for choice in WEIGHTS
         if need(choice) <= available and not checkpoint.is_quantized
+    ]
+    if gpu and need(weights) - cache < available:
+        fits.append("ask for a shorter context")
+    advice = fits[0] if fits else _smaller(available - besides)
+    raise _too_large(
+        checkpoint.name, need(weights), available, advice, "GPU memory" if gpu else "memory"
     )
-    raise _too_large(checkpoint.name, need(weights), available, next(fits, None))
 
 
 def require_bytes(name: str, weight_bytes: int) -> None:
     """For weights that cannot be quantized."""
     if (needed := weight_bytes + WORKING_BYTES) > (available := available_memory()):
-        raise _too_large(name, needed, available, None)
+        raise _too_large(name, needed, available, _smaller(available - WORKING_BYTES), "memory")
 
 
-def _too_large(name: str, needed: int, available: int, advice: str | None) -> LeadoutError:
-    advice = advice or f"choose a model of under {format_bytes(max(available - WORKING_BYTES, 0))}"
-    return LeadoutError(
-        f"{name} needs {format_bytes(needed)} of memory, but "
+def _smaller(room: int) -> str:
+    return f"choose a model of under {format_bytes(max(room, 0))}"
+
+
+def _too_large(name: str, needed: int, available: int, advice: str, of: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{name} needs {format_bytes(needed)} of {of}, but "
         f"{format_bytes(available)} is available; {advice}"
     )

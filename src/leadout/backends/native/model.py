@@ -1,6 +1,6 @@
 """A checkpoint, running on the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -9,16 +9,20 @@ from leadout.backends.base import BackendModel
 from leadout.backends.native.architectures import ARCHITECTURES
 from leadout.backends.native.blocks import Architecture
 from leadout.backends.native.config import Config
+from leadout.backends.native.resident_logits import ResidentLogits
+from leadout.backends.native.self_check import Samples, check
 from leadout.backends.native.weights import Weights
 from leadout.cache.hidden_states import keep_states
-from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
+from leadout.cache.paged import PagedCache, add_spans, cache_bytes, run_rows, run_spans
 from leadout.cache.stored_prefixes import Origin
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass
+from leadout.logits import Logits
 from leadout.model import Span
 
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
+GPU_PREFILL_ROWS = 512  # enough to give every processor of a large GPU whole tiles
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -28,7 +32,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 
 
 class NativeModel(BackendModel):
-    backend = "native"
+    backend, native = "native", True
 
     def __init__(
         self,
@@ -39,7 +43,9 @@ class NativeModel(BackendModel):
         keep_quantized: bool = False,
         cache: str = "f16",
         context: int | None = None,
+        self_check: bool = False,
     ) -> None:
+        """With `self_check`, it raises GpuError unless the device gives the CPU's bits."""
         plan = read_architecture(checkpoint)
         if context and plan.fixed_context and context > plan.context_length:
             raise LeadoutError(
@@ -51,11 +57,17 @@ class NativeModel(BackendModel):
         self.context_length = context or plan.context_length
         self.layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
         loaded = Weights(checkpoint, device, weights, keep_quantized)
+        samples = loaded.samples = Samples() if self_check else None
         self._graph, encoder = Graph(device, self.layout), Graph(device, self.layout)
         self._recorded = plan.record(loaded, self._graph, encoder)
         self._decoder = self._graph.finish(self._recorded.logits)
         self._encoder = encoder.finish() if plan.has_encoder else None
         loaded.finish()
+        for recorded in (self._decoder, self._encoder):
+            if samples and recorded:
+                check(recorded, samples)
+        if self._decoder.run_resident:
+            self.prefill_rows = GPU_PREFILL_ROWS
         self._files = checkpoint.weight_files
         self._formats = checkpoint.text_config, weights, keep_quantized, cache
 
@@ -93,8 +105,21 @@ class NativeModel(BackendModel):
     def forward(self, spans: Sequence[Span]) -> Floats:
         logits, *states = run_spans(self._decoder, spans)
         if states:
-            keep_states(spans, np.stack([_for_all_rows(spans, each) for each in states], 1))
+            _keep_states(spans, states)
         return logits
+
+    @property
+    def forward_on_device(self) -> Callable[[Sequence[Span]], Logits] | None:  # type: ignore[override]
+        if (run := self._decoder.run_resident) is None:
+            return None
+
+        def forward(spans: Sequence[Span]) -> Logits:
+            rows, states = run(add_spans(spans))
+            if states:
+                _keep_states(spans, states)
+            return ResidentLogits(rows)
+
+        return forward
 
     def headless(self) -> Pass | None:
         """A pass that stops at the scored rows' final states, if the logits are just the output
@@ -125,6 +150,10 @@ class NativeModel(BackendModel):
     def _rows(self, table: DeviceMatrix, tokens: Sequence[int]) -> Floats:
         graph = Graph(self.kernels)
         return run_rows(graph.finish(graph.embed(table)), tokens)
+
+
+def _keep_states(spans: Sequence[Span], states: Sequence[Floats]) -> None:
+    keep_states(spans, np.stack([_for_all_rows(spans, each) for each in states], 1))
 
 
 def _for_all_rows(spans: Sequence[Span], states: Floats) -> Floats:

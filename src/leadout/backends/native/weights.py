@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from leadout.backends.native import conversion
 from leadout.backends.native.load_progress import LoadProgress
 from leadout.backends.native.packed_store import PackedStore, store_path
+from leadout.backends.native.self_check import Samples
 from leadout.checkpoints import Checkpoint, StoredTensor
 from leadout.checkpoints.tensors import stored_size
 from leadout.errors import LeadoutError
@@ -39,6 +40,8 @@ def estimate_bytes(checkpoint: Checkpoint, weights: str | None) -> int:
 
 
 class Weights:
+    samples: Samples | None = None  # set it to collect some for a GPU's self-check
+
     def __init__(
         self, checkpoint: Checkpoint, device: Device, weights: str | None, keep_quantized: bool
     ) -> None:
@@ -96,9 +99,7 @@ class Weights:
             self._bytes[tensor.type] += matrix.nbytes
         else:
             matrix = self.pack_on_host(tensor)
-        return Linear(
-            self._device.hold(matrix), self.vector(f"{name}.bias", outputs) if bias else ()
-        )
+        return Linear(self._hold(matrix), self.vector(f"{name}.bias", outputs) if bias else ())
 
     def transposed(self, name: str, outputs: int, inputs: int, parts: int = 1) -> list[Linear]:
         """Layers with biases, stored side by side as [inputs, parts * outputs]."""
@@ -114,10 +115,7 @@ class Weights:
 
             return self._matrix(tensor, f"columns {index}", (outputs, inputs), read, is_table=False)
 
-        return [
-            Linear(self._device.hold(part(index)), bias.tolist())
-            for index, bias in enumerate(biases)
-        ]
+        return [Linear(self._hold(part(index)), bias.tolist()) for index, bias in enumerate(biases)]
 
     def pack(
         self,
@@ -126,7 +124,7 @@ class Weights:
         *,
         is_table: bool = False,
     ) -> DeviceMatrix:
-        return self._device.hold(self.pack_on_host(tensor, rows, is_table=is_table))
+        return self._hold(self.pack_on_host(tensor, rows, is_table=is_table))
 
     def pack_on_host(
         self,
@@ -158,8 +156,15 @@ class Weights:
             file.require_unchanged()
         if self._store:
             self._store.save()
-        self._store, self._arena = None, Arena()  # both hold on to the host's matrices
+        # These hold on to the host's matrices.
+        self._store, self._arena, self.samples = None, Arena(), None
         self._progress.clear()
+
+    def _hold(self, matrix: Matrix) -> DeviceMatrix:
+        held = self._device.hold(matrix)
+        if self.samples:
+            self.samples.add(matrix, held)
+        return held
 
     def _matrix(
         self,
