@@ -160,6 +160,16 @@ def test_by_default_the_latest_conversation_stays_while_memory_is_free(start):
     assert engine.caches.prefixes.nbytes < 1.1 * size
 
 
+@pytest.mark.parametrize("kind", ["dense"])
+def test_an_abandoned_prefill_counts_only_what_it_has_read(start):
+    engine = start()
+    sequence = engine.submit(prompt := words(2000, 0))
+    engine.advance()
+    engine.abort(sequence)
+    assert engine.caches.prefixes.nbytes < engine.caches.cache_bytes(300)
+    assert cached(ask(engine, prompt[:200])) == 128
+
+
 class Scarce:
     """Fails a cache's growth while the caches of all sequences and prefixes hold too many pages."""
 

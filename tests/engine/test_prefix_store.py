@@ -13,8 +13,7 @@ import pytest
 from filelock import FileLock
 
 from leadout import LeadoutError
-from leadout.cache import stored_files
-from leadout.engine import prefix_store
+from leadout.cache import stored_files, stored_threads
 from leadout.engine.cache_manager import PrefixReuse
 from leadout.kernels import INSTRUCTION_SETS
 from leadout.loading.load import load_target
@@ -41,7 +40,7 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """On a busy machine, the prefill of a tiny model could overtake the disk."""
-    monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(stored_threads, "PATIENCE_SECONDS", 60)
 
 
 def start(model, folder=None, draft=None, limit=10**9, limits=None, **loading):
@@ -315,7 +314,7 @@ def test_a_disk_that_does_not_write_holds_up_no_answer_abort_or_exit(
 ):
     engine = start(tiny_llama, tmp_path)
     engine.caches.store._writer._queue_bytes = 0
-    monkeypatch.setattr(prefix_store, "STALL_SECONDS", 0.01)
+    monkeypatch.setattr(stored_threads, "STALL_SECONDS", 0.01)
     with stuck(monkeypatch, "keep"):
         for number in range(12):
             sequence = engine.submit([number + 3, *PROMPT], max_tokens=2)
@@ -339,7 +338,7 @@ def test_a_disk_that_does_not_read_holds_up_no_answer(tiny_llama, tmp_path, monk
         while not other.output.finish_reason:
             assert waiting not in engine.advance()
         engine.abort(waiting)
-        monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(stored_threads, "PATIENCE_SECONDS", 0)
         out = ask(engine)
     assert (out.stats.cached_tokens, outcome(out)) == (0, outcome(cold))
 
@@ -347,7 +346,7 @@ def test_a_disk_that_does_not_read_holds_up_no_answer(tiny_llama, tmp_path, monk
 def test_a_prefix_that_comes_late_is_still_taken(tmp_path, monkeypatch):
     model, prompt = write_qwen3_5(tmp_path / "model"), [*WORDS, *WORDS[:80]]
     cold, engine = ask(start(model, tmp_path), prompt), start(model, tmp_path)
-    monkeypatch.setattr(prefix_store, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(stored_threads, "PATIENCE_SECONDS", 0)
     with stuck(monkeypatch, "read"):
         sequence = engine.submit(prompt, **USUAL)
         engine.advance()

@@ -11,7 +11,7 @@ from tests.released.stored_prefixes import CASES, STORES, answer
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_released_prefix_store_is_read(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("leadout.engine.prefix_store.PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("leadout.cache.stored_threads.PATIENCE_SECONDS", 60)
     model, options = CASES[name](tmp_path)
     store = shutil.copytree(STORES / name, tmp_path / "store")
     released = {path: path.read_bytes() for path in files(store)}

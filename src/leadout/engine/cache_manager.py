@@ -145,15 +145,20 @@ class CacheManager:
             sequence.unprefilled = caches.target.missing(sequence.tokens)
 
     def release(self, sequence: Sequence, keep_prefix: bool) -> None:
-        caches, state = sequence.caches, self._forget(sequence)
+        caches, is_prefilled = sequence.caches, not sequence.unprefilled
+        state = self._forget(sequence)
         if not (keep_prefix and state and caches.target):
             return
         if self.store:
             essential = caches.boundaries.essential() if caches.boundaries else []
             self.store.keep(caches, {*map(self._aligned, essential)})
         if self.prefixes.budget or self._reuse.last_only:
-            tokens = len(caches.source) + len(sequence.tokens)
-            self.prefixes.keep(caches, tokens, self.nbytes(sequence) + state.snapshot_bytes)
+            text = sequence.tokens if is_prefilled else caches.target.contents[0]
+            tokens = len(caches.source) + len(text)
+            nbytes = (
+                self.nbytes(sequence) if is_prefilled else self.cache_bytes(tokens + SPARE_SLOTS)
+            )
+            self.prefixes.keep(caches, tokens, nbytes + state.snapshot_bytes)
         if self._limits.prefix_memory is None and not self._reuse.last_only:
             # Other programs may have taken memory since the start.
             held = self.prefixes.nbytes + sum(map(self.nbytes, self._running))
