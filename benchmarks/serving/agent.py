@@ -5,16 +5,14 @@ grammar makes them call tools, and a logit bias makes them think and answer in d
 """
 
 import argparse
-import json
+import re
 import shutil
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import httpx
 
@@ -33,7 +31,8 @@ MODELS = {
     "Recurrent": write_qwen3_5,
     "Windowed": partial(write_gemma4, sliding_window=512),
 }
-SYSTEM_PASSAGES, RESULT_TOKENS, TIMED_TURNS = 4, 480, 9
+SYSTEM_PASSAGES, RESULT_TOKENS = 4, 480
+TIMED_FROM = 20_000  # tokens in a prompt
 # Like Qwen's, it puts tool results into user turns, and shows only the thoughts that follow the
 # last user message.
 TEMPLATE = """\
@@ -85,10 +84,10 @@ class Agent:
         for task in range(tasks):
             self._messages.append({"role": "user", "content": f"Task {task}: read some files."})
             for _ in range(calls):
-                self.call_tool(next(self.texts))
+                self._call_tool(next(self.texts))
             self._ask({"type": "auto"}, answer_tokens=40)
 
-    def call_tool(self, result: str) -> None:
+    def _call_tool(self, result: str) -> None:
         content = self._ask({"type": "any", "disable_parallel_tool_use": True}, answer_tokens=200)
         for use in (block for block in content if block["type"] == "tool_use"):
             block = {"type": "tool_result", "tool_use_id": use["id"], "content": result}
@@ -103,26 +102,13 @@ class Agent:
             count += reply["token_ids"] != answer
         return count
 
-    def seconds_to_first_token(self) -> float:
-        """For the next turn, after a tool's result of one word. Little is left to prefill, so this
-        is a close upper bound on the server's own time before the prefill."""
-        self.call_tool("Done.")
-        body = self._body({"type": "any"}, 0) | {"max_tokens": 1, "return_token_ids": False}
-        data, headers = json.dumps(body).encode(), {"content-type": "application/json"}
-        start = time.perf_counter()
-        self.http.post("/v1/messages", content=data, headers=headers).raise_for_status()
-        return time.perf_counter() - start
-
-    def _body(self, tool_choice: Body, answer_tokens: int) -> dict[str, Any]:
-        return self._fields | {
+    def _ask(self, tool_choice: Body, answer_tokens: int) -> list[Body]:
+        body = self._fields | {
             "messages": [*self._messages],
             "tool_choice": tool_choice,
             "max_tokens": self.thought_tokens + answer_tokens,
             "seed": len(self._turns),
         }
-
-    def _ask(self, tool_choice: Body, answer_tokens: int) -> list[Body]:
-        body = self._body(tool_choice, answer_tokens)
         if not (response := self.http.post("/v1/messages", json=body)).is_success:
             progress(f"refused: {response.text}")
             self.refused += 1
@@ -142,7 +128,7 @@ def through_a_working_day(arguments: argparse.Namespace, report: Report) -> bool
     measures = (
         "Tokens in the last prompt",
         "Shared tokens that are prefilled again, in the worst turn",
-        "Milliseconds to the first token when one word is new: median and worst",
+        f"Milliseconds before the prefill, from {TIMED_FROM:,} tokens on: median and worst",
         "Requests refused",
         "Answers that differ from a cold run's",
     )
@@ -154,11 +140,15 @@ def through_a_working_day(arguments: argparse.Namespace, report: Report) -> bool
             shutil.copyfile(model_folder(TOKENIZER) / "tokenizer.json", model / "tokenizer.json")
             (model / "chat_template.jinja").write_text(TEMPLATE, "utf-8")
             flags = "--model", model, "--threads", arguments.threads
-            with start_server("leadout", "serve", *flags) as server:
+            log = Path(folder) / "log.txt"
+            with (
+                log.open("w") as file,
+                start_server("leadout", "serve", *flags, log=file) as server,
+            ):
                 agent = Agent(server.http, passages(arguments.data, TOKENIZER, RESULT_TOKENS))
                 agent.work(tasks=8, calls=5)
+                times = _milliseconds_before_prefill(log.read_text())
                 length, worst, differences = agent.length, max(agent.reread), agent.differences()
-                times = [1000 * agent.seconds_to_first_token() for _ in range(TIMED_TURNS)]
         spread = f"{statistics.median(times):.0f}, {max(times):.0f}"
         for row, value in zip(
             rows, (length, worst, spread, agent.refused, differences), strict=True
@@ -171,3 +161,10 @@ def through_a_working_day(arguments: argparse.Namespace, report: Report) -> bool
     )
     report.table("An agent's conversation", rows, note)
     return sound
+
+
+def _milliseconds_before_prefill(log: str) -> list[float]:
+    """From a request's arrival until its cache is ready: reading the body, the template,
+    tokenizing, the grammar, and finding and forking the prefix."""
+    turns = re.findall(r"prompt=(\d+) .*before_prefill=([\d.]+)s", log)
+    return [1000 * float(seconds) for tokens, seconds in turns if int(tokens) >= TIMED_FROM]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import httpx
 
@@ -69,16 +69,20 @@ class Server:
         return text, events[-1]["usage"]["completion_tokens"]
 
 
-def start_server(*module_and_flags: object) -> AbstractContextManager[Server]:
-    return start_program([sys.executable, "-m", *module_and_flags])
+def start_server(
+    *module_and_flags: object, log: IO[str] | None = None
+) -> AbstractContextManager[Server]:
+    return start_program([sys.executable, "-m", *module_and_flags], log=log)
 
 
 @contextmanager
-def start_program(command: Sequence[object], quiet: bool = False) -> Iterator[Server]:
+def start_program(
+    command: Sequence[object], quiet: bool = False, log: IO[str] | None = None
+) -> Iterator[Server]:
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     line = [*map(str, [*command, "--host", HOST, "--port", port])]
-    errors = subprocess.DEVNULL if quiet else None
+    errors = subprocess.DEVNULL if quiet else log
     # A server would take its key from here.
     hidden = ("LEADOUT_API_KEY", "LLAMA_API_KEY")
     env = {name: value for name, value in os.environ.items() if name not in hidden}

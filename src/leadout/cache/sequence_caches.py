@@ -40,6 +40,7 @@ class SequenceCaches:
     boundaries: Boundaries | None = None  # None unless the target's cache needs snapshots
     snapshots: list[int] = field(default_factory=list)  # the target's, the most useful first
     misses: Misses = field(default_factory=Misses)
+    ready_at: float | None = None  # the `perf_counter` when the prefill could first begin
 
     @property
     def bounded(self) -> BoundedCache | None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from leadout.cache.cached_tokens import CachedTokens
 from leadout.cache.paged import PagedCache
@@ -33,7 +33,6 @@ class Origin:
     formats: str  # also the config, and the layers whose inputs are kept
 
 
-@runtime_checkable
 class Storable(Protocol):
     """A model whose caches can go to disk."""
 

@@ -4,6 +4,7 @@ Running sequences come first. What they leave is the prefix memory, which holds 
 finished sequences and every snapshot.
 """
 
+import time
 from bisect import bisect_right
 from collections import abc
 from dataclasses import dataclass, replace
@@ -109,6 +110,7 @@ class CacheManager:
             self._plan_snapshots(sequence, state)
             if self.store and sequence.generated and not sequence.unprefilled:
                 self.store.follow(sequence)
+        sequence.caches.ready_at = sequence.caches.ready_at or time.perf_counter()
         return True
 
     def next_check(self, sequence: Sequence) -> int:

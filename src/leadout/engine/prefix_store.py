@@ -21,6 +21,7 @@ from leadout.engine.inputs import Target
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError
 from leadout.kernels import PAGE_SLOTS
+from leadout.model import abilities
 from leadout.speculation.drafters.model import ModelDrafter
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 
@@ -56,17 +57,17 @@ class PrefixStore:
         queue_bytes: int,
     ) -> None:
         """`queue_bytes` limits the memory of the caches that wait to be written."""
-        if not isinstance(target.model, Storable) or target.rules.decoder_start is not None:
+        if not abilities(target.model).native or target.rules.decoder_start is not None:
             raise LeadoutError(
                 "--prefix-store needs a model without an encoder, on the native backend; "
                 "leave it out"
             )
         self._end_tokens = target.rules.end
-        self._target = StoredPrefixes(target.model, files)
+        self._target = StoredPrefixes(cast(Storable, target.model), files)
         self._drafts = {
-            index: (drafter, StoredPrefixes(drafter.model, files))
+            index: (drafter, StoredPrefixes(cast(Storable, drafter.model), files))
             for index, drafter in enumerate(drafters)
-            if isinstance(drafter, ModelDrafter) and isinstance(drafter.model, Storable)
+            if isinstance(drafter, ModelDrafter) and abilities(drafter.model).native
         }
         self._clients: dict[Sequence, _Client] = {}
         self._readers: list[Reader] = []  # also those whose sequences no longer need them

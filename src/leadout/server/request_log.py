@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Summary:
 
     sequences: list[Sequence] = field(default_factory=list)
     n: int = 1  # sequences to each prompt
+    arrival: float = field(default_factory=time.perf_counter)
     first_token_seconds: float | None = None
     stream_status: int | None = None  # of an error that came after the stream's 200
 
@@ -39,6 +41,8 @@ class Summary:
             *self._misses(),
             f"generated={generated}",
         ]
+        if starts := [each.caches.ready_at for each in self.sequences if each.caches.ready_at]:
+            fields.append(f"before_prefill={min(starts) - self.arrival:.3f}s")
         if self.first_token_seconds is not None:
             fields.append(f"first_token={self.first_token_seconds:.2f}s")
         if seconds := max(each.decode_seconds for each in stats):

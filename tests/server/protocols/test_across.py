@@ -174,7 +174,8 @@ def test_each_request_gets_one_log_line_without_its_text(served, path):
     served.logged(f"POST {path} 415")
     lines = "".join(served.log[start:])
     numbers = (
-        r"prompt=\d+ cached=\d+( \w+=\d+)* generated=9 first_token=[\d.]+s tokens_per_second=[\d.]+"
+        r"prompt=\d+ cached=\d+( \w+=\d+)* generated=9 before_prefill=[\d.]+s "
+        r"first_token=[\d.]+s tokens_per_second=[\d.]+"
     )
     assert len(re.findall(rf"POST {path} 200 {numbers} acceptance=[\d.]+\n", lines)) == 1
     assert "GET (another path) 404" in lines
