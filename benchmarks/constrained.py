@@ -87,7 +87,7 @@ def main() -> None:
     turns = zip(*([(task, text) for text in task["inputs"]] for task in tasks), strict=True)
     chosen = [job for turn in turns for job in turn][: arguments.prompts]
 
-    # Neither side is to pay for compiling a schema, or for the first touch of the weights.
+    # A warm-up, so that neither side pays for compiling a schema or for paging in the weights.
     for task in tasks:
         llm.generate("Hello", json_schema=task["schema"], max_tokens=1)
     timed_run(llm, Prompt(1, text="Describe a town as JSON."), json_schema={}, max_tokens=24)

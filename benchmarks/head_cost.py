@@ -1,4 +1,4 @@
-"""What a model's own head costs beside the model: a draft token over a pass, and its prefill."""
+"""The cost of a model's own head: a draft token relative to a target pass, and its prefill."""
 
 import argparse
 import statistics
@@ -31,7 +31,7 @@ RARE_SHARE = 0.1  # of the text's tokens, which the head must then score beside 
 
 
 def random_passage(target: Target, length: int, temperature: float) -> Passage:
-    """The text is drawn, since what random weights write is nearly all rare tokens."""
+    """A synthetic text, since a model with random weights would write mostly rare tokens."""
     model, random, count = target.model, np.random.default_rng(0), length + ANSWER
     limits = np.where(random.random(count) < RARE_SHARE, model.vocab_size, FREQUENT)
     tokens = random.integers(np.minimum(limits, model.vocab_size)).tolist()
@@ -57,7 +57,7 @@ def head_prefill(head: DeclaredDrafter, text: Passage) -> float:
 
 def measure(file: Path, arguments: argparse.Namespace) -> dict[str, str]:
     settings = LoadSettings(threads=arguments.threads)
-    # A model that a head reads runs its last layer for every token, so a second copy stays plain.
+    # With a head, the target runs its last layer for every token. So the baseline is a second copy.
     (target, loader), (plain, _) = (load_target(file, settings) for _ in range(2))
     if not (drafts := loader.load(arguments.draft)).drafters[-1].reads.hidden_layers:
         raise SystemExit(f"{file} has no head; name one with --draft")

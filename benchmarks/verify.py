@@ -1,4 +1,4 @@
-"""Verifying an answer from its receipt, over generating it plainly."""
+"""The time to verify an answer from its receipt, relative to generating it without drafts."""
 
 import argparse
 import time
@@ -47,7 +47,8 @@ def main() -> None:
     arguments = parse_arguments()
     report = Report(arguments.json, vars(arguments))
     llm = leadout.load(arguments.model, None, threads=arguments.threads, device=arguments.device)
-    measure(llm, "Hello", 8, 0)  # neither side is to pay for the first touch of the weights
+    # A warm-up, so that neither side pays for paging in the weights.
+    measure(llm, "Hello", 8, 0)
     prompts, rows = BUILT_IN[: arguments.prompts], []
     for temperature in 0, 0.8:
         seconds = Counter[str]()

@@ -42,7 +42,7 @@ def _run(arguments: argparse.Namespace) -> None:
         chosen = [experiment.small() for experiment in chosen]
         work, out = work / "small", work / "small" / PAGE.name
 
-    # Whatever can be refused is refused before the minutes are spent.
+    # Check all the arguments before the long runs start.
     for experiment in chosen:
         for case in experiment.cases:
             data.split(arguments.data, case.task, case.prompts)

@@ -58,7 +58,7 @@ def _rows(path: Path) -> list[Row]:
 
 
 def _questions_by_turns(rows: list[Row]) -> list[Row]:
-    """Each chat category's first question, then each one's second, and so on."""
+    """The first question of each chat category, then the second of each, and so on."""
     counts: Counter[str] = Counter()
     ranked = []
     for row in rows:

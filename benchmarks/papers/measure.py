@@ -91,7 +91,7 @@ class _Trial:
         drafts: Mapping[str, Drafts],
     ) -> None:
         self._task, self._target, self._keeper, self._defaults = case.task, target, keeper, defaults
-        # The model alone, without the lookup that leadout sets beside it.
+        # The draft model alone, without the lookup that leadout normally adds.
         alone = {name: replace(item, drafters=item.drafters[-1:]) for name, item in drafts.items()}
         self._llms = {name: LLM(target, item) for name, item in alone.items()}
         self._drafters = [item.drafters[0] for item in alone.values()]

@@ -1,4 +1,4 @@
-"""Lets every run on a prompt share one reading of it by the target."""
+"""Lets all the runs on a prompt share one prefill of the target."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from leadout.kernels import Floats
 @dataclass
 class _Fork:
     cache: PagedCache
-    ahead: int  # tokens that it holds and its user has yet to send
+    ahead: int  # prefilled tokens that the engine has not yet sent
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> None:
         if not self.ahead:
@@ -23,7 +23,7 @@ class _Fork:
 
 
 class PromptKeeper:
-    """A model whose new caches already hold the last prompt read, and never any of an answer."""
+    """A model whose new caches already hold the last prompt, but none of any answer."""
 
     def __init__(self, model: NativeModel) -> None:
         self.model = model

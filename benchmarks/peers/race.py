@@ -1,4 +1,5 @@
-"""Engines answer each prompt in turn, so that a drift in the machine's speed falls on all alike."""
+"""The engines answer each prompt in turn, so that drift in the machine's speed affects all
+alike."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +28,8 @@ Engines = Mapping[str, Mapping[str, Writer]]  # by engine and by mode; "plain" c
 def leadout_writers(llm: leadout.LLM) -> dict[str, Writer]:
     def write(prompt: Sequence[int], max_tokens: int, speculate: bool) -> Answer:
         if not speculate:
-            # The speculative answer then finds the prompt in the target's cache, not the draft's.
+            # The speculative run then reuses the target's prefill, but must still prefill the
+            # draft.
             llm.clear_cache()
         answer = llm.generate(prompt, max_tokens=max_tokens, speculate=speculate)
         return Answer(answer.token_ids, answer.stats.decode_seconds)

@@ -78,7 +78,8 @@ class TransformersPeer:
             streamer=clock,
             **speculation,
         )
-        # Speculation verifies its first drafts within the prefill, so the plain run's is taken off.
+        # Assisted generation verifies its first drafts in the prefill pass. So the prefill time
+        # that is subtracted comes from the plain run.
         if not speculation:
             self._prefill_seconds = clock.times[1] - clock.times[0]
         seconds = clock.times[-1] - clock.times[0] - self._prefill_seconds

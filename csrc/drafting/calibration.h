@@ -1,4 +1,4 @@
-// Turns what drafters claim into the probability that a draft is accepted.
+// Calibrates the drafters' confidence into the probability that a draft is accepted.
 #pragma once
 
 #include <map>
@@ -9,7 +9,7 @@ namespace leadout::drafting {
 
 class Calibration {
  public:
-  // A copy that starts from what is known, but is quick to change its mind.
+  // A copy that starts from the current estimates, but adapts quickly.
   Calibration for_new_sequence() const;
 
   // Sets the acceptance and the path acceptance of the node's children.

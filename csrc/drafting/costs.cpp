@@ -41,14 +41,14 @@ double dot(const State& a, const State& b) {
 
 RowCosts::RowCosts(bool flat) : state_(flat ? kFirstFlatState : kFirstState) {
   covariance_[0][0] = 1;
-  // Neighbouring slopes are alike: a machine that pays for row 3 will pay for row 5.
+  // Neighbouring slopes are correlated: if row 3 is costly, row 5 probably is too.
   for (int i = 1; i < kStates; ++i)
     for (int j = 1; j < kStates; ++j)
       covariance_[i][j] = kSlopeSpread * kSlopeSpread * std::pow(0.6, std::abs(i - j));
 }
 
 void RowCosts::observe(int rows, double seconds) {
-  // Repeats of one timing would make the filter too sure of itself, so most are skipped.
+  // Repeats of one timing would make the filter overconfident, so most are skipped.
   bool expected = rows == last_rows_ && std::abs(seconds - (*this)(rows)) < kNoise * seconds;
   if (expected && skipped_++ < kMaxSkipped) return;
   last_rows_ = rows, skipped_ = 0;
@@ -63,7 +63,8 @@ void RowCosts::observe(int rows, double seconds) {
     shared[i] = dot(covariance_[i], basis);
   }
   double variance = dot(basis, shared) + kNoise * kNoise, surprise = measured - dot(basis, state_);
-  if (surprise < -1) {  // a timing is never too short, so the earlier ones included a stall
+  // Noise only adds time, so a much faster pass means that earlier ones stalled.
+  if (surprise < -1) {
     state_[0] += surprise;
   } else {
     double bound = 2.5 * std::sqrt(variance), precision = 1 / variance;

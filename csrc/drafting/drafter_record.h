@@ -11,15 +11,14 @@ namespace leadout::drafting {
 // A drafter that does not pay is probed after this many idle steps, doubling from first to last.
 constexpr int kFirstProbe = 4, kLastProbe = 256;
 constexpr int kThriftyProbe = 8 * kFirstProbe;  // the interval once three probes have failed
-// From then on, or if it would take longer than a step, a probe comes out of this share of the
-// time.
+// From then on, or if one takes longer than a step, probes may use only this share of the time.
 constexpr double kProbeShare = 0.006;
 // A query that must catch up on more tokens than this is too slow to learn costs from.
 constexpr int kWarm = 8;
 constexpr double kNewestWeight = 0.06;  // of the last step, in a running average
 constexpr double kHopefulHitRate = 0.75;
 
-// What all of an engine's sequences have found out.
+// A drafter's statistics, shared by all of an engine's sequences.
 struct DrafterTotals {
   RowCosts costs;          // by the number of queries in a call
   RowCosts prefill_costs;  // by the number of tokens
@@ -40,10 +39,10 @@ struct DrafterRecord {
   bool affordable = true;  // whether the budget covers a probe
   int missing = 0;         // tokens that it must prefill before it can draft
   bool prefilled = true;   // false while it lacks more than one step can prefill
-  bool waits = false;      // for another sequence to time it
+  bool waits = false;      // whether another sequence is measuring its cost
 
-  // A drafter starts afresh, unless its probes were failing: otherwise every short answer would pay
-  // to find that out again.
+  // A new sequence starts with fresh estimates, unless the drafter's probes were failing. It then
+  // keeps the back-off, or every short answer would pay for the same failed probes.
   DrafterRecord for_new_sequence(int prompt_tokens) const {
     bool failing = probe_interval > kFirstProbe;
     DrafterRecord record = failing ? *this : DrafterRecord{block, totals};
@@ -64,7 +63,7 @@ struct DrafterRecord {
   void begin_step(double plain_step, bool in_batch) {
     ++idle;
     totals->probe_budget += kProbeShare * plain_step;
-    // A batch leaves little to gain, so it cannot afford to be hopeful about each new sequence.
+    // Drafts gain little in a batch, so start from the engine's hit rate, not the optimistic one.
     if (in_batch && !tried) hit_rate = totals->hit_rate;
   }
 
@@ -75,7 +74,7 @@ struct DrafterRecord {
   }
 
   void record_query() {
-    // What a probe leaves of the budget is not saved up, but what it overspends is owed.
+    // After a probe, unused budget is dropped, and overspending is carried over as a debt.
     if (probe_due()) totals->probe_budget = std::min(totals->probe_budget - probe_seconds(), 0.0);
     probe_interval = probe_due() ? std::min(2 * probe_interval, kLastProbe) : kFirstProbe;
     idle = behind = missing = 0;

@@ -1,4 +1,4 @@
-// Lookup for trees: every token that has followed the text's last tokens before is a candidate.
+// Lookup for trees: every token that followed an earlier match of the text's suffix is a candidate.
 #pragma once
 
 #include "tree.h"

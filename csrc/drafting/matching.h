@@ -11,8 +11,8 @@ struct Match {
   size_t end = 0, length = 0;  // of the occurrence; a length of 0 means that there is none
 };
 
-// The longest end of `text` that occurs in `within`. Of several occurrences it takes the first that
-// ends at `from` or later, or else the last.
+// The longest suffix of `text` that occurs in `within`. Of several occurrences it takes the first
+// that ends at `from` or later, or else the last.
 inline Match longest_match(std::span<const int32_t> text, std::span<const int32_t> within,
                            size_t from) {
   constexpr size_t kStride = 32;

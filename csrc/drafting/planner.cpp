@@ -11,7 +11,7 @@ constexpr double kFree = 0.01;    // a drafter that takes less than this share o
 constexpr double kDearRow = 0.8;  // in a batch, stop drafting once a row costs this much of a step
 constexpr int kWideRows = 16;     // rows are cheap if this many cost less than kWideCost passes
 constexpr double kWideCost = 1.5;
-constexpr double kLeastAcceptance = 0.002;  // no row is cheap enough for a less likely draft
+constexpr double kLeastAcceptance = 0.002;  // less likely drafts are never verified
 constexpr int kExpectedTokens = 128;  // still to come in an answer, unless max_tokens allows fewer
 constexpr int kMaxQueries = 8;        // from one sequence, in one call of a drafter
 
@@ -19,8 +19,8 @@ constexpr int kRowProbe = 48;  // the fewest steps between passes that try more 
 constexpr double kRowProbeShare = 0.003;  // of the time, which such passes may cost
 constexpr double kThinGain = 1.5;         // below this speed-up, a plain step loses little
 
-// Planning a step takes the host about this long. After kPatience fruitless steps, it may take only
-// kPlanningShare of the time, which matters for models whose pass takes a few milliseconds.
+// Planning a step takes the host about this long. After kPatience steps without a draft, planning
+// may use only kPlanningShare of the time. That matters when a pass takes a few milliseconds.
 constexpr double kPlanningSeconds = 50e-6, kPlanningShare = 0.004;
 constexpr int kPatience = 24, kLongestRest = 16;
 
@@ -50,7 +50,7 @@ double Planner::pass(int drafts) const {
   return (*target_)(batch_size_ * (roots_ + drafts)) / batch_size_;
 }
 
-// Tokens per second. It is never below plain decoding's, which is always an option.
+// Tokens per second. It is never below the rate of plain decoding, which is always an option.
 double Planner::rate() const { return std::max(1.0, tokens_ / time_) / pass(0); }
 
 double Planner::row_price(int drafts, int more) const {
@@ -69,7 +69,7 @@ double Planner::query_seconds(const DrafterRecord& record, int queries) const {
 void Planner::set_missing(int index, int tokens, bool prefilled, int tokens_left) {
   DrafterRecord& record = drafter(index);
   record.set_missing(tokens, prefilled, pass(0));
-  // Only the first sequence of a batch pays to find out what a drafter costs.
+  // Only the first sequence of a batch probes a drafter whose cost is unknown.
   record.waits = place_ > 0 && !record.timed();
   tokens_left_ = std::max(tokens_left, 1);
 }
@@ -118,7 +118,7 @@ int Planner::queries_that_pay(const DrafterRecord& record, std::span<const doubl
   if (timed && query_seconds(record, 1) + record.prefill_seconds() < kFree * pass(0))
     return int(std::count_if(misses.begin(), misses.end(),
                              [&](double miss) { return miss > std::min(2 * price, 0.9); }));
-  // The drafter's prefill must be repaid before the answer ends, by about one query for each token.
+  // The drafter's prefill is amortized over the rest of the answer, at about one query a token.
   double best_profit = rate() * record.prefill_seconds() / std::min(tokens_left_, kExpectedTokens);
   double tokens = 0;
   int best = 0;

@@ -24,8 +24,8 @@ class Planner {
  public:
   Planner(std::shared_ptr<RowCosts> target, std::vector<DrafterRecord> drafters, int tree_rows);
 
-  // Starts from what this one has learnt. Drafters after the first `shared` belong to one sequence,
-  // and start afresh.
+  // A planner that starts from this one's estimates. Drafters after the first `shared` belong to a
+  // single sequence, and start afresh.
   Planner for_new_sequence(int prompt_tokens, int shared) const;
 
   DrafterRecord& drafter(int index) { return drafters_.at(index); }
@@ -38,7 +38,7 @@ class Planner {
   // `roots` is the number of rows that the step scores without any drafts, and `place` is the
   // sequence's index in its batch.
   void begin_step(int roots, int place, int batch_size, bool beside_prefill);
-  // If not, the step does no drafting work at all.
+  // If this is false, the step does no drafting work at all.
   bool may_draft() const;
   bool rows_are_cheap() const;
 
@@ -46,17 +46,17 @@ class Planner {
 
   // Ranks the nodes that might pay for a row, likeliest first, and asks `drafters` about each.
   void grow(Tree&, const TreeDrafters& drafters, int depth, const Grammar&);
-  // Those of the ranked nodes that it pays to query a drafter about, shallowest first.
+  // The ranked nodes that are worth a query to the drafter, shallowest first.
   Ids nodes_to_expand(const Tree&, int drafter, int depth) const;
-  // Has the target score the ranked nodes that pay for their rows.
+  // Selects for verification the ranked nodes that pay for their rows.
   void select(Tree&);
 
   // Growing a chain, or beams.
 
   bool extends_chain(const Tree&, int drafter, int tip) const;
   int chain_length(Tree&);  // how many of the chain's drafts pay for their rows
-  // Now and then, verify more or fewer drafts than seem best. Timings at one count of rows cannot
-  // tell a steep curve from a slow machine.
+  // Occasionally verify more or fewer drafts than seem best. Timings at a single row count cannot
+  // distinguish costly rows from a slow machine.
   int explore(int drafts, int available);
   double rate() const;
   // The price in tokens of verifying `more` drafts beyond the first `drafts`.

@@ -1,4 +1,5 @@
-"""All that the engine asks of a pass's logits. A device can answer without copying them."""
+"""The engine's interface to a pass's logits. A GPU can answer it without copying them to the
+host."""
 
 import math
 from abc import ABC, abstractmethod
@@ -50,8 +51,7 @@ class Logits(ABC):
 
     @abstractmethod
     def rank(self, rankings: Sequence[Ranking]) -> Sequence[RankedRows]:
-        """An answer for each ranking. It is called once for a pass, so a device is waited for
-        once."""
+        """An answer for each ranking. One call serves a whole pass, so the host waits only once."""
 
     @abstractmethod
     def row(self, index: int) -> Floats:

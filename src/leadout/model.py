@@ -51,10 +51,11 @@ class Abilities:
 
     trees = True  # whether a span may branch
     rolls_back = True  # whether `Cache.keep` may drop slots
-    layers = 0  # whose inputs a head can read. With any, the model is a `Tappable`
+    # How many layers' inputs a head can read. If there are any, the model is a `Tappable`.
+    layers = 0
     tree_rows = 64  # the most rows of one sequence's draft tree
-    # The most tokens that one pass prefills. On a CPU, this many make a pass bound by arithmetic,
-    # and Ctrl-C is still answered soon.
+    # The most tokens that one pass prefills. On a CPU, this many make a pass compute-bound, while
+    # Ctrl-C still responds quickly.
     prefill_rows = 144
     cache_bytes_per_token = 0
     # Whether it runs on leadout's kernels. Then its bits do not depend on the batch, its prefixes

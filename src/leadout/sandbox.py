@@ -26,7 +26,7 @@ MEMORY_BYTES = 2**30
 
 
 class SandboxError(Exception):
-    """The child died. The message is a predicate, such as "ran for more than 3 seconds"."""
+    """The child died. The message continues a sentence, as in "ran for more than 3 seconds"."""
 
 
 class Sandbox:

@@ -4,7 +4,7 @@ from leadout.model import Abilities, Model
 
 
 class BackendModel(Abilities):
-    """The defaults stand for a Model that a user wrote."""
+    """The defaults apply to a `Model` that a user wrote."""
 
     backend = "own"
     device = "cpu"

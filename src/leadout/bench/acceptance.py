@@ -28,8 +28,8 @@ class Trace:
     overlaps: Sequence[float]  # Σ min(p, q); 0 where nothing was drafted. Empty if not asked for
     max_tokens: int
     prefill_seconds: float  # for the drafter to read the prompt
-    # A head's later drafts are worse than its first. So it has, for a step at each position, the
-    # fate of each draft up to the first miss. Other drafters draft alike at any depth.
+    # A head's later drafts are worse than its first. So for a step at each position, this records
+    # whether each draft is accepted, up to the first miss. Other drafters do not depend on depth.
     chains: Sequence[Sequence[bool | None]] = ()
     drafts_blocks: bool = False  # whether one call drafts the whole chain
 
@@ -69,7 +69,8 @@ class _Tracer:
     def __init__(self, drafter: DeclaredDrafter, text: Passage, clock: Clock) -> None:
         self._drafter, self._text, self._drafting = drafter, text, Drafting(drafter, text)
         if drafter.reads.keys_and_values:
-            text.settled(text.prompt)  # the target's work is not the drafter's prefill
+            # The target's prefill must not count as the drafter's.
+            text.settled(text.prompt)
         start = clock()
         self._guesses = self._drafting.guesses(0)  # first drafts, from the next position on
         self._prefill_seconds = clock() - start
@@ -79,7 +80,8 @@ class _Tracer:
     def add(self, position: int, target_probs: Floats, later: Iterator[Floats]) -> None:
         """`later` gives the target's distributions at the positions after this one."""
         if not self._guesses:
-            # Any other drafter might learn a position's token from the queries after it.
+            # Only a draft model is queried in bulk. Other drafters could see the answer in later
+            # queries.
             bulk = BULK if isinstance(self._drafter, ModelDrafter) else 1
             depths = range(min(bulk, len(self._text.answer) - position))
             self._guesses = self._drafting.guesses(position, depths)
@@ -117,7 +119,7 @@ def _judge(text: Passage, position: int, p: Floats, draft: Guess) -> tuple[bool 
         return None, 0.0
     settings, written, token = text.sampler.settings, text.answer[position], draft[0]
     q = _one_hot(token, len(p)) if draft[1] is None else draft[1]
-    noise = Noise(text.seed, position, choice=1)  # apart from the noise that drew the draft
+    noise = Noise(text.seed, position, choice=1)  # independent of the noise that drew the draft
     if settings.acceptance_rule.keeps_text:
         accepted = token == written
     elif settings.acceptance_rule.name is None or settings.lossy:

@@ -1,4 +1,4 @@
-"""Runs the benchmark one prompt at a time, and keeps what it finds."""
+"""Runs the benchmark one prompt at a time, and collects the measurements."""
 
 import logging
 import re
@@ -47,7 +47,8 @@ class Result:
 
 
 class Benchmark:
-    """`sweep` adds fixed lengths to the one in the settings. `traced` allows predictions."""
+    """`sweep` lists more fixed draft lengths to time. With `traced`, acceptance is recorded at
+    every position, so that speed-ups can be predicted."""
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class Benchmark:
         return self.results[-1]
 
     def measure_machine(self, threads: int) -> None:
-        """Comes last, so that the probe's buffer is not in the peak memory."""
+        """Call this last, so that the bandwidth probe's buffer does not count as peak memory."""
         rows = [*ROWS, *(length + 1 for length in self.lengths if length)]
         passages = [result.passage for result in self.results]
         self.costs = measure_costs(
@@ -139,7 +140,7 @@ def require_rollback(target: Target) -> None:
 
 
 def fitting(target: Target, prompts: Sequence[Prompt], raw: bool) -> list[Prompt]:
-    """Those that leave room to answer. Any other fault of a prompt shows now, not in mid-run."""
+    """The prompts that leave room for an answer. Other faults raise now, before any timing."""
     kept, context = [], target.model.context_length
     for prompt in prompts:
         try:

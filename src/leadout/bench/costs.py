@@ -14,7 +14,7 @@ from leadout.model import Model, Span
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 
 ROUNDS, MOST_ROUNDS = 3, 25
-PATIENCE = 4.0  # seconds; more rounds are timed while they last
+PATIENCE = 4.0  # seconds, during which more rounds are timed
 DRAFT_BURST = 4  # tokens in a row, as in a step
 
 
@@ -25,7 +25,7 @@ class Costs:
     draft_seconds: Sequence[float]  # per token, for each drafter
 
     def c(self, drafter: int = 0) -> float:
-        """The papers' c: a draft token over a pass of one row."""
+        """The papers' c: the time of a draft token divided by that of a one-row pass."""
         return self.draft_seconds[drafter] / self.pass_seconds[1]
 
 
@@ -52,7 +52,7 @@ def measure_costs(
     rounds: int = ROUNDS,
     clock: Clock = time.perf_counter,
 ) -> Costs:
-    """Passes and draft tokens by turns, half-way through the passage of median length."""
+    """Times target passes and draft tokens alternately, in the middle of the median passage."""
     ranked = sorted(passages, key=lambda text: len(text.source) + len(text.prompt))
     text = ranked[(len(ranked) - 1) // 2]
     middle = len(text.answer) // 2
@@ -85,7 +85,8 @@ def _passes(
             # A recurrent layer replays every uncommitted token in each pass.
             cache.commit(start + len(chunk))
         read(start, chunk, 0)
-    one_pass(counts[-1])  # the first one maps pages
+    # A warm-up, since the first pass maps the cache's pages.
+    one_pass(counts[-1])
     return {count: partial(one_pass, count) for count in counts}
 
 
@@ -96,12 +97,12 @@ def _burst(drafter: DeclaredDrafter, text: Passage, start: int) -> Callable[[], 
         for position in range(start, start + DRAFT_BURST):
             drafter.propose(drafting.queries(min(position, len(text.answer) - 1)))
 
-    burst()  # reads the prompt
+    burst()  # a warm-up, which prefills the prompt
     return burst
 
 
 def _medians(jobs: Sequence[Callable[[], None]], rounds: int, clock: Clock) -> list[float]:
-    """The jobs take turns, so that a slow spell of the machine falls on all alike."""
+    """Each job's median time. The jobs alternate, so that noise affects all alike."""
 
     def timed(job: Callable[[], None]) -> float:
         start = clock()

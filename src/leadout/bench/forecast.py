@@ -1,4 +1,4 @@
-"""What each candidate draft gives under the planner, and would give at each fixed length."""
+"""Each candidate drafter's measured speed-up, and its predicted one at each fixed draft length."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ PAYS = 1.05  # a smaller gain is within the noise of the timings
 
 @dataclass(frozen=True)
 class Outlook:
-    """For one candidate."""
+    """The results for one candidate."""
 
     alpha: float
     acceptance: float
@@ -55,8 +55,9 @@ class Forecast:
     outlooks: Sequence[Outlook]
     choice: Choice
     costs: Costs
-    tokens: int  # that the outlooks rest on
-    looping: int  # answers that loop; they are left out, unless all do
+    tokens: int  # how many the outlooks are based on
+    # Answers that repeat themselves. They are left out, unless all do.
+    looping: int
 
 
 def forecast(
@@ -69,7 +70,7 @@ def forecast(
     progress: Callable[[int], None] | None = None,
     clock: Clock = time.perf_counter,
 ) -> Forecast:
-    """Plain decoding and the candidates answer each prompt by turns, with the seeds of `bench`."""
+    """Each prompt is answered plainly and with each candidate, with the seeds of `bench`."""
     plain, llms = LLM(target, candidates[0], clock), [LLM(target, d, clock) for d in candidates]
     drafters = [drafts.drafters[-1] for drafts in candidates]
     given = {name: value for name, value in keywords.items() if value is not None}
@@ -111,7 +112,8 @@ def forecast(
     length = keywords.get("draft_length")
     choices = [Choice(index, length, outlook.measured) for index, outlook in enumerate(outlooks)]
     best = max(choices, key=lambda choice: choice.speedup)
-    # A prediction leaves out the host's work, so a fixed length must win a timed run to be advised.
+    # A prediction ignores the host's overhead, so a fixed length is advised only if it also wins a
+    # timed run.
     index, fixed = max(enumerate(o.best for o in outlooks), key=lambda item: item[1].speedup)
     if not length and fixed.speedup > PAYS * max(1, best.speedup):
         rival = llms[index], given | {"draft_length": fixed.length}
@@ -122,7 +124,7 @@ def forecast(
 
 
 def _speedup(pairs: Sequence[Sequence[Run]]) -> float:
-    """Of the second runs over the first. Their texts may differ, so it is by time per token."""
+    """The second runs' speed over the first runs'. It is per token, since the texts may differ."""
     first, second = (
         sum(run.decode_seconds for run in runs) / max(sum(run.decode_tokens for run in runs), 1)
         for runs in zip(*pairs, strict=True)
@@ -131,7 +133,7 @@ def _speedup(pairs: Sequence[Sequence[Run]]) -> float:
 
 
 def _over_plain(pairs: Sequence[Sequence[Run]]) -> float:
-    """A gain beyond the passes that were saved is only a change in the machine's load."""
+    """The speed-up, capped at the tokens per pass. Any more would be timing noise."""
     tokens = sum(run.decode_tokens for _, run in pairs)
     passes = sum(len(run.chunks) - 1 for _, run in pairs)
     return min(_speedup(pairs), tokens / passes if passes else 1)

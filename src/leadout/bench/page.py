@@ -1,4 +1,4 @@
-"""A report as one HTML file, with nothing to fetch."""
+"""A report as one self-contained HTML file."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A prompt with the target's own answer, to be read again one position at a time."""
+"""A prompt with the target's own answer, replayed to a drafter one position at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -92,7 +92,7 @@ class Drafting:
         return [*map(self._first_of, self.drafter.propose(queries))]
 
     def _with_probs(self, start: int, query: Query, logits: ArrayLike) -> Draft:
-        """The coupled rule has no use for q, but α has."""
+        """Makes the query return q, which α needs and the coupled rule does not."""
         text = self._text.before(start + query.drafted)
         drawn = drawn_draft(self._sampler, Noise(0), text, logits)
         return replace(query.guess(logits), probs=drawn.probs)

@@ -1,6 +1,6 @@
 """Predicts a fixed draft length's speed-up by replaying traces against measured costs.
 
-Hits come in runs, which the papers' formula does not know: it takes positions as independent.
+Accepted drafts come in runs, whereas the papers' formula takes positions as independent.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,8 @@ def predict(
     seconds = sum(trace.prefill_seconds for trace in traces if length and len(trace.accepted) > 1)
     for drafts in steps:
         seconds += _interpolated(pass_seconds, drafts + 1)
-        calls = 1 if traces[0].drafts_blocks else max(drafts, 1)  # it costs to ask in vain
+        # A call that returns no draft still takes time.
+        calls = 1 if traces[0].drafts_blocks else max(drafts, 1)
         seconds += draft_seconds * calls * (length > 0)
     c = draft_seconds / pass_seconds[1]
     formula = theory.speedup(acceptance(traces), length, c, row_costs=pass_seconds)
@@ -45,7 +46,7 @@ def replay(trace: Trace, length: int) -> Iterator[int]:
         ahead = [*fates[:drafts], None]
         while ahead[accepted]:
             accepted += 1
-        # After a miss the drafter goes on in a text of its own, presumably to the full length.
+        # The trace says nothing after a miss, so assume that the drafter fills the whole length.
         yield accepted if ahead[accepted] is None else drafts
         position += accepted + 1
 

@@ -1,4 +1,4 @@
-"""Cold, timed runs of one prompt."""
+"""Timed runs of one prompt, each from an empty cache."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -99,7 +99,7 @@ def timed_pair(
 
 
 def alternate(sides: Sequence[Callable[[], T]], turn: int) -> list[T]:
-    """Each side's result. Odd turns run backwards, so that a drifting machine favours no side."""
+    """Run each side once. Odd turns reverse the order, so that drift favours no side."""
     step = -1 if turn % 2 else 1
     return [side() for side in sides[::step]][::step]
 
@@ -109,13 +109,13 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def exact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that write plain decoding's text, with whatever drafts there are."""
+    """Settings under which any drafts give the same text as plain decoding."""
     left_out = ("rule", "lenience", "draft_length", "prediction")
     return {name: value for name, value in settings.items() if name not in left_out}
 
 
 def same_text_expected(settings: Settings) -> bool:
-    """The other rules keep only the distribution, unless that has a single token."""
+    """Only the coupled rule keeps the text. The others do so only if sampling is greedy."""
     return settings.acceptance_rule.keeps_text or settings.temperature == 0
 
 

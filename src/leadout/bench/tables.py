@@ -1,4 +1,4 @@
-"""A report in words and tables, for the terminal and the page alike."""
+"""A report as sentences and tables, for both the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

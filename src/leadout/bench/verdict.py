@@ -1,20 +1,20 @@
-"""What a report opens with: its result in one sentence, and where any texts part."""
+"""A report's opening: the result in one sentence, and where any texts differ."""
 
 from dataclasses import dataclass
 from os.path import commonprefix
 
 from leadout.bench.report import Report
 
-CHARACTERS_SHOWN = 60  # on each side of the place where two texts part
+CHARACTERS_SHOWN = 60  # on each side of the first difference
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A speculative answer that departs from the plain one that it should equal."""
+    """A speculative answer that should equal the plain one, and does not."""
 
     place: str
-    shared: str  # the end of the text that both have
-    plain: str  # how each goes on, which is empty where it ends
+    shared: str  # the end of their common prefix
+    plain: str  # the text after it, which is empty if the answer ends there
     speculative: str
 
 

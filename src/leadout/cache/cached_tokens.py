@@ -1,4 +1,4 @@
-"""Keeps a model's cache in step with a text and the drafts that branch from it."""
+"""Keeps a model's cache consistent with a text and the drafts that branch from it."""
 
 import copy
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from leadout.kernels import Floats
 from leadout.kernels._drafting import Slots
 from leadout.model import Abilities, Cache, Model, Span, abilities, run_pass
 
-Job = tuple[Span, Sequence[int]]  # and the rows of its logits that are wanted
+Job = tuple[Span, Sequence[int]]  # a span, and the wanted rows of its logits
 
 PREFILL_ROWS = Abilities.prefill_rows  # of a drafter
 
@@ -22,7 +22,7 @@ class CachedTokens:
 
     def __init__(self, model: Model, source: Sequence[int]) -> None:
         self._abilities = abilities(model)
-        self.snapshots: Sequence[int] = ()  # lengths that a later request is likely to go back to
+        self.snapshots: Sequence[int] = ()  # lengths at which a later request is likely to resume
         self.adopt(Tokens.of(()), model.new_cache(source))
 
     def missing(self, text: Sequence[int]) -> int:
@@ -34,8 +34,8 @@ class CachedTokens:
         return length - shared - len(accepted)
 
     def reusable(self, text: Sequence[int], page: int = 1) -> int:
-        """How many tokens of a new text this cache would save, if it may go back only to a
-        multiple of `page`. One that cannot go back there can still be used whole."""
+        """How many tokens of `text` this cache would save from being prefilled. It is cut back only
+        to a multiple of `page`, or else used whole."""
         shared = len(text) - 1 - self.missing(text)
         if not self._abilities.rolls_back:
             return shared if shared == self._slots.length else 0
@@ -58,7 +58,7 @@ class CachedTokens:
         return self._slots.trunk, self._cache
 
     def adopt(self, text: Tokens, cache: Cache) -> None:
-        """Go on from another cache of the same model, which holds just `text`."""
+        """Take over another cache of the same model, which holds exactly `text`."""
         self._use(cache, Slots(text, self._abilities.trees))
 
     def fork(self) -> Self | None:
@@ -85,7 +85,7 @@ class CachedTokens:
         return Span(self._cache, tokens, parents, scored), rows
 
     def hidden(self, text: Sequence[int], start: int) -> Floats | None:
-        """A tapped model's states at `text` from `start` on, or None if some are not cached."""
+        """The kept hidden states of `text` from `start` on, or None if some are not cached."""
         shared, accepted = self._slots.find(text, len(text))
         if shared + len(accepted) < len(text):
             return None
@@ -96,7 +96,7 @@ class CachedTokens:
         """The model's cache with `text` in its first slots, or None if some of it is not cached."""
         text = Tokens.of(text)
         shared = self.shared_length(text)
-        if shared < self._slots.committed:  # a window may have moved on
+        if shared < self._slots.committed:  # a sliding window may have freed those slots
             return None
         if shared < len(text):
             self.rewind(text)
@@ -123,7 +123,7 @@ class CachedTokens:
 def hidden_states_of(
     model: Model, text: Sequence[int], cache: CachedTokens | None = None
 ) -> Floats:
-    """A tapped model's states at all but the last token. It prefills what `cache` lacks."""
+    """The hidden states at all but the last token. Prefills what `cache` lacks."""
     cache, text = cache or CachedTokens(model, ()), Tokens.of(text)
     while cache.missing(text):
         model.forward([cache.prefill(text)])

@@ -18,10 +18,11 @@ from leadout.sampling.rules import Rule
 from leadout.sampling.sampler import Sampler
 from leadout.settings import LoadSettings, Settings, from_keywords
 
-FALSE_ALARM = 1e-4  # how often luck may fail an exact method
+FALSE_ALARM = 1e-4  # the probability that an exact method fails by chance
 ENOUGH_ACCEPTED = 50  # with fewer drafts than this accepted, a pass would say nothing
 TOY_SAMPLES, REAL_SAMPLES = 2000, 100
-DRAFT_LENGTHS = (1, 3)  # by turns: short steps often reach the token after the last draft
+# Used alternately. Short drafts are often all accepted, which tests the bonus token.
+DRAFT_LENGTHS = (1, 3)
 REAL_PROMPT = "Once upon a time, there was a"
 REAL_TOP_K = 4  # a few hundred tokens can test only a distribution this narrow
 
@@ -40,7 +41,7 @@ class CheckReport:
 
     @property
     def exact(self) -> bool:
-        """No bias showed, though drafts were accepted. Evidence, not proof."""
+        """True if no bias was detected and enough drafts were accepted. It is not a proof."""
         return not self.biased and self.accepted >= ENOUGH_ACCEPTED
 
     def __bool__(self) -> bool:
@@ -117,7 +118,7 @@ def _with_drafter(llm: LLM | None, drafter: DraftChoice) -> LLM:
 def _tally(
     target: Target, prompt: Sequence[int], settings: Settings, answers: Counter[tuple[int, ...]]
 ) -> Tally:
-    """Score each answer afresh, outside the engine, for the chances that its tokens had."""
+    """Score each answer again, outside the engine, to get each token's true probability."""
     model, source = target.model, tuple[int, ...]()
     if target.rules.decoder_start is not None:
         prompt, source = [target.rules.decoder_start], tuple(prompt)

@@ -1,4 +1,4 @@
-"""Compares the tokens that were written with the chances that they had."""
+"""Compares how often tokens were sampled with their probabilities."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from leadout.kernels import Floats, top
 
-WATCHED = 8  # of the likeliest tokens at each place; a bias in the rest takes from these
+# The likeliest tokens to count at each position. A bias in the others shows in these too.
+WATCHED = 8
 
 
 @dataclass
@@ -22,15 +23,15 @@ class Count:
         self.observed += places * hit
 
     def chance(self) -> float:
-        """Chernoff's bound on a count this far from the expected one, to either side."""
+        """The two-sided Chernoff bound on a count this far from its expectation."""
         hits = self.observed, self.expected
         misses = self.places - self.observed, self.places - self.expected
         return 2 * math.exp(-sum(_surprise(*counts) for counts in (hits, misses)))
 
 
 class Tally:
-    """Counts each token after each beginning of an answer, which fixes the distribution of whole
-    answers. Most beginnings are rare, so it also pools places, by the token before and by rank."""
+    """Counts each token after each prefix of an answer, which determines the distribution of whole
+    answers. Most prefixes are rare, so counts are also pooled by previous token and by rank."""
 
     def __init__(self) -> None:
         self._counts: defaultdict[tuple[str, str], Count] = defaultdict(Count)
@@ -49,7 +50,7 @@ class Tally:
             self._counts["rank", f"token {token}, where it has no chance,"].add(times, 0, True)
 
     def least_likely(self) -> tuple[float, str]:
-        """The count that fits worst, in words, after the chance that any fits so badly by luck."""
+        """The p-value of the worst count, with Bonferroni's correction, and that count in words."""
         sizes = Counter(kind for kind, _ in self._counts)
         chance, (kind, event) = min(
             (count.chance() * sizes[key[0]] * len(sizes), key)

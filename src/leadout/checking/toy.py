@@ -23,7 +23,8 @@ ROW_COST = 0.08  # of a target pass; at this price the planner's lengths vary
 
 @dataclass
 class PairCache:
-    pairs: list[tuple[int, int]] = field(default_factory=list)  # a slot's parent's token, its own
+    # For each slot, its parent's token and its own.
+    pairs: list[tuple[int, int]] = field(default_factory=list)
 
     def keep(self, length: int, slots: Sequence[int] = ()) -> None:
         self.pairs[length:] = [self.pairs[slot] for slot in slots]
@@ -31,7 +32,7 @@ class PairCache:
 
 @dataclass
 class PairModel:
-    """Its logits depend on the last two tokens. It counts the time that a real model would take."""
+    """A model whose logits depend on the last two tokens. It simulates a real model's timing."""
 
     logits: Floats  # [token before last, last token, next token]
     pass_cost: float
@@ -54,11 +55,11 @@ class PairModel:
 
 
 def toy_llm(drafts: Drafts | None = None) -> LLM:
-    """Its clock is the models' own count, so that even the planner's choices repeat."""
+    """It runs on the models' simulated clock, so the planner's choices are reproducible."""
     # Rows differ widely, so that a token drawn from the wrong one shows.
     logits = _noise(0, 1, SIZE, SIZE) * np.float32(2) + _noise(1, SIZE, SIZE, SIZE) / 2
-    logits[..., -1] -= 2  # most answers should run their length
-    # The draft errs alike after a token, so that a bias adds up instead of cancelling.
+    logits[..., -1] -= 2  # makes the end token rare
+    # The draft's error depends only on the last token, so a bias adds up and does not cancel.
     target, draft = PairModel(logits, 1), PairModel(logits + _noise(2, 1, SIZE, SIZE) * 1.5, 0.05)
     return LLM(
         Target("the built-in model", target, toy_tokenizer(), TokenRules(frozenset({SIZE - 1}))),

@@ -34,14 +34,14 @@ class Checkpoint(ABC):
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     tokenizer_files: Sequence[ModelFile]  # all that the tokenizer and chat templates come from
-    _listing: Path  # the file to blame for a missing tensor
+    _listing: Path  # the file that an error names if a tensor is missing
 
     @abstractmethod
     def tokenizer(self) -> "Tokenizer": ...
 
     @abstractmethod
     def model_files(self) -> Sequence[ModelFile]:
-        """All that the weights, the config and the token rules come from."""
+        """The files that hold the weights, the config and the token rules."""
 
     @abstractmethod
     def _entries(self) -> Mapping[str, TensorEntry]: ...
@@ -61,7 +61,7 @@ class Checkpoint(ABC):
 
     @property
     def sampling_config(self) -> Mapping[str, Any]:
-        """The sampling that the publisher recommends, unchecked, in a generation config's names."""
+        """The publisher's recommended sampling, unvalidated, with generation_config.json's keys."""
         return self.generation_config
 
     @property
@@ -104,7 +104,7 @@ class Checkpoint(ABC):
         return self.compute_digest()
 
     def compute_digest(self, afresh: bool = False) -> str:
-        """With `afresh`, no remembered hash is trusted."""
+        """With `afresh`, every file is read again, even if its hash is cached."""
         return digest_of([*self.model_files(), *self.tokenizer_files], afresh)
 
     def __contains__(self, name: object) -> bool:

@@ -134,7 +134,7 @@ class FolderCheckpoint(Checkpoint):
         return self._table
 
     def _chosen(self, name: str, by_shard: Mapping[str, TensorEntry]) -> TensorEntry:
-        """Of several shards that hold a tensor, the index decides."""
+        """If several shards hold a tensor, the shard index says which one counts."""
         shard = self._index.get(name, "") if len(by_shard) > 1 else next(iter(by_shard))
         if shard not in by_shard:
             raise damaged(self._listing, f"two shards hold {quoted(name)}, and it names neither")
@@ -216,7 +216,7 @@ def _no_weights(name: str, has: Callable[[str], bool]) -> LeadoutError:
 
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
-    # Heads come with their trainers' code, but run on leadout's own.
+    # A head's repository often includes its trainer's code, which leadout does not need.
     if config.get("auto_map") and not kind_in_config(config):
         raise LeadoutError(
             f"{path} asks for remote code (auto_map), which is never run; "

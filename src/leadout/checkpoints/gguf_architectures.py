@@ -9,7 +9,7 @@ from leadout.checkpoints.files import adapter_refusal, quoted
 from leadout.checkpoints.gguf_keys import GgufKeys
 from leadout.errors import LeadoutError
 
-# llama.cpp stops at these whatever the metadata says, since many files name only one end token.
+# llama.cpp treats these as end tokens whatever the metadata says, since many files name only one.
 _END_OF_TURN = frozenset({
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>",
     "<end_of_turn>", "<end_of_utterance>", "<EOT>",
@@ -221,7 +221,7 @@ ARCHITECTURES = MappingProxyType(
 
 
 def architecture_of(keys: GgufKeys, heads: Mapping[str, Architecture]) -> Architecture:
-    """Refuses a file with an architecture, or a feature of one, that no config expresses."""
+    """Refuses a file whose architecture, or a feature of it, is not supported."""
     if keys.metadata.get("general.type") == "adapter":
         raise adapter_refusal(keys.path)
     if (architecture := {**ARCHITECTURES, **heads}.get(keys.architecture)) is None:

@@ -88,7 +88,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def check_header(path: Path, header: GgufHeader, *, with_tokenizer: bool) -> None:
-    """Refuses a file of an unsupported kind, without a look at its tensors' values."""
+    """Refuses an unsupported file from its header alone."""
     keys = GgufKeys(path, header.metadata)
     renamed(header.entries, keys, architecture_of(keys, HEADS))
     rope_scaling(keys)

@@ -15,11 +15,12 @@ from leadout.checkpoints.tensors import TensorEntry
 Tensors = Mapping[str, TensorEntry]
 Config = dict[str, Any]
 
-# GGUF does not record how Gemma 3 27B scales its queries, and ollama's files do not record that the
-# 4B, 12B and 27B stretch their positions. llama.cpp and ollama go by the size, as is done here.
+# GGUF does not record Gemma 3 27B's query scale, and ollama's files do not record the RoPE scaling
+# of the 4B, 12B and 27B. Like llama.cpp and ollama, we infer both from the model's size.
 _GEMMA_27B_LAYERS = 62
 _GEMMA_STRETCHED_LAYERS = (34, 48, 62)
-# Nor does it record the window of Mistral 7B v0.1. Later ones have none, and another rope_theta.
+# Nor does GGUF record Mistral 7B v0.1's sliding window. Later versions have no window, and a
+# different rope_theta tells them apart.
 _FIRST_MISTRAL = MappingProxyType(
     {
         "num_hidden_layers": 32,
@@ -31,7 +32,7 @@ _FIRST_MISTRAL = MappingProxyType(
     }
 )
 _FIRST_MISTRAL_WINDOW = 4096
-# The converter stops a pair of Gemma 4's dimensions from turning with a divisor of 1e30.
+# The converter disables RoPE for a pair of Gemma 4's dimensions by dividing by 1e30.
 _UNROTATED_DIVISOR = 1e20
 
 
@@ -276,7 +277,7 @@ def _require_full_rotary(keys: GgufKeys, suffix: str = "") -> None:
 
 
 def _with_rope(config: Config, rope: Mapping[str, Any]) -> Config:
-    """The config with transformers' present section on rotary embeddings for its older keys."""
+    """The config with its older RoPE keys rewritten as transformers' `rope_parameters`."""
     kept = {key: value for key, value in config.items() if not key.startswith("rope_")}
     return kept | {"rope_parameters": rope}
 
@@ -302,7 +303,7 @@ def _qwen_experts(keys: GgufKeys, tensors: Tensors) -> Config:
 
 
 def _expert_size(keys: GgufKeys, tensors: Tensors) -> int:
-    """Some files leave the key out, and then a tensor's shape tells."""
+    """Some files lack the key, and then the size comes from a tensor's shape."""
     down = tensors.get("model.layers.0.mlp.experts.down_proj.weight")
     return keys.count("expert_feed_forward_length", down.shape[-1] if down and down.shape else None)
 

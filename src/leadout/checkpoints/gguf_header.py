@@ -33,7 +33,7 @@ _NUMBER_FORMATS = MappingProxyType(
     {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 )
 _LENGTH = struct.Struct("<Q")
-# ggml's numbering. Those not in BLOCKS are here to be refused by name.
+# ggml's type numbers. Those not in BLOCKS are listed so that an error can name them.
 _TENSOR_TYPES = MappingProxyType({
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
     10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
@@ -60,7 +60,7 @@ def read_header(path: Path) -> GgufHeader:
 
 
 def read_streamed_header(path: Path, chunks: Iterable[bytes]) -> GgufHeader:
-    """The header of a file that arrives in `chunks`, of which at most twice its size is taken."""
+    """Parse the header from a stream of `chunks`, reading at most twice the header's size."""
     data, tried = bytearray(), 0
     for chunk in chunks:
         data += chunk

@@ -1,4 +1,4 @@
-"""Reads the settings in a GGUF file's metadata, trusting none of them."""
+"""Reads and validates the settings in a GGUF file's metadata, which is untrusted."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _MAX_LAYERS = 4096
 
 
 class GgufKeys:
-    """Keys are given without the architecture's name, which stands before each in the file."""
+    """Keys are given without the architecture prefix that they have in the file."""
 
     def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
         self.path, self.metadata = path, metadata
@@ -46,7 +46,7 @@ class GgufKeys:
         return layers
 
     def per_layer(self, key: str, default: object = None) -> list[int]:
-        """A number or a flag for each layer, of which the file may give one for all."""
+        """A value for each layer. The file may give a single one for all."""
         value = self.get(key, default)
         values = value[: self.layers] if isinstance(value, list) else [value] * self.layers
         if len(values) < self.layers or not all(isinstance(item, int) for item in values):

@@ -13,7 +13,7 @@ from leadout.machine import available_memory, format_bytes
 
 _PART = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
 _QUANTIZATION = re.compile(r"(?i)(?:^|[-._/])(?:ud-)?((?:[it]?q\d|b?f\d\d|mxfp4)\w*)(?=$|[-./])")
-# How llama.cpp names the heads that lie beside a model. The model's own comes first.
+# llama.cpp's names for head files beside a model, with the model's own MTP head first.
 HEAD_PREFIXES = ("mtp-", "dspark-", "dflash-", "eagle3-")
 
 
@@ -62,11 +62,11 @@ def fetch_quantization(
         raise LeadoutError(f"found no {quantization} GGUF file in {repo.repo_id}; {advice}")
 
     parts = part_names(name)
-    if repo.size(parts[0]) > CHUNK_BYTES:  # or else the header would be the whole file
+    if repo.size(parts[0]) > CHUNK_BYTES:  # a smaller file is simply downloaded whole
         shown = Path(repo.repo_id, parts[0])
         with closing(repo.stream(parts[0], MAX_HEADER_BYTES)) as chunks:
             check(shown, read_streamed_header(shown, chunks))
-    # Other formats have their memory checked on loading. Opening a GGUF file downloads it.
+    # Opening a GGUF file downloads it, so memory is checked here and not on loading.
     needed, available = sum(map(repo.size, parts)), available_memory()
     if needed > available:
         raise LeadoutError(

@@ -116,7 +116,7 @@ def _restored(
 ) -> TensorEntry:
     name = entry.name
     if not (entry.shape and entry.size):
-        return entry  # its shape is refused when it is opened
+        return entry  # a wrong shape is refused when the tensor is opened
     if architecture.interleaves_rotary_pairs and (".q_proj." in name or ".k_proj." in name):
         return rewritten(entry, partial(_separate_rotary_pairs, head_size=config["head_dim"]))
     is_norm = name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm")

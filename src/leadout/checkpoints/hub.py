@@ -53,7 +53,7 @@ class HubRepo:
             return []
 
     def cached_files(self) -> dict[str, Path]:
-        """Each cached file's name, and the first of the snapshots that holds it."""
+        """Each cached file's name, and the preferred snapshot that holds it."""
         return {
             str(path.relative_to(folder)): folder
             for folder in reversed(self.snapshots())
@@ -66,7 +66,7 @@ class HubRepo:
         self._commit = snapshot.name
 
     def answers(self) -> bool:
-        """Whether the hub responds at once. Its client would wait and retry for minutes."""
+        """Whether the hub responds promptly. Offline, its client would retry for minutes."""
         if not self._online:
             return False
         from huggingface_hub import get_session, hf_hub_url
@@ -80,7 +80,7 @@ class HubRepo:
                 if reply.status_code < 500 and reply.status_code != 429:
                     answered.set()
 
-        # A thread, because no timeout covers looking up the host's name.
+        # This needs a thread, because DNS look-ups ignore timeouts.
         (thread := threading.Thread(target=ask, daemon=True)).start()
         thread.join(PROBE_SECONDS)
         return answered.is_set()
@@ -115,7 +115,7 @@ class HubRepo:
         return self._home / "snapshots" / str(self._commit)
 
     def stream(self, file: str, most: int) -> Generator[bytes, None, None]:
-        """Up to `most` of the file's first bytes, which arrive only as they are asked for."""
+        """Stream at most the first `most` bytes of a file."""
         with self._asking(file):
             from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status, utils
 
@@ -241,7 +241,7 @@ def _is_missing_file(error: BaseException) -> bool:
     from huggingface_hub import errors
 
     error = _root_cause(error)
-    # Mirrors answer with a bare 404, without the header that gives the error its class.
+    # Mirrors send a bare 404, without the header from which the client picks an exception class.
     return (
         isinstance(error, errors.HfHubHTTPError)
         and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)

@@ -11,7 +11,7 @@ from leadout.checkpoints.tensors import TensorEntry
 
 @dataclass(frozen=True)
 class _Wrapper:
-    """What transformers assumes where a wrapper's config is silent."""
+    """transformers' defaults for the keys that a multimodal config leaves out."""
 
     text_type: str
     ties_embeddings: bool
@@ -52,20 +52,20 @@ def unwrapped(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def text_entries(
     config: Mapping[str, Any], entries: Mapping[str, TensorEntry]
 ) -> Mapping[str, TensorEntry]:
-    """The text model's tensors, under the names that it has by itself."""
+    """The text model's tensors, named as in a text-only checkpoint."""
     names = text_names(config, entries)
     return {ours: replace(entries[name], name=ours) for name, ours in names.items()}
 
 
 def text_names(config: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
-    """From the stored name of each of the text model's tensors to the one it has by itself."""
+    """Maps each text tensor's stored name to its name in a text-only checkpoint."""
     if config.get("model_type") not in _WRAPPED_NAMES:
         return {name: name for name in names}
     return {name: _TEXT.sub(r"\1", name) for name in names if not _NOT_TEXT.match(name)}
 
 
 def vision_parameters(config: Mapping[str, Any]) -> int:
-    """A little under what `text_entries` leaves out, from the config alone."""
+    """A slight underestimate of the parameters that `text_entries` drops, from the config alone."""
     vision = config.get("vision_config")
     if _wrapper(config) and isinstance(vision, Mapping):
         layers = vision.get("num_hidden_layers", vision.get("depth"))

@@ -1,4 +1,4 @@
-"""What a trained draft says of its making, under one key of its config."""
+"""The record of how a draft was trained, which is kept under one key of its config."""
 
 import hashlib
 import logging
@@ -19,8 +19,8 @@ log = logging.getLogger("leadout")
 
 
 def signature(names: Iterable[str], read: Callable[[str], ArrayLike]) -> str:
-    """A hash of a model's last norm, of the vectors with these names. Training changes it, and
-    copying or quantizing does not."""
+    """A hash of a model's final norm, taken from the vectors with these names. Fine-tuning changes
+    it, and copying or quantizing does not."""
     norms = [
         name for name in names if name.endswith(".weight") and ("norm" in name or "ln" in name)
     ]

@@ -1,6 +1,6 @@
-"""Where transformers saves a model otherwise than it was published, restores the published form.
+"""Restores a model's published config keys and tensor names, where transformers saves others.
 
-An architecture's code then has one spelling of each config key and tensor to read.
+An architecture's code then has only one spelling of each to read.
 """
 
 from collections.abc import Mapping

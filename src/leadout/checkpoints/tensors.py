@@ -1,4 +1,4 @@
-"""Tensors as they lie on disk."""
+"""Tensors as they are stored on disk."""
 
 import math
 import mmap
@@ -84,7 +84,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """Where a header says that a tensor lies. Creating one checks the claim's arithmetic."""
+    """A header's entry for one tensor. The constructor checks that its shape and size agree."""
 
     name: str
     file: Path

@@ -14,7 +14,7 @@ from leadout.checkpoints.tensors import StoredTensor, TensorEntry
 
 @dataclass(frozen=True)
 class ComputedEntry(TensorEntry):
-    """A tensor whose bytes are not one run of the file. `size` is what it takes there."""
+    """A tensor that is not one contiguous range of the file. `size` is its bytes on disk."""
 
     compute: Callable[[], StoredTensor]
 
@@ -40,7 +40,7 @@ def with_values(stored: StoredTensor, values: NDArray[Any], tensor_type: str) ->
 
 
 def part(entry: TensorEntry, name: str, start: int, stop: int) -> TensorEntry:
-    """`entry[start:stop]`, which lies in one run of the file."""
+    """`entry[start:stop]`, which is one contiguous range of the file."""
     if not (entry.shape and entry.size and 0 <= start < stop <= entry.shape[0]):
         raise misshapen(entry)
     step, rest = divmod(entry.size, entry.shape[0])

@@ -162,7 +162,7 @@ def _publish(
     html_file: Path | None,
     tokenizer: Tokenizer,
 ) -> None:
-    """Neither a closed pipe nor a full disk loses the other output."""
+    """Print the report and write its files. If one output fails, the others are still written."""
     try:
         if json_file:
             _save(json_file, _as_json(report))

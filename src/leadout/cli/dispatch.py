@@ -1,4 +1,4 @@
-"""The subcommands, and how each failure ends."""
+"""Runs a subcommand, and turns each kind of failure into a message and an exit status."""
 
 import errno
 import os
@@ -103,11 +103,12 @@ def _list_models(*, json: bool = False) -> None:
 def _failed_write(error: OSError) -> int:
     try:
         sys.stdout.flush()
-    except OSError:  # or Python would try again on its way out, and say so at length
+    # Otherwise Python would flush again at exit, and print a traceback.
+    except OSError:
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if error.errno == errno.EPIPE:
-        return 128 + signal.SIGPIPE  # the reader has all that it wants
+        return 128 + signal.SIGPIPE  # the reader closed the pipe, as `| head` does
     what = f"use {error.filename}" if error.filename else "write the output"
     complain(f"cannot {what}: {error.strerror or error}; make room, or choose another place")
     return 1

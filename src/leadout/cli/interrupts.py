@@ -1,4 +1,4 @@
-"""Ctrl-C before there is any work to lose."""
+"""Exits at once on Ctrl-C during start-up, when there is no work to lose."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 @contextmanager
 def leaving_on_interrupt() -> Iterator[None]:
-    """For imports, which may swallow a KeyboardInterrupt or turn it into an ImportError."""
+    """Wrap imports in this, as they may swallow a KeyboardInterrupt or raise an ImportError."""
     ours = False
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with suppress(ValueError):  # only the main thread has signals

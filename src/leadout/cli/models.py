@@ -62,7 +62,8 @@ def pull(model: str = DEFAULT_MODEL, *, draft: str = "auto", weights: str | None
     if is_head(checkpoint):
         _fetch(checkpoint)
         return
-    choose_backend(checkpoint, settings)  # refuses what cannot run, before gigabytes move
+    # Refuse a model that cannot run before downloading it.
+    choose_backend(checkpoint, settings)
     _fetch(checkpoint)
     drafter = drafter_of(checkpoint, weights, download=True) if draft == "auto" else draft
     if drafter == OWN_HEAD:

@@ -148,7 +148,7 @@ def _advice(names: Sequence[str], best: Choice) -> str:
 
 
 def _poor_heads(candidates: Sequence[Drafts], found: Forecast) -> Iterator[str]:
-    """A head that is wrong gives the right text slowly, so nothing else would show it."""
+    """A mismatched head only makes decoding slow, so nothing else would reveal it."""
     for drafts, outlook in zip(candidates, found.outlooks, strict=True):
         if drafts.has_own_head and outlook.acceptance < LEAST_OWN_HEAD_ACCEPTANCE:
             yield (

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 KEPT_GRAMMARS = 16
-SPECIAL = b"\xff"  # how llguidance tells a token that no text stands for
+SPECIAL = b"\xff"  # llguidance's prefix for a special token, which no text can match
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class ConstraintCompiler:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def compile(self, settings: Settings, start: int, drops_space: bool) -> Constraint | None:
-        """`start` is the position of the first token that the grammar reads. With `drops_space`,
-        the text loses a space that it starts with."""
+        """`start` is the position of the first token that the grammar reads. `drops_space` says
+        that decoding removes the answer's leading space."""
         if (name := constraint_name(settings)) is None:
             return None
         if not self._end:
@@ -89,7 +89,8 @@ class ConstraintCompiler:
         for warning in matcher.get_grammar_warnings():
             warn_relaxed(one_line(warning))
         if drops_space:
-            # SentencePiece starts a text with a space. One of the grammar's own must come second.
+            # SentencePiece drops an answer's first space. If the grammar itself can start with a
+            # space, that extra one is required, so that the grammar's space survives.
             space = self._tokens().tokenize_bytes(b" ")
             opening = '" "' if matcher.validate_tokens(space) else '" "?'
             matcher = self._matcher(name, [{"lark_grammar": f"start: {opening} @answer"}, answer])
@@ -102,7 +103,7 @@ class ConstraintCompiler:
         matcher = LLMatcher(self._tokens(), text, log_level=0, limits=limits)
         if error := matcher.get_error():
             raise LeadoutError(_explained(name, error))
-        # What fails at the first token should fail now.
+        # Report now an error that would otherwise come at the first token.
         Constraint(name, matcher, 0, self._end)([], np.zeros(self._size, np.float32))
         return matcher
 
@@ -111,7 +112,7 @@ class ConstraintCompiler:
 
         with self._lock:
             if self._table is None:
-                # A grammar must name these, as no text in it stands for them.
+                # Special tokens match no text, so a grammar must refer to them by name.
                 markers = marker_tokens(self._tokenizer.vocabulary).values()
                 named = {token for token in markers if token < self._size} | self._end
                 speller = Speller(self._tokenizer, self._size, named)
@@ -129,6 +130,7 @@ def _explained(name: str, error: str) -> str:
     problem = one_line(error)
     if name == "grammar":
         problem = re.sub(r"^(?:at )?(\d+)\((\d+)\)", r"line \1, column \2", problem)
-    else:  # the place is one in the grammar that was made of it
+    # The line and column refer to the generated grammar, so they are dropped.
+    else:
         problem = re.sub(r"^(?:at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
     return f"{name} is invalid or unsupported ({problem}); correct that part or leave it out"

@@ -14,8 +14,9 @@ from leadout.sampling.sampler import NoTokenError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-REMEMBERED_MASKS = 256  # more than a step has nodes
-MAX_FORCED_BYTES = 2**14  # in a row; each step would tokenize them all again
+REMEMBERED_MASKS = 256  # more than the nodes of one draft tree
+# The most forced bytes in a row, since each step tokenizes them all again.
+MAX_FORCED_BYTES = 2**14
 
 T = TypeVar("T")
 
@@ -28,8 +29,8 @@ class DeadEndError(NoTokenError):
 
 
 class Constraint:
-    """Serves one request. A tree's nodes come in any order, so its one matcher is rolled back to
-    where two of them part, and moved on from there."""
+    """Serves one request. Tree nodes are queried in any order, so its one matcher is rolled back to
+    their common prefix and advanced from there."""
 
     def __init__(self, name: str, matcher: "LLMatcher", start: int, end: frozenset[int]) -> None:
         """`matcher` has read nothing. The grammar applies from position `start` on."""
@@ -39,7 +40,7 @@ class Constraint:
         self._masks: dict[bytes, bytes] = {}
 
     def __call__(self, tokens: Sequence[int], logits: Floats) -> None:
-        """Mask `logits` in place. Nothing may follow tokens that are themselves forbidden."""
+        """Mask `logits` in place. If `tokens` already break the grammar, all are masked."""
         if len(tokens) < self._start:
             return
         if not (mask := self._mask(tokens)):
@@ -52,7 +53,7 @@ class Constraint:
                 "use another model, or leave those characters out"
             )
         np.putmask(logits, ~allowed.view(bool), -math.inf)
-        # A complete text ends, whatever min_tokens or a bias says.
+        # Once the grammar is complete, the end token is allowed despite min_tokens or a bias.
         if count == sum(int(allowed[token]) for token in self._end) and logits.max() == -math.inf:
             np.putmask(logits, allowed.view(bool), 0)
 
@@ -94,7 +95,8 @@ class Constraint:
 
     def _ask(self, tokens: Sequence[int], question: Callable[["LLMatcher"], T], no: T) -> T:
         """The matcher's answer after `tokens`, or `no` if it cannot read them."""
-        # llguidance's limits count work on other branches too, so only a fresh failure is final.
+        # llguidance's work limits also count other branches, so a failure is retried on a fresh
+        # matcher.
         for _ in range(2):
             answer = question(self._matcher) if self._move(list(tokens[self._start :])) else no
             if not (error := self._matcher.get_error()):

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-# llguidance reads bounds as floats, and fails on those of 2⁶³ or more. This is the float below.
+# llguidance reads bounds as floats, and fails from 2⁶³ on. This is the largest float below that.
 LARGEST_BOUND = 2**63 - 1024
 _BOUNDS = MappingProxyType(
     {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}

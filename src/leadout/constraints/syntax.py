@@ -12,7 +12,7 @@ from leadout.settings import Settings
 
 MAX_CHARS = 2**20
 MAX_DEPTH = 120  # llguidance's JSON parser gives up at 128
-# As json.dumps writes it. Models have read much of that, and it leaves no whitespace to loop on.
+# The layout of json.dumps. Models know it well, and it allows no endless runs of whitespace.
 LAYOUT = MappingProxyType(
     {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 )
@@ -95,7 +95,7 @@ def _schema_text(schema: Any, lenient: bool) -> str:
 
 
 def _check_size(schema: object) -> None:
-    """A few objects that share their parts can spell out to gigabytes."""
+    """A schema whose objects share parts can expand to gigabytes of JSON."""
     level, size = [schema], 0
     for _ in range(MAX_DEPTH):
         below: list[object] = []
@@ -132,8 +132,8 @@ def _from_gbnf(text: str) -> str:
 
 
 def _checked_lark(lark: str) -> str:
-    """With each %json laid out as json_schema is. Its part of the answer cannot be found and
-    checked afterwards, so it is refused unless the grammar enforces all of it."""
+    """Gives each %json the same layout as json_schema. Its part of the answer cannot be validated
+    afterwards, so it is refused unless the grammar enforces the whole schema."""
     pieces, copied, position = [], 0, 0
     while part := _LARK_PARTS.search(lark, position):
         position = part.end()
@@ -147,7 +147,7 @@ def _checked_lark(lark: str) -> str:
                 schema, position = json.JSONDecoder().raw_decode(lark, position)
             except (ValueError, RecursionError) as error:
                 raise LeadoutError(f"grammar has a %json that is not JSON ({error})") from None
-            # The same count of lines, so that errors further on give the right one.
+            # Keep the number of lines, so that later errors report the right one.
             lines = "\n" * lark.count("\n", part.end(), position)
             pieces += [lark[copied : part.end()], "{", lines, _schema_text(schema, False)[1:]]
             copied = position

@@ -1,7 +1,7 @@
-"""The script that compiles a grammar in the sandbox, before the real process risks it.
+"""A script that compiles a grammar in the sandbox first, in case that crashes or hangs.
 
-llguidance limits most of its work, but a long chain of rules overflows its stack, and a schema
-with thousands of optional properties takes minutes.
+llguidance limits most of its work, but a long chain of rules overflows its stack, and a schema with
+thousands of optional properties takes minutes.
 """
 
 import threading

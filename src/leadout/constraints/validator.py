@@ -8,13 +8,13 @@ import regex
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from referencing import Registry
 
-# Those that jsonschema checks without optional libraries, and so alike on every machine.
+# The formats that jsonschema checks without optional libraries, so every machine agrees.
 FORMATS = ("date", "email", "idn-email", "ipv4", "ipv6", "regex", "uuid")
 _SHAPE_KEYWORDS = ("type", "const", "enum", "required", "additionalProperties")
 
 
 def answer(request: bytes) -> str | None:
-    """What is wrong with the answer, as a predicate, or None."""
+    """What is wrong, worded to follow "the answer", or None."""
     try:
         schema, value = (json.loads(text, parse_float=_number) for text in json.loads(request))
         kind = validators.validator_for(schema, default=Draft202012Validator)
@@ -48,7 +48,7 @@ def _pattern(_: Any, pattern: str, value: Any, __: Any) -> list[ValidationError]
     """Python's own `re` lacks the classes, such as \\p{L}, that schemas use."""
     if not isinstance(value, str):
         return []
-    # In JSON Schema, \d and \w are ASCII. The flag for that would also confine \p.
+    # In JSON Schema, \d and \w match only ASCII. But regex.ASCII would also restrict \p.
     flags = 0 if regex.search(r"\\[pP]", pattern) else regex.ASCII
     if regex.search(pattern, value, flags):
         return []

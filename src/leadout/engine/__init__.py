@@ -1,1 +1,1 @@
-"""The one decoding loop, and the planner that decides how much it guesses."""
+"""The decoding step, and the scheduler and prefix cache that feed it."""

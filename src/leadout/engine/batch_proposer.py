@@ -18,8 +18,8 @@ class BatchProposer:
         self._clock = clock
 
     def propose(self, batch: Batch) -> Trees:
-        """A tree for each decoding sequence, but for those that fail, and those that wait for a
-        drafter to be prefilled."""
+        """A tree for each decoding sequence, except those that fail or that are waiting for a
+        drafter's prefill."""
         return self._trees(batch.decoding, batch)
 
     def _trees(self, sequences: list[Sequence], batch: Batch) -> Trees:
@@ -37,7 +37,8 @@ class BatchProposer:
                 drafting[sequence] = proposer
                 continue
             del trees[sequence]
-            if not prefilled:  # one chunk a step, so that the others hardly wait
+            # Prefill only one chunk in each step, so that other sequences hardly wait.
+            if not prefilled:
                 prefilled = True
                 with isolated(sequence):
                     proposer.prefill(proposer.unprefilled, tree, caches, self._clock)
@@ -74,12 +75,12 @@ class BatchProposer:
         for sequence, proposer, expansion in call:
             proposer.add(trees[sequence], expansion, drafts)
             drafts = drafts[len(expansion.nodes) :]
-        # A fixed chain may be drafted in one call, whose time is then not that of one pass.
+        # One call may draft a whole fixed chain, so its time is not that of a single pass.
         if not all(expansion.is_fixed for _, _, expansion in call):
             Planner.record_call(served, index, self._clock() - start)
 
     def _recover(self, call: Call, batch: Batch, error: Exception) -> Trees:
-        """A failed call does not say whose query was at fault, so each starts again by itself."""
+        """A failed call does not say which query caused it, so each sequence is retried alone."""
         trees: Trees = {}
         for sequence, _, expansion in call:
             sequence.forget_drafter(expansion.drafter)

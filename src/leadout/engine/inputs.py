@@ -83,7 +83,7 @@ class InputProcessor:
         self._stop = tuple(text for text in stop if text not in named.values())
 
     def within(self, context: int) -> "InputProcessor":
-        """A processor that holds prompts and their answers to a shorter context."""
+        """A copy of this processor with a shorter context limit."""
         shorter, target = copy.copy(self), self._target
         has_encoder = target.rules.decoder_start is not None
         shorter.context = context
@@ -101,7 +101,8 @@ class InputProcessor:
     def for_chat(self, messages: Messages, settings: Settings, **template: Any) -> Sequence:
         """`template` holds the keywords of `ChatEncoder.encode`."""
         prompt = self.chat.encode(messages, **template)
-        if constraint_name(settings):  # it holds from the first token, so nothing is a thought
+        # A constraint applies from the first token, so the model cannot think first.
+        if constraint_name(settings):
             prompt = replace(prompt, thinking=None, thought="unexpected")
         return self.for_chat_prompt(prompt, settings)
 
@@ -137,13 +138,15 @@ class InputProcessor:
             )
         # With max_tokens=0, the output drops the one token that ends the prefill.
         max_tokens = room if settings.max_tokens is None else min(room, settings.max_tokens or 1)
-        # The model's own stop strings would cut a constrained answer short, and beams take none.
+        # The model's own stop strings would cut a constrained answer short, and beam search has
+        # none.
         is_free = not (settings.ignore_eos or constraint_name(settings) or settings.num_beams > 1)
         text = self._text_stream(prompt, tokens, (*settings.stop, *(self._stop if is_free else ())))
         # The grammar starts after any opening tokens that the generation config forces.
         start = max(len(tokens), max(rules.forced, default=0) + 1)
         if constraint := self._constraints.compile(settings, start, text.drops_space):
-            rules = replace(rules, forced_last=())  # it would pass a cut text off as whole
+            # A forced end token would make a truncated answer look complete.
+            rules = replace(rules, forced_last=())
         size = target.model.vocab_size
         sampler = Sampler(settings, rules, size, len(tokens), max_tokens, constraint)
         seed = secrets.randbits(31) if settings.seed is None else settings.seed
@@ -163,7 +166,7 @@ class InputProcessor:
     ) -> TextStream:
         if not isinstance(prompt, ChatPrompt):  # the answer continues the prompt's text
             return TextStream(self._target.tokenizer, tokens, stop)
-        # A stop string that names the end of the thought is meant for the thought.
+        # If a stop string includes the thought's closing marker, it applies to the thought too.
         form = prompt.thinking
         thoughts = None if form and any(form.closing in s for s in stop) else prompt.splitter()
         shown = self.chat.shown_tokens(prompt)
@@ -211,7 +214,8 @@ class InputProcessor:
             except LeadoutError as error:
                 raise LeadoutError(str(error).replace("the prompt", "the prediction")) from None
             own.append(PredictionDrafter(prediction))
-        # Beams take only one drafter, and a draft model's masked logits give the forced tokens too.
+        # Beam search uses only one drafter. A draft model's logits are masked, so it drafts the
+        # forced tokens anyway.
         if constraint and (settings.num_beams == 1 or not self.drafters):
             own.append(ForcedDrafter(constraint))
         return own
@@ -219,7 +223,7 @@ class InputProcessor:
     def _speculates(self, settings: Settings, has_drafters: bool) -> bool:
         if not settings.speculate:
             return False
-        # A processor with state would be shown drafts that are then rejected.
+        # A stateful logits processor must not see drafts, since they may be rejected.
         stateful = any(getattr(item, "stateful", False) for item in settings.logits_processors)
         if has_drafters and not stateful and abilities(self._target.model).rolls_back:
             return True

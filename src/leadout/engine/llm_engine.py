@@ -73,7 +73,7 @@ class LLMEngine:
         self.scheduler.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Its listener hears no more. Aborting a sequence that has ended does nothing."""
+        """Its listener gets no more updates. Aborting a sequence that has ended does nothing."""
         self._notice_fork()
         if self._listeners.pop(sequence, None):
             with self._lock:
@@ -127,8 +127,8 @@ class LLMEngine:
                 self._report(sequence, seconds)
 
     def _recover(self, batch: Batch, generated: dict[Sequence, int], error: BaseException) -> None:
-        """The pass did not say whose fault it was that it failed. Unless it never began, it has
-        left the caches in an unknown state."""
+        """After a failed pass, which does not say which sequence caused it. The caches are in an
+        unknown state, unless the pass never began."""
         for sequence in batch.sequences:
             if not isinstance(error, CacheFullError):
                 self.scheduler.drop_caches(sequence, "failed_pass")
@@ -142,7 +142,7 @@ class LLMEngine:
                 self.scheduler.suspects.add(sequence)
 
     def _retry(self, starved: list[Sequence]) -> None:
-        """These sequences ran out of memory. They run the step again if any can be freed."""
+        """These sequences ran out of memory. They retry the step if any memory can be freed."""
         if starved and self.scheduler.free_memory(starved, excluded=self._in_step):
             for sequence in starved:
                 sequence.error = None
@@ -168,8 +168,8 @@ class LLMEngine:
             self.scheduler.remove(self._aborted.popleft(), keep_prefix=True)
 
     def _notice_fork(self) -> None:
-        """A child process has only the thread that forked. Another thread's step never ends there,
-        and leaves its caches half written."""
+        """A forked child has only the thread that forked. A step that another thread was running
+        never finishes there, and leaves its caches half written."""
         if self._process == os.getpid():
             return
         self._process, self._lock = os.getpid(), threading.RLock()

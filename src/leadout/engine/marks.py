@@ -22,13 +22,13 @@ class Marker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        # The tokens that the answer's text has not reached, and whether each is a special one.
+        # Tokens whose text has not been shown yet, and whether each is a special token.
         self._waiting: deque[tuple[Kind, str, bool]] = deque()
         self._last: Piece = "plain", ""  # the last grapheme cluster so far, with its mark
         self._deferred: list[Piece] = []  # rejected drafts that wait for that cluster to end
 
     def add(self, chunk: Chunk) -> list[Piece]:
-        """All but the rejected pieces join to the chunk's text."""
+        """The pieces other than the rejected ones add up to the chunk's text."""
         for index, token in enumerate(chunk.token_ids):
             kind: Kind = "accepted" if index < chunk.accepted else "plain"
             if index == chunk.accepted and chunk.rejected_ids:
@@ -72,7 +72,8 @@ class Marker:
         while self._waiting and text:
             kind, piece, is_special = self._waiting.popleft()
             if is_special and not text.startswith(piece):
-                continue  # of these, a text shows only the markers of thoughts and tool calls
+                # Special tokens are hidden, except the markers of thoughts and tool calls.
+                continue
             if kind == "rejected":
                 yield kind, piece
                 continue

@@ -32,7 +32,7 @@ class Output:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.started = False  # whether the prefill is over, which gives the first token
-        self.prediction_drafter: int | None = None  # its drafts are also counted apart
+        self.prediction_drafter: int | None = None  # its drafts are also counted separately
         self.unsent: Chunk | None = None  # what the current step added
         self.prompt_logprobs: list[TokenLogprob] = []
         self.prompt_ranks: list[int] = []  # of each prompt token among the likeliest, from 1

@@ -25,7 +25,7 @@ EncodedPrompt = Sequence[int] | ChatPrompt | InfillPrompt
 
 @dataclass(frozen=True)
 class Formats:
-    """How a native model holds its numbers. Unlike the device, these change the text."""
+    """A native model's weight and cache formats. Unlike the device, these change the text."""
 
     weights: str | None
     cache: str
@@ -77,7 +77,7 @@ def _why_unverifiable(
 
 
 def _prompt(prompt: EncodedPrompt) -> dict[str, Any]:
-    """A chat's thought and tools decide which markers reach the text, and where stops count."""
+    """For a chat, thinking and tools decide which markers are shown, and where stops apply."""
     if isinstance(prompt, ChatPrompt):
         return {
             "kind": "chat",
@@ -99,7 +99,7 @@ def _settings(settings: Settings) -> dict[str, Any]:
         str(token): None if bias == -math.inf else bias
         for token, bias in settings.logit_bias.items()
     }
-    # The order of a schema's keys shows in the answer. As text, it survives tools that sort keys.
+    # A schema's key order affects the answer. It is stored as text, in case a tool sorts the keys.
     if isinstance(settings.json_schema, Mapping):
         values["json_schema"] = json.dumps(settings.json_schema, ensure_ascii=False, default=dict)
     return values

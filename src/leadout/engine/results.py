@@ -23,7 +23,7 @@ class Chunk:
 @dataclass
 class Stats:
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt, reused from the request before
+    cached_tokens: int = 0  # prompt tokens that were reused from an earlier request
     drafted: int = 0
     accepted: int = 0
     prediction_accepted: int = 0  # of the drafts, those that the caller's prediction named

@@ -16,7 +16,7 @@ Rows = dict[Sequence, abc.Sequence[int]]  # the rows of a pass's logits that bel
 
 
 class Runner:
-    """It adds the times of its passes to `costs`."""
+    """Records the time of each pass in `costs`."""
 
     def __init__(self, model: Model, costs: RowCosts, clock: Callable[[], float]) -> None:
         self._model, self._costs, self._clock = model, costs, clock
@@ -66,7 +66,7 @@ def _spans(batch: Batch, trees: Mapping[Sequence, Tree]) -> tuple[list[Span], Ro
 
 
 def _scores(logits: Logits, trees: Mapping[Sequence, Tree], rows: Rows) -> dict[Sequence, Scores]:
-    """All of the step's rankings are asked for together, so that a device is waited for once."""
+    """All rankings are requested in one call, so that the host waits for the device once."""
     rankings, asked = [], []
     for sequence, tree in trees.items():
         if choices := sequence.verifier.ranking(tree, rows[sequence]):

@@ -47,7 +47,7 @@ class Sequence:
         return tree
 
     def add_prefill(self, tokens: int, logits: abc.Sequence[Floats]) -> None:
-        """The target has prefilled this many more tokens. Their logits come only if wanted."""
+        """Record that the target prefilled more tokens. Their logits are passed only if wanted."""
         self.unprefilled -= tokens
         if logits:
             end = len(self.tokens) - 1 - self.unprefilled

@@ -1,4 +1,4 @@
-"""Answers for callers that wait for them. Whichever thread waits steps the engine for all."""
+"""Blocking access to answers. Whichever thread is waiting steps the engine for all of them."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

@@ -21,7 +21,7 @@ _OPENING = re.compile(rb'\{"format_version": (\d+)(?:, "index": \d+, "job": "(\w
 
 @dataclass(frozen=True)
 class JobId:
-    """Stands in every line for all that determines the results."""
+    """Identifies all that determines the results. Every line carries it."""
 
     hash: str
     format_version: int = FORMAT_VERSION
@@ -89,7 +89,7 @@ class BatchResults:
                 written += os.pwrite(self._descriptor, line[written:], self._end + written)
             os.fsync(self._descriptor)
         except OSError as error:
-            with suppress(OSError):  # failing that, the next run drops the torn line
+            with suppress(OSError):  # if this fails, the next run drops the partial line
                 os.ftruncate(self._descriptor, self._end)
             raise LeadoutError(
                 f"cannot write {self._name}: {error.strerror}; its {self.done} rows are safe, "
@@ -119,7 +119,7 @@ class BatchResults:
                 if not line.endswith(b"\n"):
                     line += stream.readline()
                 if not line.endswith(b"\n"):
-                    os.ftruncate(self._descriptor, self._end)  # torn by a kill
+                    os.ftruncate(self._descriptor, self._end)  # a kill left a partial line
                     break
                 try:
                     json.loads(line)

@@ -17,9 +17,10 @@ from leadout.files.records import BadRow, Prompt, field_key
 from leadout.files.table_rows import NO_DELIMITER, SEPARATOR_LINE, Header, split_line, table_cells
 from leadout.files.text_files import display_name
 
-# Spreadsheets skip leading spaces, and East Asian editions also take the full-width signs.
+# What starts a formula. Spreadsheets skip leading spaces, and East Asian editions also accept the
+# full-width signs.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-# A signed number is no formula, in any country's spelling, and neither is a lone dash.
+# A signed number, in any locale's format, is not a formula, and neither is a lone dash.
 _NUMBER = re.compile(r"\s*[+-](\d+([.,'\s]\d{3})*([.,]\d+)?([eE][+-]?\d+)?\s?[%€]?)?\s*")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".numbers", ".json", ".jsonl", ".parquet")
 

@@ -97,7 +97,8 @@ def table_rows(text: str, header: Header, column: str | None) -> Iterator[Prompt
                 line,
                 f"the row has {len(cells)} cell(s) and the header names {named}: give every cell, "
                 f"and put quotes around text that holds {header.delimiter!r} or a line break",
-                list(zip(header.names[:first_prompt], cells, strict=False)),  # later ones may shift
+                # The columns from the prompt on may be misaligned, so they are left out.
+                list(zip(header.names[:first_prompt], cells, strict=False)),
             )
 
 
@@ -121,7 +122,7 @@ def table_cells(text: str, header: Header) -> list[tuple[int, list[str]]]:
             rows.append((line, next(reader)))
             line += reader.line_num
     except csv.Error:
-        # After a stray quote nobody can tell where the later rows begin.
+        # After a stray quotation mark, the starts of the later rows are unknown.
         raise LeadoutError(
             f"line {line} has a quote that is not closed at the end of its cell: "
             'close it, and write a quote inside a quoted cell as ""'

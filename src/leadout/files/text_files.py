@@ -77,7 +77,7 @@ def _decode(data: bytes, name: str) -> str:
     for signature, description in _SIGNATURES:
         if data.startswith(signature):
             raise LeadoutError(f"{name} is {description}")
-    # Lines of plain ASCII are left out, since many English rows would outvote a few Polish ones.
+    # ASCII-only lines are left out, or many English rows would hide the encoding of a few others.
     sample = b"".join(line for line in io.BytesIO(data) if b"\0" in line or not line.isascii())
     found = chardet.detect(
         sample, include_encodings=_ENCODINGS, no_match_encoding=None, max_bytes=len(sample) + 1

@@ -21,7 +21,8 @@ from leadout.speculation.drafters.protocol import DeclaredDrafter
 
 Encoded = Mapping[tuple[int, ...], Any]
 
-# Each changes the search, the logits or the output in a way that the engine does not follow.
+# Options that change the search, the logits or the output in a way that the engine does not
+# support.
 REFUSED_SETTINGS = (
     "constraints",
     "force_words_ids",

@@ -109,7 +109,7 @@ class Draws:
         return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1)
 
     def perturbed(self, row: int, written: int, logits: Floats) -> Floats:
-        """Logits whose largest is the token that would be sampled at this place in the answer."""
+        """The logits plus the noise that `generate` will use here, so the argmax is its sample."""
         while len(self._noise) <= written - self._written:
             noise = torch.empty(self._shape, dtype=torch.float32, device=self._device)
             self._noise.append(noise.exponential_(generator=self._generator).cpu().numpy())

@@ -36,7 +36,7 @@ def logits_engine(model: Model, drafters: Sequence[DeclaredDrafter]) -> LLMEngin
 
 
 class Row(Output):
-    """Takes the place of a sequence's output. It never ends the sequence: the caller does."""
+    """Replaces a sequence's `Output`. Only the caller ends the sequence."""
 
     def __init__(
         self, engine: LLMEngine, prompt: Sequence[int], source: Sequence[int], forecast: Sampler
@@ -61,7 +61,7 @@ class Row(Output):
         return verdict
 
     def choose(self, token: int) -> None:
-        """`token` is what the caller made of `ahead[0]`."""
+        """`token` is the caller's choice from the logits `ahead[0]`."""
         sequence = self.sequence
         place = len(sequence.tokens) - len(self.ahead)
         self.ahead.popleft()
@@ -75,7 +75,8 @@ class Row(Output):
 
 def look_ahead(engine: LLMEngine, rows: Sequence[Row]) -> None:
     """Step the engine until every row has the logits for its next token."""
-    most = AHEAD if abilities(engine.target.model).trees else 1  # without trees, no pass is shared
+    # A model without trees cannot share a pass between rows.
+    most = AHEAD if abilities(engine.target.model).trees else 1
     scheduler = engine.scheduler
     while not all(row.ahead for row in rows):
         for row in rows:

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts one that keeps to this machine."""
+"""Joins a Ray cluster, or starts one that listens only on this machine."""
 
 import ipaddress
 import logging
@@ -60,7 +60,7 @@ def ray_cluster(address: str | None, workers: int, needs: dict[str, int]) -> Ite
     if "RAY_BACKEND_LOG_LEVEL" not in os.environ:  # its core prints advice for programmers
         environment["RAY_BACKEND_LOG_LEVEL"] = "fatal"
     if on_loopback:
-        # Or Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8, and listens on all.
+        # Otherwise Ray replaces 127.0.0.1 with the outward-facing address, and listens on all.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with ExitStack() as stack:
         for name, value in environment.items():

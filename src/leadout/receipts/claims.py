@@ -1,4 +1,4 @@
-"""Finds the answers in a file of results, and holds each to what the model writes."""
+"""Finds the answers in a file of results, and compares each with what the model writes."""
 
 import json
 import re
@@ -35,7 +35,7 @@ class Claim:
     problem: str | None = None  # why it fails whatever its receipt says
 
     def alternatives(self, name: str) -> int | None:
-        """For how many tokens a place it gives log-probabilities, if it gives any to check."""
+        """How many top log-probabilities it gives at each position, if it gives any."""
         entries = None if self.route or self.fields is None else self.fields.get(name)
         if not isinstance(entries, list):
             return None
@@ -68,7 +68,8 @@ def read_results(path: Path) -> Iterator[tuple[str, object]]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Another JSON reader might show the value that was not checked."""
+    """Refuses repeated keys, since another JSON reader might show the value that was not
+    checked."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError("an object has one key twice")
     return fields
@@ -116,7 +117,7 @@ def _choice(name: str, choice: object, reply: Mapping[str, Any]) -> Claim:
 
 
 def require_true(claim: Claim, receipt: Receipt, answer: Completion, tokenizer: Tokenizer) -> None:
-    """Raise the first way in which the claim or its receipt departs from the model's `answer`."""
+    """Raise at the first difference between the claim or its receipt and the model's `answer`."""
     fields = claim.fields or {}
     if fields.get("token_ids") is not None:
         require_same_tokens(fields["token_ids"], answer.token_ids, tokenizer)

@@ -30,7 +30,7 @@ class Receipt:
 
 
 def read_receipt(data: object) -> Receipt:
-    """Raises why it cannot be checked, if so."""
+    """Parse a receipt, or raise an error that says why it cannot be checked."""
     if data is None:
         raise LeadoutError("it has no receipt; ask for one with --receipt, or receipt=true")
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:

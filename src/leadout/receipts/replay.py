@@ -43,7 +43,8 @@ def replay(engine: LLMEngine, receipt: Receipt, settings: Settings) -> Completio
         sequence = inputs.start(receipt.prompt, settings, drafter=_AnswerDrafter(claimed))
     except PromptTooLongError:
         raise short from None
-    # A limit that this context lowers must not pass an answer that was cut at just that length.
+    # If this context is shorter than the original one, a truncated answer must not pass as
+    # complete.
     room = sequence.sampler.max_tokens
     if room < (settings.max_tokens or 0) and (is_search or len(claimed) >= room):
         raise short

@@ -88,7 +88,8 @@ def _messages(message: Mapping[str, Any]) -> Shown:
 
 
 def expected_forms(route: str, receipt: Receipt, custom_tools: Collection[str]) -> Iterator[Shown]:
-    """The faithful ways to show the receipt's text. Only the last need the server's code."""
+    """The valid ways to present the receipt's text. Those with tool calls need the server's
+    code."""
     prompt, ending = receipt.prompt, receipt.finish_reason
     if not isinstance(prompt, ChatPrompt):
         yield Shown("", receipt.text, [], ending)

@@ -29,7 +29,7 @@ class Verification:
 
     name: str  # its place among the results
     problem: str | None = None
-    # Of an answer that passed. A prompt, a bias or a constraint can force any text, so read these.
+    # Set if the answer passed. A prompt, a bias or a constraint can force any text, so check these.
     prompt: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)  # those that shaped the text
     tokens: int = 0
@@ -112,7 +112,8 @@ class _Verifier:
             raise LeadoutError("the answer is its own draft; leave out draft_weights")
 
     def verify(self, claim: Claim) -> Verification:
-        """A fault of the claim fails it. A fault of the model is raised."""
+        """A bad claim gives a failed `Verification`. An error in loading or running the model
+        raises."""
         if claim.problem:
             return Verification(claim.name, claim.problem)
         try:
@@ -171,7 +172,8 @@ def _with_logprobs(receipt: Receipt, claim: Claim) -> Settings:
     places = {"logprobs": len(receipt.token_ids), "prompt_logprobs": len(receipt.prompt_ids) - 1}
     for name, count in places.items():
         if claim.fields and (alternatives := claim.alternatives(name)) is not None:
-            # With too few entries it fails anyway, and must not make us compute long rows for all.
+            # A claim with the wrong number of entries fails anyway, so skip the costly
+            # alternatives.
             asked[name] = alternatives if len(claim.fields[name]) == count else 0
     return replace(receipt.settings, **asked)
 

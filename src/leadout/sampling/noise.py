@@ -1,4 +1,4 @@
-"""Randomness that is a function of where it is used, not of what was drawn before."""
+"""Counter-based randomness: a draw depends on where it is used, and not on earlier draws."""
 
 import operator
 from collections.abc import Iterable
@@ -37,8 +37,8 @@ class Noise:
         return [mix(base, (position + offset) % 2**64) for offset in offsets]
 
     def choose(self, probs: ArrayLike, offset: int = 0) -> int:
-        """argmax(log p + g), with Gumbel noise g that is the same whoever asks, and whenever,
-        for the token `offset` places into the step."""
+        """argmax(log p + g) for the token `offset` places into the step. The Gumbel noise g is the
+        same for the target and for every drafter."""
         return _winner(probs, self._key_at(offset))
 
     def draw(self, probs: ArrayLike) -> int:
@@ -53,7 +53,7 @@ class Noise:
         return self.keys([int(offset)])[0]
 
     def _fresh_key(self) -> int:
-        # No two steps start at one position, so it names the step.
+        # No two steps start at the same position, so the position identifies the step.
         self._draws += 1
         return reduce(mix, (_FRESH, self._position, self._draws), self._key)
 

@@ -19,7 +19,7 @@ from leadout.settings import Settings
 
 
 class NoTokenError(LeadoutError):
-    """No token can be drawn. For a draft that is no error: it just proposes nothing."""
+    """No token can be drawn. For a drafter this is not an error: it proposes nothing."""
 
     def __init__(self) -> None:
         super().__init__(

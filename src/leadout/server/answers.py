@@ -56,7 +56,7 @@ class Answer:
         self._parts += parts
         is_first = self._echo is None
         self._echo = self._echo or Echo(self._prompt, output.prompt_logprobs, output.prompt_ranks)
-        # OpenAI leaves out the end token's log-probability. Beside token ids, each needs its own.
+        # OpenAI omits the end token's log-probability. With token ids, every id needs one.
         hidden = () if self._request.returns_token_ids else self.sequence.sampler.rules.end
         return Delta(
             update.index,

@@ -56,7 +56,7 @@ def engine_for(target: Target, drafts: Drafts, settings: ServerSettings) -> LLME
     folder, size = settings.prefix_store, settings.prefix_store_size or PREFIX_STORE_MEGABYTES
     reuse = PrefixReuse(page=PAGE_SLOTS, store=folder, store_bytes=size * MEGABYTE)
     engine = LLMEngine(target, drafts, settings.batch, reuse=reuse)
-    # Clients are told the limit that holds, so that an agent compacts before memory runs out.
+    # Clients are told the effective limit, so that an agent compacts before memory runs out.
     if (context := engine.caches.max_length) < min(MIN_CONTEXT, engine.inputs.context):
         raise LeadoutError(
             f"the memory for caches holds only {context} tokens; raise --cache-memory, "
@@ -153,7 +153,7 @@ async def _refused(request: Request, error: Exception) -> Response:
 
 
 def _fingerprint(target: Target, settings: ServerSettings) -> str:
-    """Names all that an answer depends on besides its request."""
+    """A hash of all that an answer depends on besides its request."""
     backend, loading = describe(target.model).backend, settings.loading
     parts = ["leadout", __version__, backend, (target.digest or "unknown")[:16]]
     parts += [loading.weights] if loading.weights else []

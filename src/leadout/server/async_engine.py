@@ -98,8 +98,8 @@ class Reservation:
     async def updates(
         self, sequences: list[Sequence], patience: float
     ) -> AsyncIterator[AnswerUpdate | None]:
-        """Start the answers. Raises what ends any one of them, and gives None whenever `patience`
-        seconds pass without an update."""
+        """Start the answers, and yield their updates. Raises if any answer fails, and yields None
+        whenever `patience` seconds pass without an update."""
         for index, sequence in enumerate(sequences):
             self._unfinished[sequence] = index
             self._engine.add(sequence, self._post)

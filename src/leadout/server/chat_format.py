@@ -52,7 +52,8 @@ class ChatFormat:
         self._shows_late_system = True
         if not self._has_template:
             return
-        if chat_template:  # a broken one then stops the start, and not every request
+        # Fail at start-up on a broken template, and not on every request.
+        if chat_template:
             self._tokenizer.render_chat([HELLO], chat_template=chat_template)
         self.form = form_of(self._tokenizer, chat_template)
         turns = [HELLO, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "§§"}]
@@ -102,7 +103,7 @@ class ChatFormat:
     def _shapes(
         self, turns: list[Turn], tools: list[Json] | None
     ) -> Iterator[tuple[list[Turn], list[Json] | None]]:
-        """The input as it is, and then in shapes that ever stricter templates take."""
+        """The input as it is, and then rewritten for increasingly strict templates."""
         yield turns, tools
         if tools and not self._presents(tools):
             yield turns, (tools := [self._presentable(json.dumps(tool)) for tool in tools])
@@ -172,7 +173,7 @@ class ChatFormat:
 
 
 def _as_plain_chat(turns: Sequence[Turn]) -> list[Turn]:
-    """The last resort: calls and results become text, and no key is left out or unknown."""
+    """The last resort: tool calls and results become plain text, with only the standard keys."""
     plain = with_two_roles(alternating(GENERIC.history(turns)))
     return [
         {key: turn.get(key, "") for key in ("role", "content", "reasoning_content")}
@@ -188,7 +189,8 @@ def _with_thought_in_content(turn: Turn) -> Turn:
 
 
 def efforts_of(tokenizer: Tokenizer, template: str) -> list[Effort]:
-    """Of the usual three and any others that the template names, those that it does not refuse."""
+    """The reasoning efforts that a template accepts, found by trying the usual three and any others
+    that it names."""
 
     def prompt(effort: str) -> str:
         hello, variables = [{"role": "user", "content": "Hi"}], {"reasoning_effort": effort}
@@ -204,7 +206,7 @@ def efforts_of(tokenizer: Tokenizer, template: str) -> list[Effort]:
 
 
 def nearest_effort(wanted: Effort, efforts: Sequence[Effort]) -> Effort | None:
-    """Of two that are equally near, the higher. Only "none" itself is near "none"."""
+    """The closest supported effort, with ties going to the higher. "none" is never a substitute."""
     fitting = [effort for effort in reversed(efforts) if effort != "none" or wanted == "none"]
     place = EFFORTS.index(wanted)
     return min(fitting, key=lambda effort: abs(EFFORTS.index(effort) - place), default=None)

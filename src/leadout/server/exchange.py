@@ -1,4 +1,4 @@
-"""One HTTP request that generates, from its body to its last byte or its client's leaving."""
+"""One HTTP request that generates, from reading its body to the last byte or a disconnect."""
 
 import asyncio
 import json
@@ -26,8 +26,8 @@ KEEP_ALIVE = ": keep-alive\n\n"  # a comment, which clients skip
 
 
 class Exchange(Response):
-    """A response that watches for a disconnect all the time. Starlette's notice one only when they
-    send, which would let a long prefill run on for nobody."""
+    """A response that watches for a disconnect all the time. Starlette's own responses notice one
+    only when they send, so a long prefill would go on after the client has left."""
 
     def __init__(
         self, engine: AsyncEngine, generator: Generator, parse: Callable[[], Reply]

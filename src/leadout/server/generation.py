@@ -88,7 +88,7 @@ class Generator:
         try:
             started = sequences(offer)
         except LeadoutError:
-            # A tool that is not strict may have a schema that does not compile. Do without those.
+            # A non-strict tool's schema may not compile. Retry, enforcing only the strict schemas.
             if offer is None or (freer := offer.with_only_strict_schemas()) == offer:
                 raise
             started = sequences(freer)

@@ -1,4 +1,4 @@
-"""Refuses callers without the API key, and requests that another site's page makes."""
+"""Refuses requests without the API key, and cross-site requests from browsers."""
 
 import hashlib
 import hmac

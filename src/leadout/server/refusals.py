@@ -40,7 +40,8 @@ class Refusal(LeadoutError):
         """What to tell the client. A fault of the server's own goes only to the log."""
         if isinstance(error, cls):
             return error
-        if isinstance(error, SchemaError):  # not a 5xx, which clients would retry with the seed
+        # Not a 5xx, which clients would retry with the same seed and so the same result.
+        if isinstance(error, SchemaError):
             return cls(str(error), status=422, code="schema_violation")
         if isinstance(error, LeadoutError):
             return cls(str(error))

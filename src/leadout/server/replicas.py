@@ -79,7 +79,7 @@ def serve_replicas(
 
 
 def _drain() -> None:
-    """The proxy must outlive the answers under way, and Ray itself waits only a minute."""
+    """Wait for the answers in progress before stopping the proxy. Ray waits only a minute."""
     from ray import serve
 
     serve.delete(APPLICATION, _blocking=False)

@@ -47,7 +47,7 @@ class Offer:
         return found[0] if len(found) == 1 else None
 
     def with_only_strict_schemas(self) -> Self:
-        """The other tools then take any arguments."""
+        """A copy in which the non-strict tools accept any arguments."""
         free = {"type": "object"}
         functions = [f if f.strict else replace(f, parameters=free) for f in self.functions]
         return replace(self, functions=functions)

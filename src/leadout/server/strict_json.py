@@ -12,7 +12,7 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 class TooLargeError(ValueError):
-    """The message is a predicate, such as "has over 10 values"."""
+    """The message continues a sentence, as in "has over 10 values"."""
 
 
 def strict_json(text: str | bytes, repairs: bool = False) -> Any:

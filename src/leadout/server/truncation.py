@@ -43,11 +43,9 @@ def truncated(
 
 
 def _starts(turns: Sequence[Turn], last_user: int, step_chars: int) -> list[int]:
-    """Where the kept turns may begin, about a step apart.
-
-    The places do not move as the conversation grows. So many requests in a row begin at the same
-    one, and reuse their prefix, where dropping one turn at a time would prefill each in full.
-    """
+    """The turns at which the kept history may begin, about a step apart. They do not move as the
+    conversation grows, so consecutive requests share a cached prefix. Dropping one turn at a time
+    would prefill every request in full."""
     sizes = accumulate((len(str(turn)) for turn in turns), initial=0)
     first_in_step: dict[int, int] = {0: 0}
     last = 0

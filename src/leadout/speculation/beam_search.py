@@ -60,7 +60,8 @@ class BeamSearch(Verifier):
         """Move every beam on by one token."""
         settings, length = self._sampler.settings, self.uncommitted + 1
         tree, width, end = scored.tree, settings.num_beams, self._sampler.rules.end
-        kept = max(2, 1 + len(end)) * width  # enough to fill the beams whichever of them end
+        # Enough candidates to fill every beam, even if the best ones are end tokens.
+        kept = max(2, 1 + len(end)) * width
         candidates = []
         for beam in self.beams:
             node = tree.find(beam.path)

@@ -17,7 +17,7 @@ from leadout.speculation.drafters.protocol import NO_DRAFT, Draft, Query
 from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Tree
 
-CONTENDERS = 12  # the likeliest tokens, among which a drafter's confidence is shared out
+CONTENDERS = 12  # the top tokens, over which a drafter's confidence is normalized
 # A draft's logits differ from the target's by about this much, which scales its confidence.
 LOGIT_ERROR = 0.8
 
@@ -124,13 +124,13 @@ def _fitted(raw: ArrayLike, sampler: Sampler) -> Floats:
 
 
 def keep_probs(tree: Tree, draft: Draft, nodes: Sequence[int], vocab_size: int) -> None:
-    """Note the distribution q of each drawn token. `nodes` is what `Tree.attach` returned."""
+    """Record the distribution q of each sampled draft. `nodes` is what `Tree.attach` returned."""
     assert draft.probs is not None
     for token, node, row in zip(draft.tokens, nodes, draft.probs, strict=True):
         if node < 0 and node != NOT_A_TOKEN:
             continue
         probs = np.asarray(row, np.float32)
-        # Dropping a drawn draft would bias the text, so a bad one is an error.
+        # Dropping a sampled draft would bias the text, so an invalid one is an error.
         if probs.shape != (vocab_size,) or node == NOT_A_TOKEN or not probs[token] > 0:
             raise LeadoutError(
                 f"a draft's probs must be the {vocab_size} probabilities that its "

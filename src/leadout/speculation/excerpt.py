@@ -2,14 +2,15 @@
 
 from leadout.cache.tokens import Tokens
 
-OPENING = 64  # a model attends to its first tokens whatever they are, and fails without them
+# The first tokens are attention sinks, and a model fails without them.
+OPENING = 64
 RECENT = 768  # tokens; with 384, a summary's drafts were accepted a quarter less often
 JUMP = 512  # the recent part is prefilled again each time that its start moves
 
 
 class Excerpt:
-    """The opening of one sequence, and its end. Reading all of a long prompt would delay the
-    second token, and attending to it would cost a draft model more than its weights do."""
+    """The start and the end of one sequence. Prefilling all of a long prompt would delay the second
+    token, and attending to it would cost a draft model more than reading its weights."""
 
     def __init__(self) -> None:
         self._start = 0

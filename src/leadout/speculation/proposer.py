@@ -34,15 +34,15 @@ class Proposer:
         self._observers: list[int] = []  # the drafters that learn from this step's pass
         self.candidates = 0  # how many of each row's likeliest tokens they want
         self.unprefilled: int | None = None  # a drafter that this step wants, but must prefill
-        self._stalled: set[int] = set()  # drafters that a prefill got no further
+        self._stalled: set[int] = set()  # drafters whose prefill made no progress
         self._excerpt = Excerpt()
         self._reads_all = [
             drafter.reads.whole_text or sampler.settings.drafts_decide_text for drafter in drafters
         ]
 
     def depth(self, generated: int) -> int:
-        """The most drafts in a row. The first token needs no pass of its own, so it has none, and
-        the last token of a step is always the target's."""
+        """The longest chain of drafts for this step. It is 0 for the first token, which comes with
+        the prefill, and it leaves room for the bonus token."""
         length = self._sampler.settings.draft_length
         if not generated or (length is None and not self.planner.may_draft):
             return 0
@@ -70,7 +70,7 @@ class Proposer:
         crowded: bool,
     ) -> bool:
         """Start a step, and return whether it drafts. `place` is the sequence's index in its batch,
-        and `crowded` says that a prefill has taken the pass's cheap rows."""
+        and `crowded` says that a prefill shares the pass, so extra rows are not cheap."""
         planner = self.planner
         planner.begin_step(len(tree.scored), place, batch_size, crowded)
         self._observers, self.candidates = [], 0
@@ -148,8 +148,9 @@ class Proposer:
     def _find_unprefilled(
         self, tokens: Tokens, caches: SequenceCaches, generated: int
     ) -> int | None:
-        """Tell the planner what each drafter lacks of the text. Returns one that lacks more than a
-        chunk and would be queried, so a drafter that does not pay is never prefilled."""
+        """Tell the planner how many tokens each drafter has yet to prefill. Returns one that needs
+        more than a chunk and would be queried, so a drafter that does not pay is never
+        prefilled."""
         found, left = None, self._sampler.max_tokens - generated
         is_fixed = self._sampler.settings.draft_length is not None
         for index in self._queried:
@@ -165,11 +166,11 @@ class Proposer:
         return self.drafters[index].missing(text, caches.drafter_state(index))
 
     def _prune(self, tree: Tree, node: int, drafter: int) -> None:
-        """Spend no rows on drafts that the grammar forbids. A draft model's logits are masked
-        already, but lookup has none."""
+        """Drop the drafts that the grammar forbids. A draft model's logits are already masked, but
+        lookup's drafts are not."""
         assert self._sampler.constraint is not None
         for child, _ in tree.proposals(node, drafter):
-            # A draft that was drawn must be verified, or the text would be biased.
+            # A sampled draft must be verified, or the text would be biased.
             if child in tree.draft_probs or self._sampler.constraint.allows(tree.text_at(child)):
                 self._prune(tree, child, drafter)
             else:

@@ -1,4 +1,4 @@
-"""Decides how each new sequence drafts and verifies, and hands it what the engine has learnt."""
+"""Chooses each new sequence's drafters and verifier, and passes on the planner's estimates."""
 
 from collections.abc import Hashable, Sequence
 
@@ -63,7 +63,8 @@ class Speculator:
     def _planner(
         self, sampler: Sampler, prompt_tokens: int, own_drafters: Sequence[DeclaredDrafter]
     ) -> Planner:
-        """All sequences share timings. Those that sample alike share acceptance rates too."""
+        """All sequences share timings. Those with like sampling settings share acceptance rates
+        too."""
         greedy, planned = sampler.settings.temperature == 0, sampler.settings.draft_length is None
         kind = greedy, planned, sampler.rule.keeps_text, *map(type, own_drafters)
         records = [*self._records, *(DrafterRecord(1) for _ in own_drafters)]

@@ -35,7 +35,7 @@ TreeDrafters = Sequence[tuple[int, TreeDrafter]]
 
 class Strategy(Protocol):
     def propose(self, tree: Tree, planner: Planner, depth: int, cheap: TreeDrafters) -> Proposal:
-        """`depth` is the most drafts in a row, and at least 1."""
+        """`depth` is the longest chain of drafts, and at least 1."""
 
 
 @dataclass(frozen=True)

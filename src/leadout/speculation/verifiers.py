@@ -24,7 +24,7 @@ class Verdict:
     nodes: Sequence[int] = ()  # for each token, the node whose logits it was chosen from
     accepted: int = 0  # how many of the leading tokens were drafts
     rejected: Path = ()  # the likeliest chain of drafts that the bonus token replaced
-    accepted_levels: int = 0  # under beam search, the further tokens that every beam moved on by
+    accepted_levels: int = 0  # under beam search, how many more tokens every beam advanced by
 
     def logits(self) -> list[Floats]:
         """For each token, the target's logits that it was chosen from."""

@@ -12,7 +12,8 @@ from leadout.text.messages import checked_messages
 from leadout.text.thinking import FORMS, THINK_TAGS, ThinkingForm, ThoughtSplitter, thinking_form
 from leadout.text.tokenizer import Tokenizer
 
-# Whether the prompt has opened a thought, leaves that to a model that thinks, or neither.
+# "open": the prompt has begun a thought. "optional": the model may begin one. "unexpected":
+# neither.
 Thought = Literal["open", "optional", "unexpected"]
 
 # In the text of these messages, the markers of a thought and of a call stay tokens.
@@ -20,7 +21,7 @@ TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 def as_text(text: str) -> str:
-    """Prepares a client's text for a place in a trusted message, so that all of it stays text."""
+    """Escapes the markers in a client's text, so that it can go inside a trusted message."""
     thoughts = (m for form in FORMS for m in (form.opening.removesuffix("thought"), form.closing))
     return str(escaped(text, [*CALL_MARKERS, *thoughts]))
 

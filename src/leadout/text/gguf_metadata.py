@@ -18,7 +18,8 @@ _MODELS = ("gpt2", "llama", "gemma4")  # byte-level BPE, SentencePiece, and BPE 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # Converters often mislabel these, and llama.cpp treats them as control tokens regardless.
 _END_MARKERS = frozenset({"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>"})
-# llama.cpp spells Gemma's out letter by letter when it is mislabelled, which spoils every prompt.
+# If Gemma's marker is mislabelled, llama.cpp tokenizes it letter by letter, which spoils every
+# prompt.
 _MARKERS = _END_MARKERS | {"<start_of_turn>"}
 _SENTENCEPIECE_IDS = MappingProxyType({"unk": 0, "bos": 1, "eos": 2})
 _ID_KEYS = (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"))
@@ -70,7 +71,7 @@ def read_gguf(metadata: Mapping[str, Any], source: str) -> TokenizerParts:
         add_bos = True
 
     def added_if_asked(name: str, default: bool) -> list[int]:
-        # Gemma 4 needs its start token, which some of its files deny. llama.cpp adds it anyway.
+        # Gemma 4 needs a start token, even where its file says otherwise. llama.cpp adds it too.
         if not keys.value(f"add_{name}_token", int, default) and (model, name) != ("gemma4", "bos"):
             return []
         if f"{name}_token" not in named_ids:

@@ -1,4 +1,4 @@
-"""Completes the tokenizer of a GGUF file that says too little, or the wrong thing.
+"""Repairs missing or wrong tokenizer metadata in a GGUF file.
 
 ollama builds some tokenizers and chat formats into its own code, and keeps other chat formats in
 the model's Modelfile.
@@ -16,7 +16,7 @@ from leadout.text.vocabulary import TokenizerParts
 
 _PRE, _TEMPLATE = "tokenizer.ggml.pre", "tokenizer.chat_template"
 _SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
-# For a file that names no pre-tokenizer, or "default". All models of these architectures have one.
+# Each architecture's pre-tokenizer, for a file that names none or "default".
 _PRE_TOKENIZERS = MappingProxyType(
     {
         **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2"),
@@ -121,6 +121,6 @@ def _built_in(name: str) -> str:
 
 
 def _refusal(cause: str) -> str:
-    """A template that fails, so that a chat is never taken raw while raw text still runs."""
+    """A template that always raises. Chats then get a clear error, and raw prompts still work."""
     message = f"{cause}; give the original model's template with --chat-template"
     return f"{{{{ raise_exception({json.dumps(message)}) }}}}{{{{ tools }}}}"

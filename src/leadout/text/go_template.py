@@ -46,7 +46,8 @@ _MESSAGES = """\
 %}{% endif %}{% endfor %}"""
 _WHOLE = """\
 {% set root = dict(settings, system=go.system | join('\\n\\n'), messages=go.turns) %}BODY"""
-# A template that never reads .Messages is run once for each exchange, and the last is cut short.
+# A template that never reads .Messages is run once for each exchange, as in ollama. The last run
+# stops where the response would go.
 _BY_EXCHANGE = """\
 {% set go.now = {} %}{% for m in go.turns %}\
 {% if go.now.response and m.role == 'user' or (go.now.prompt or go.now.response) \

@@ -14,7 +14,7 @@ LAYOUTS = (
     ("▁<PRE>", PREFIX, "▁<SUF>", SUFFIX, "▁<MID>"),  # Code Llama
     ("[SUFFIX]", SUFFIX, "[PREFIX]", PREFIX),  # Codestral
 )
-# A chat model's end token is that of a turn, but its middle ends as a file did in its training.
+# A chat model's usual end token ends a turn. An infill ends with one of these end-of-file tokens.
 ENDS = (
     *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
     *("<fim_pad>", "<file_sep>", "▁<EOT>"),

@@ -21,11 +21,12 @@ CALL_MARKERS = (
 )
 
 _MARKER = re.compile(r"<\S+>|\[\S+\]")
-# A marker of one of these shapes is a whole match wherever it occurs, in JSON's text too.
+# A marker of one of these shapes cannot overlap another, and JSON does not escape it, so one scan
+# finds them all.
 _SHAPES = re.compile(r'<[^<>"\\\0- ]+>'), re.compile(r'\[[^][ "\\\0-\x1f]+\]')
 _UP_TO_LAST_LETTER = re.compile(r".*[^\W\d_](?=.)", re.DOTALL)
-# Stands inside a marker that is to stay text. Digits pass unchanged through a template's filters,
-# such as tojson and upper. They are random, so that no real text holds them.
+# Inserted into a marker to keep it as text. Digits pass unchanged through a template's filters,
+# such as tojson and upper. They are random, so that no real text contains them.
 _SEPARATOR = str(10**24 + secrets.randbelow(10**24))
 
 
@@ -77,7 +78,7 @@ class Escaper:
     def escape_forged(
         self, rendering: Rendering, markers: frozenset[str], control: frozenset[str]
     ) -> str:
-        """The rendered text, with each marker escaped that the template did not write in full.
+        """Escapes each marker in the rendered text that the template did not write in full.
 
         A template can assemble one from its input, by deleting from the middle of a text or by
         adding to its ends. Of `markers`, this covers `control` and any that the template wrote.
@@ -134,12 +135,13 @@ def escaped(value: Any, markers: Collection[str]) -> Any:
 
 
 def _cut(marker: str) -> int:
-    """Tokenizers end a word after its last letter anyway, so a cut there gives the usual tokens."""
+    """Where to split a marker: after its last letter, where tokenizers end a word anyway."""
     return word.end() if (word := _UP_TO_LAST_LETTER.match(marker)) else 1
 
 
 def _present(markers: frozenset[str], text: str, in_json: bool = False) -> list[str]:
-    """A vocabulary may have thousands of markers, so the text is not searched for each."""
+    """The markers that occur in the text. There may be thousands, so it does not search for
+    each."""
     found = [*markers.intersection(match for shape in _SHAPES for match in shape.findall(text))]
     for marker in _of_other_shapes(markers):
         if (json.dumps(marker, ensure_ascii=False)[1:-1] if in_json else marker) in text:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Set
 
 from leadout.text.tokenizer import Tokenizer
 
-# SentencePiece puts a space before a text. After one of these, which seldom merge, it does not.
+# SentencePiece adds a space before a text. To avoid it, the text is encoded after one of these
+# leads, which seldom merge with what follows.
 LEADS = ("", "\n", "0")
 
 

@@ -86,7 +86,7 @@ class TextStream:
             if self._thoughts:  # the answer has not begun
                 return self._give(piece, pending)
         pending += stand_in
-        # A match that ends inside the held text was passed over when it completed.
+        # Skip matches that end inside the held text: they were already ignored when they completed.
         starts = ((pending.find(s, max(0, checked - len(s) + 1)), s) for s in self._stops)
         matches = [match for match in starts if match[0] >= 0] if self._may_stop else []
         if matches:
@@ -98,7 +98,7 @@ class TextStream:
         return self._give(piece + pending[:cut], pending[cut:])
 
     def _past_thought(self, text: str, final: bool) -> str | None:
-        """The end of the text that may be answer. None unless a thought precedes it."""
+        """The part of the text that may be the answer, or None if no thought came before it."""
         if (thoughts := self._thoughts) is None:
             return None
         _, answer = thoughts.add(text, final)

@@ -38,7 +38,7 @@ def thinking_form(template: str) -> ThinkingForm | None:
 
 
 class ThoughtSplitter:
-    """Gives the same thought and answer wherever the pieces of the text end.
+    """Splits a stream into thought and answer, with the same result however it is chunked.
 
     A thought counts only at the start. Its markers, and the space around them, are dropped.
     """
@@ -47,7 +47,7 @@ class ThoughtSplitter:
         """With no form, nothing is a thought. `opened` means that the prompt began one."""
         self._form, self.is_thinking, self._at_start = form, opened, True
         self.has_thought = opened
-        self.held = ""  # the end of the text so far, which is not yet known to be either
+        self.held = ""  # the end of the text so far, which may yet be thought or answer
 
     def add(self, text: str, last: bool = False) -> tuple[str, str]:
         """What this piece adds to the thought, and to the answer."""

@@ -34,13 +34,14 @@ class DistilledDraft:
     def __init__(self, draft: FolderCheckpoint, device: torch.device) -> None:
         self._draft, self._device = draft, device
         self.module: Any = open_module(draft, device, float32=True)  # with dropout off
-        # The embeddings are frozen: they cost much to train, and a small dataset cannot help them.
+        # The embeddings are frozen: they are costly to train, and a small dataset cannot improve
+        # them.
         self.module.get_input_embeddings().requires_grad_(False)
         self.module.get_output_embeddings().requires_grad_(False)
         self._known = len(self.module.get_input_embeddings().weight)
 
     def predict(self, batch: Sequence[Example], training: bool) -> list[Predictions]:
-        # Padding follows the text, where causal attention keeps it from mattering.
+        # Padding goes after the text, so causal attention ignores it.
         inputs = {"input_ids": self._padded([example.tokens[:-1] for example in batch])}
         if self.module.config.is_encoder_decoder:
             inputs = {

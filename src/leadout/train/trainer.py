@@ -126,8 +126,8 @@ class Trainer:
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and faulting the next one in can take as
-    long as a step's arithmetic. This holds for the rest of the process."""
+    """Stops glibc from returning large freed tensors to the system, for the rest of the process.
+    Faulting them back in can take as long as a step's arithmetic."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(mmap_max, 0)

@@ -1,1 +1,1 @@
-"""Models on leadout's own CPU kernels."""
+"""Models on leadout's own kernels."""

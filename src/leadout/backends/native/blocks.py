@@ -25,18 +25,20 @@ ACTIVATIONS = MappingProxyType(
 
 @dataclass(frozen=True)
 class Recorded:
-    """The places in a recorded pass that its runner needs."""
+    """The values in a recorded graph that are read or written when it runs."""
 
     logits: Value
     embedding: DeviceMatrix
     output_layer: DeviceMatrix
     # For a head to read: the input of each layer, and then that of the output layer.
     hidden_states: Sequence[Value] = ()
-    plain_logits: bool = False  # whether they are just the output layer times the last of those
+    # Whether the logits are exactly the output layer times the last of those states.
+    plain_logits: bool = False
 
 
 class Architecture(ABC):
-    """Creating one reads the config alone, so that a model is refused before it is downloaded."""
+    """The constructor reads only the config, so an unsupported model is refused before its weights
+    are downloaded."""
 
     vocab_size: int
     context_length: int
@@ -61,7 +63,7 @@ class Windows:
 
     @classmethod
     def read(cls, config: Config, layers: int, slides: Callable[[int], bool]) -> Self:
-        """`slides` is the architecture's own pattern, for a config without layer_types."""
+        """`slides(layer)` is the architecture's default, for a config without layer_types."""
         if config.get("sliding_window") is None:
             return cls()
         size = config.size("sliding_window")
@@ -71,7 +73,7 @@ class Windows:
         return cls(size, lambda layer: kinds[layer] == "sliding_attention")
 
     def of(self, layer: int) -> int:
-        """Zero for a layer that sees everything."""
+        """The layer's window, or 0 for full attention."""
         return self.size if self.slides(layer) else 0
 
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's config, trusting none of it."""
+"""Reads and validates a checkpoint's config, which is untrusted."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class Config:
         self._values, self._model, self._way_out = values, model, way_out
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
-        """A key that is set to null stays so."""
+        """Fills in the keys that are missing. A key that is set to null stays null."""
         return Config({**defaults, **self._values}, self._model, self._way_out)
 
     def get(self, key: str, default: Any = None) -> Any:

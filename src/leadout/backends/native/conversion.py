@@ -1,4 +1,4 @@
-"""GGUF types that have no kernel of their own, and are quantized anew when they are loaded."""
+"""GGUF types that have no kernel of their own, and are requantized on loading."""
 
 import logging
 from types import MappingProxyType
@@ -10,7 +10,7 @@ from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.tensors import BLOCKS
 from leadout.kernels import Format
 
-# Each goes to the smallest format whose rounding is well below what the type has lost already.
+# Each is converted to the smallest format whose rounding error is well below the type's own.
 CONVERTED = MappingProxyType(
     {
         **dict.fromkeys(("TQ1_0", "TQ2_0", "IQ1_S", "IQ1_M"), Format.Q4_0),

@@ -1,4 +1,4 @@
-"""Rotary positions: how fast each pair of a head's dimensions turns."""
+"""Rotary position embeddings (RoPE): the frequency of each pair of a head's dimensions."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ SCALINGS = ("default", "linear", "llama3", "yarn", "proportional")
 class Rotary:
     frequencies: Sequence[float]  # radians per position
     sharpness: float = 1  # multiplies the attention scores
-    context: int = 0  # the context that the scaling is for, where it names one
+    context: int = 0  # the context length that the scaling extends to, if it names one
 
 
 def rope_section(config: Config) -> Config:
@@ -25,7 +25,7 @@ def rope_section(config: Config) -> Config:
 
 
 def read_rotary(config: Config, head_size: int, partial: bool = False) -> Rotary:
-    """`partial` is for architectures that may turn only the start of each head."""
+    """`partial` is for architectures that may rotate only the first dimensions of a head."""
     return scaled_rotary(config, rope_section(config), head_size, "rope_theta", partial)
 
 
@@ -54,7 +54,7 @@ def scaled_rotary(
     frequencies: Floats = np.reciprocal(np.array(powers, np.float32))
     if kind == "linear":
         frequencies /= rope.number("factor")
-    elif kind == "proportional":  # the slow pairs do not turn at all
+    elif kind == "proportional":  # the low frequencies become 0
         frequencies[turned // 2 :] = 0
         frequencies /= rope.number("factor", 1)
     elif kind == "llama3":
@@ -70,7 +70,7 @@ def scaled_rotary(
 
 
 def _yarn(config: Config, rope: Config, theta: float, frequencies: Floats) -> Rotary:
-    """Peng et al. 2023: pairs that turned often in training keep their speed, and the rest slow."""
+    """YaRN (Peng et al. 2023): high frequencies are kept, and low ones are interpolated."""
     factor, pairs = rope.number("factor"), len(frequencies)
     trained = rope.size("original_max_position_embeddings", config.get("max_position_embeddings"))
 
@@ -87,7 +87,7 @@ def _yarn(config: Config, rope: Config, theta: float, frequencies: Floats) -> Ro
     gain = 1 + (growth := 0.1 * _log(factor))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
-    gain = rope.number("attention_factor", gain)  # of queries and keys alike
+    gain = rope.number("attention_factor", gain)  # multiplies both queries and keys
     return Rotary(scaled.tolist(), gain * gain, min(int(factor * trained), MAX_SIZE))
 
 

@@ -28,10 +28,10 @@ Ids = NDArray[np.int64]
 FREQUENT = 32768  # leading ids; BPE numbers its tokens roughly in order of frequency
 CHARACTERS = 512  # SentencePiece lists single characters last, the most frequent first
 ADDED = 512  # markers, such as the end of a turn; some vocabularies reserve thousands more
-# A text in another language keeps using tokens that are not listed. Once this share of its recent
-# tokens were, drafts lose more by that than the whole output layer costs.
+# Text in another language keeps using tokens outside the shortlist. Once they make up this share of
+# its recent tokens, scoring the whole vocabulary costs less than the lost drafts.
 UNLISTED_SHARE, RECENT, FEWEST_RECENT = 0.3, 128, 32
-COPIED_ROWS = 1024  # at a time, as floats
+COPIED_ROWS = 1024  # rows are dequantized this many at a time
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trimming:
     """How the drafters of one target trim their output layers."""
 
     vocabulary: Vocabulary
-    size: int  # of the target's logits
+    size: int  # the target's vocabulary size
     weights: str | None  # None keeps a drafter as it is stored, and trims nothing
 
     def applies_to(self, matrix: DeviceMatrix) -> bool:
@@ -48,7 +48,7 @@ class Trimming:
     def output_layer(
         self, device: Device, matrix: DeviceMatrix, ids: Ids | None = None
     ) -> OutputLayer:
-        """`ids` are the target's for each row, if the matrix has a vocabulary of its own."""
+        """`ids` maps each row to the target's token id, if the matrix has its own vocabulary."""
         if ids is None and self.applies_to(matrix):
             return Shortlist(device, matrix, self)
         return WholeOutput(
@@ -64,7 +64,7 @@ class Trimming:
 
 
 class WholeOutput:
-    """Scores every row of a matrix. Those past the target's `size` only pad it, and are dropped."""
+    """Scores every row of a matrix, and drops the padding past the target's `size`."""
 
     nbytes = 0
 
@@ -95,7 +95,7 @@ class Shortlist:
 
     def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
         contexts = [self._context(query) for query in queries]
-        # A rule that reads q gets all of it, so that trimming never changes the text.
+        # A rule that reads q gets the whole vocabulary, so that trimming never changes the text.
         is_whole = np.array(
             [q._needs_probs or c.is_unusual for q, c in zip(queries, contexts, strict=True)], bool
         )
@@ -132,8 +132,8 @@ class Shortlist:
 
 
 class _Context(DrafterCache):
-    """The tokens of one sequence that are not frequent, in order of first use, and their rows.
-    They are few and change often, so the host scores them whatever the device."""
+    """The rare tokens in one sequence, in order of first use, and their rows of the output layer.
+    They are few and change often, so they are scored on the host on every device."""
 
     def __init__(self, shortlist: Shortlist) -> None:
         self._shortlist, self._text = shortlist, Tokens.of(())
@@ -143,7 +143,8 @@ class _Context(DrafterCache):
         self._matrix, self._copied = shortlist.new_matrix(PANEL_ROWS), 0
 
     def fork(self) -> Self:
-        return type(self)(self._shortlist)  # it is soon rebuilt from the text
+        # A fork starts empty, since it is cheap to rebuild from the text.
+        return type(self)(self._shortlist)
 
     @property
     def is_unusual(self) -> bool:

@@ -25,7 +25,7 @@ ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
 
 
 class HeadModule(nn.Module):
-    """Its parameters have the names of a checkpoint. Which keys a row sees is up to the caller."""
+    """Its parameters are named as in a checkpoint. The caller supplies the attention mask."""
 
     def __init__(self, shape: HeadShape) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class HeadModule(nn.Module):
         return self._linear("fc", states)
 
     def open(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """What attention reads, and the residual."""
+        """The layer up to attention: returns attention's input, and the residual."""
         normed = self._normed(f"{self._layer}.hidden_norm", hidden)
         both = torch.cat([self._normed(f"{self._layer}.input_layernorm", embedded), normed], -1)
         return both, normed if self.shape.norm_before_residual else hidden
@@ -73,7 +73,7 @@ class HeadModule(nn.Module):
         return mixed[0].transpose(0, 1).flatten(1)
 
     def close(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the output that the next guess reads."""
+        """The layer after attention: returns the logits, and the next draft step's input."""
         x = residual + self._linear(f"{self._layer}.self_attn.o_proj", attended)
         normed = self._normed(f"{self._layer}.post_attention_layernorm", x)
         gate, up = (

@@ -31,7 +31,7 @@ def require_as_asked(module: Any, device: str | None, float32: bool) -> None:
 
 
 def own_tokenizer(module: Any) -> Tokenizer | None:
-    """From where the model was loaded, if it has one there."""
+    """The tokenizer in the folder or repository that the model was loaded from, if any."""
     if not (name := module.name_or_path):
         return None
     try:

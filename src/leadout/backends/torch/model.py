@@ -22,8 +22,8 @@ FORMATS = MappingProxyType(
 )
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 UNSTATED_CONTEXT = 4096
-# Sequences that share a pass each pay for masking the others' slots. Up to this many rows times
-# slots, that costs less than reading the weights once more.
+# Sequences in one pass attend over each other's masked slots, which is wasted work. Up to this many
+# rows times slots, it still costs less than a second pass over the weights.
 PACKED_CELLS = 1 << 18
 
 
@@ -139,8 +139,8 @@ def memory_errors(device: str) -> Iterator[None]:
 
 
 def steady_context(config: Any) -> int | None:
-    """Past this many tokens a model changes its rotary frequencies with the length of each pass,
-    so that drafts would change its logits. None if it never does."""
+    """The longest context with fixed RoPE frequencies, or None if they never change. Past it they
+    depend on the length of each pass, so drafts would change the logits."""
     rope = getattr(config, "rope_parameters", None) or {}
     for values in (rope, *(value for value in rope.values() if isinstance(value, Mapping))):
         if values.get("rope_type") == "longrope":
@@ -167,7 +167,7 @@ def _is_chain(span: Span) -> bool:
 
 
 def _pass_bytes(module: Any) -> int:
-    """The decoder's weights and the head's, but for tables of which a pass reads single rows."""
+    """The weight bytes that a pass reads, not counting embedding tables."""
     parts = [module]
     if module.config.is_encoder_decoder:
         parts = [module.get_decoder(), module.get_output_embeddings()]

@@ -18,13 +18,13 @@ from leadout.checkpoints.multimodal import text_names
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
 
-# A config may name kernels to be fetched and run.
+# These config keys can make transformers download and run code, so they are removed.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "fusion_config", "auto_map")
-_UNSTORED_WEIGHTS = 1 << 24  # room for tables of sines, which are computed
+_UNSTORED_WEIGHTS = 1 << 24  # allows for computed tables, such as sinusoidal positions
 
 
 def open_device(name: str | None) -> torch.device:
-    """The device, with its index, once it has shown that it works."""
+    """The device, with its index, after a check that it works."""
     try:
         probe = torch.zeros(1, device=name or "cpu")
         probe.item()
@@ -56,7 +56,8 @@ def model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder:
         classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    if type(config) not in classes:  # a wrapper that transformers runs only with images
+    # A multimodal wrapper, which transformers runs only with images.
+    if type(config) not in classes:
         config = _config(checkpoint, checkpoint.text_config)
     if type(config) not in classes:
         raise LeadoutError(
@@ -87,7 +88,8 @@ def open_module(checkpoint: Checkpoint, device: torch.device, float32: bool = Fa
     with _blaming(checkpoint):
         files = {file: load_file(file) for file in checkpoint.weight_files}
         tensors = {name: files[entry.file][name] for name, entry in entries.items()}
-        if config.model_type != checkpoint.config["model_type"]:  # it is out of its wrapper
+        # The text model was taken out of a multimodal wrapper, so its tensors are renamed.
+        if config.model_type != checkpoint.config["model_type"]:
             names = text_names(checkpoint.config, tensors)
             tensors = {ours: tensors[name] for name, ours in names.items()}
         _require_sizes(checkpoint.name, chosen, config, tensors)
@@ -118,7 +120,7 @@ def _stored_dtype(tensors: Mapping[str, torch.Tensor]) -> torch.dtype:
 def _require_sizes(
     name: str, chosen: Any, config: Any, tensors: Mapping[str, torch.Tensor]
 ) -> None:
-    """transformers allocates whatever a config calls for and the files lack."""
+    """Refuse a config that is larger than its weights: transformers would allocate the rest."""
     if getattr(config.get_text_config(), "num_hidden_layers", 0) > len(tensors):
         raise _mismatch(name, "has too few tensors for the count of layers")
     with torch.device("meta"):

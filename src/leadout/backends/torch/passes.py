@@ -1,4 +1,4 @@
-"""Calls a transformers model, whatever its `forward` takes."""
+"""Calls a transformers model with the arguments that its `forward` accepts."""
 
 import inspect
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A model's own state, which cannot roll back, driven as transformers' `generate` drives it."""
+"""The cache for a model whose state cannot roll back. It is fed as `generate` would feed it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,13 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from leadout.backends.torch.passes import Caller
 
-# A prompt is read about this many times faster in one pass than a token at a time.
+# Prefilling a prompt in one pass is about this many times faster than token by token.
 PREFILL_GAIN = 16
 
 
 class ReplayCache:
-    """Not every architecture can add several tokens to a state, so a prompt is read in one pass
-    once logits are wanted, and the rest token by token."""
+    """Some architectures can add only one token at a time to an existing state. So the prompt is
+    prefilled in one pass when logits are first wanted, and later tokens go one by one."""
 
     def __init__(self, call: Caller, encoded: Any, keeps_state: bool) -> None:
         self._call, self._encoded, self._keeps_state = call, encoded, keeps_state

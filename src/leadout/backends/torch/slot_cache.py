@@ -13,7 +13,7 @@ from leadout.backends.torch.passes import Caller
 from leadout.cache.hidden_states import HiddenStates, keep_states
 from leadout.model import Span
 
-Windows = Mapping[str, int | None]  # by type of layer, how far back it sees
+Windows = Mapping[str, int | None]  # the window of each type of layer
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values: [1, heads, slots, head size]
 
 SPARE_SLOTS = 128
@@ -27,7 +27,7 @@ class SlotCache:
         self.cross = DynamicCache()  # the keys and values of `encoded`
         self.layers: dict[int, Pair] = {}
         self.hidden = HiddenStates()
-        self.trunk = 0  # the leading slots, each of which follows the one before
+        self.trunk = 0  # how many leading slots form a plain chain
         self.parents: list[int] = []  # of the slots after them
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class SlotCache:
                 self.parents.append(parent)
 
     def write(self, layer: int, start: int, new: Pair) -> Pair:
-        """Put `new` in place, and return all the layer's slots up to its end."""
+        """Store `new`, and return the layer's keys and values up to and including it."""
         end, held = start + new[0].shape[-2], self.layers.get(layer, new)
         if held is new or held[0].shape[-2] < end:
             held = self.layers[layer] = _grown(held, start, end + end // 8 + SPARE_SLOTS)
@@ -72,7 +72,7 @@ class SlotCache:
         return keys[..., :end, :], values[..., :end, :]
 
     def ancestry(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Every slot's position, and which slots each of the last `count` descends from or is."""
+        """Every slot's position, and the tree attention mask of the last `count` slots."""
         positions = np.arange(len(self))
         for slot, parent in enumerate(self.parents, self.trunk):
             positions[slot] = positions[parent] + 1 if parent >= 0 else 0
@@ -94,7 +94,7 @@ def _grown(pair: Pair, used: int, slots: int) -> Pair:
 
 
 class _Packed(DynamicCache):
-    """Shows the model several caches end to end, as one sequence."""
+    """Presents several caches to the model as one concatenated sequence."""
 
     def __init__(self, caches: Sequence[SlotCache], counts: list[int]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a transformers model can be trusted with: what it declares, confirmed by a trial."""
+"""Finds what a transformers model supports, from what it declares and from trial passes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from leadout.model import Span
 MASKED_LAYERS = frozenset({"full_attention", "sliding_attention"})
 PLAIN_LAYERS = MASKED_LAYERS | {"chunked_attention"}
 TEXT, STRAY = (11, 7, 13, 5), 9  # any vocabulary has these ids
-# Of the logits' spread. Rounding stays under it, and one wrong token in so short a text does not.
+# Tolerances, relative to the spread of the logits. They are above the error from rounding, and
+# below the error from one wrong token in TEXT.
 FLOAT32_ERROR, COARSE_ERROR = 1e-3, 0.15
 
 
@@ -52,7 +53,8 @@ def read_traits(module: Any) -> Traits:
         and passes(partial(_rolled_back, call, windows, cache))
     )
     size = sum(tensor[..., 0, :].nbytes for pair in cache.layers.values() for tensor in pair)
-    # No short trial can show a window or a bias that the model's own code applies by slot.
+    # A model's own code may apply a window or a bias by slot, which would break trees. A short
+    # trial cannot reveal that, so the model must declare that it follows our mask.
     trees = (
         rolls_back
         and windows.keys() <= MASKED_LAYERS
@@ -77,7 +79,7 @@ def _windows(config: Any) -> Windows:
 
 
 def _reference(call: Caller) -> tuple[Any, torch.Tensor]:
-    """The encoder's output for TEXT, and the logits after it, as the model gives them unaided."""
+    """The encoder's output and the logits for TEXT, from a plain call of the model."""
     name = type(call.module).__name__
     try:
         encoded = call.encode(TEXT)

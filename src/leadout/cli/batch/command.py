@@ -138,7 +138,8 @@ def _identified(
             note("this batch began on torch, and finishes there", "yellow")
         choose_backend(checkpoint, same.loading)
         return same, begun
-    backend = choose_backend(checkpoint, job.loading)  # before the digest fetches the weights
+    # Check this first, since the digest downloads the weights.
+    backend = choose_backend(checkpoint, job.loading)
     job = replace(job, model_digest=checkpoint.digest)
     return job, job_id(job.on(backend), rows)
 
@@ -146,8 +147,8 @@ def _identified(
 def _continuing(
     job: Job, begun: JobId, checkpoint: Checkpoint, rows: Sequence[Prompt | BadRow]
 ) -> Job | None:
-    """The job that continues those results, if this is their command. The backends round
-    differently, so it keeps the one that it began on, even where `auto` now chooses the other."""
+    """The job that resumes those results, if this command wrote them. The backends round
+    differently, so it keeps its original backend even if `auto` would now choose the other."""
     job, asked = replace(job, model_digest=checkpoint.digest), job.loading.backend
     for candidate in map(job.on, ("native", "torch") if asked == "auto" else (asked,)):
         if begun.format_version == 1:

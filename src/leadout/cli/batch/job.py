@@ -32,7 +32,7 @@ class Job:
         return replace(self, loading=replace(self.loading, backend=backend))
 
     def seed_for(self, row: int, turn: int, own: int | None) -> int | None:
-        """Answers that shared a seed would share their random draws. `own` is the row's seed."""
+        """A separate seed for each row and turn. `own` is the seed that the row itself gives."""
         seed = self.settings.seed
         if self.shares_seed:
             return seed
@@ -44,7 +44,7 @@ class Job:
 def job_id(job: Job, rows: Sequence[Prompt | BadRow]) -> JobId:
     """`job.loading.backend` must be resolved. The device is left out, so a job can move."""
     loading, defaults = job.loading, Settings()
-    # Only what differs from its default counts, so that a new setting leaves old hashes alone.
+    # Only non-default settings are hashed, so that adding a setting leaves old hashes unchanged.
     values = {item.name: getattr(job.settings, item.name) for item in fields(Settings)}
     settings = {name: value for name, value in values.items() if value != getattr(defaults, name)}
     if callable(rule := job.settings.rule):
@@ -52,7 +52,8 @@ def job_id(job: Job, rows: Sequence[Prompt | BadRow]) -> JobId:
     own = [own_settings(row) if job.reads_row_settings else [] for row in rows]
     samples = job.settings.temperature > 0 or any("temperature" in dict(pairs) for pairs in own)
     known = job.settings.acceptance_rule
-    if known.name is None or (samples and not known.keeps_text):  # the drafts shape the text
+    # Under these rules, the drafts affect the text.
+    if known.name is None or (samples and not known.keeps_text):
         settings["drafts"] = job.draft, loading.draft_weights, job.limits.share_text
     else:
         settings = {name: value for name, value in settings.items() if name not in _DRAFTING}

@@ -20,10 +20,11 @@ from leadout.integrations.ray import (
     worker_needs,
 )
 
-# A worker takes this many full batches at a time. More would keep its passes fuller, and
-# cost more time when it dies.
+# A shard is this many full batches. Larger shards would keep a worker's passes fuller, but lose
+# more work if it dies.
 BATCHES_PER_SHARD = 4
-RESTARTS = 5  # of one worker, or for one shard: a row that kills its worker must end the run
+# For one worker or shard. A row that always kills its worker must end the run.
+RESTARTS = 5
 
 
 def results_from_workers(
@@ -73,7 +74,8 @@ class _Worker:
         self._answerer: RowAnswerer | None = None
 
     def __call__(self, shard: dict[str, Any]) -> dict[str, bytes]:
-        """The shard's results. An error ends the list, and so reaches the user in its own words."""
+        """The shard's results. An error is returned as the last item, so that Ray does not wrap
+        it."""
         results: list[Result | LeadoutError] = []
         try:
             self._answerer = self._answerer or RowAnswerer(self._job)
@@ -92,7 +94,8 @@ def _configure(job: Job) -> None:
     context.issue_detectors_config.detectors = []
     context.max_consecutive_actor_init_deaths = RESTARTS
     context.enable_progress_bars = context.print_on_execution_start = False
-    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # our bound on restarts
+    # We still need that argument, to limit restarts.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     if callable(rule := job.settings.rule) and not rule.__module__.startswith("leadout."):
         # Workers cannot import a file that was loaded by its path.

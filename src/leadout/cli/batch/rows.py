@@ -23,8 +23,8 @@ from leadout.sampling.sampler import NoTokenError
 Result = dict[str, Any]
 NumberedRow = tuple[int, Prompt | BadRow]  # with its index in the whole batch
 
-# Results wait in memory behind a long answer, and a kill costs their time. This many full
-# batches may do so.
+# Results are written in order, so they wait in memory behind a long answer, and a kill loses them.
+# At most this many full batches may wait.
 BATCHES_AHEAD = 8
 
 
@@ -83,18 +83,20 @@ class RowAnswerer:
     def __init__(self, job: Job) -> None:
         draft = resolve_draft(job.draft)
         target, loader = load_target(job.model, job.loading)
-        if target.digest != job.model_digest:  # it was replaced, or another node has another one
+        # The model's files were replaced, or this node has a different copy.
+        if target.digest != job.model_digest:
             raise LeadoutError(
                 f"{job.model} is not the model that this batch began with; restore its files"
             )
         drafts = loader.load(None if draft == "auto" and not job.settings.speculate else draft)
         self._job, self._engine = job, LLMEngine(target, drafts, job.limits)
         self.draft = drafts.description
-        with suppress(PromptTooLongError):  # a fault of the flags must not fail row after row
+        # Try the flags once, so that a bad one is a single error and not one for each row.
+        with suppress(PromptTooLongError):
             job.framing.sequence(self._engine.inputs, [said_by("user", "Hello")], job.settings)
 
     def results(self, rows: Iterable[NumberedRow]) -> Generator[Result, None, None]:
-        """A failure that is no fault of its row is raised once all rows before it are given."""
+        """An error that is not a row's own fault is raised after all earlier rows are yielded."""
         unread, width = iter(rows), self._job.limits.max_batch
         window: deque[_Row] = deque()
         running: dict[Sequence, _Row] = {}

@@ -35,7 +35,7 @@ class Conversation:
     @system.setter
     def system(self, text: str | None) -> None:
         answerer = replace(self._answerer, framing=replace(self._answerer.framing, system=text))
-        # Some templates refuse a system message, which should show now and not at each turn.
+        # Some templates refuse a system message. Report that now, and not at every turn.
         answerer.prompt([said_by("user", "Hello")])
         self._answerer = answerer
 
@@ -52,7 +52,7 @@ class Conversation:
         self.history, self.unanswered = history, None
 
     def _turn(self, history: History, question: dict[str, str]) -> History:
-        """Answer, and return the history from now on."""
+        """Answer the question, and return the new history."""
         while True:
             try:
                 with self._keyboard.without_echo(), deferred_interrupt() as between_steps:
@@ -67,7 +67,7 @@ class Conversation:
                 continue
             note(closing_line(completion, self.settings))
             is_cut = is_cut_by_context(completion, self.settings)
-            # A pipe has taken the answer already, so there the next turn makes the room.
+            # A piped answer is already written and cannot be redone, so the next turn makes room.
             if history and is_cut and self._keyboard.interactive:
                 shorter = self._shortened(history, question)
                 if self._may_drop(history, shorter, "The context cut the answer off."):
@@ -76,7 +76,8 @@ class Conversation:
             return [*history, question, said_by("assistant", completion.text)]
 
     def _shortened(self, history: History, question: dict[str, str]) -> History:
-        """Halve the turns until they fit. A drop costs a prefill, so it should make real room."""
+        """Halve the history until it fits. Every drop costs a new prefill, so it drops many
+        turns."""
         framing, llm = self._answerer.framing, self._answerer.loaded.llm
         while True:
             history = history[len(history) - len(history) // 4 * 2 :]

@@ -17,7 +17,7 @@ from leadout.errors import LeadoutError
 @dataclass(frozen=True)
 class Entry:
     text: str
-    fenced: bool = False  # which makes it a message, whatever it starts with
+    fenced: bool = False  # fenced text is a message, even if it starts with a slash
 
 
 class Keyboard:
@@ -101,9 +101,9 @@ def _unfenced(text: str) -> Entry:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Hold Ctrl-C back until the given function is called. A second Ctrl-C acts at once.
+    """Defer Ctrl-C until the yielded function is called. A second Ctrl-C acts at once.
 
-    An answer that is stopped between two steps leaves its cache fit for the next.
+    Stopping between two steps leaves the cache valid for the next turn.
     """
     pressed = False
 

@@ -54,7 +54,7 @@ def _enter(event: KeyPressEvent) -> None:
     buffer = event.current_buffer
     first, *others = buffer.text.split("\n")
     is_fenced = first == FENCE and others[-1:] != [FENCE]
-    # Where a terminal does not mark a paste, its next line is already waiting behind this Enter.
+    # Without bracketed paste, a paste shows as more input already queued behind this Enter.
     waiting = (press.key for press in event.key_processor.input_queue)
     is_pasted = not first.startswith("/") and any(not isinstance(key, Keys) for key in waiting)
     if is_fenced or is_pasted:

@@ -40,7 +40,8 @@ def _text(name: str, argument: str) -> str:
         as_lark(name, text)
     except LeadoutError as error:
         raise LeadoutError(f"{display_name(path)}: {error}") from None
-    if name == "regex":  # its name would be a regex too
+    # A file's name is a valid regex too.
+    if name == "regex":
         note(f"the regex is read from {display_name(path)}")
     return text
 

@@ -83,7 +83,7 @@ class Framing:
         return not (self.raw or self.chat_template or tokenizer.chat_template)
 
     def for_model(self, tokenizer: Tokenizer) -> Self:
-        """Raw, if the model has no chat template and nothing calls for one."""
+        """Switches to raw text if the model has no chat template and no flag needs one."""
         if not self.lacks_template(tokenizer):
             return self
         if self != Framing(raw=False):
@@ -111,7 +111,7 @@ class Framing:
         )
 
     def sequence(self, inputs: InputProcessor, messages: Messages, settings: Settings) -> Sequence:
-        """The same, for an engine to run."""
+        """As `start`, but returns a sequence for an engine to run."""
         if self.raw:
             return inputs.for_text(_only_text(messages), settings)
         return inputs.for_chat(

@@ -49,7 +49,8 @@ def running(text: str) -> Iterator[None]:
 
 def _module(source: str) -> ModuleType:
     is_file = source.endswith(".py")
-    # Like Python itself, let the code import its neighbours. Last, so that it shadows nothing.
+    # As Python does, let the file import modules beside it. The folder goes last on the path, so
+    # that it shadows nothing.
     folder = str(Path(source).expanduser().absolute().parent if is_file else Path.cwd())
     if folder not in sys.path:
         sys.path.append(folder)

@@ -16,8 +16,10 @@ from rich.theme import Theme
 from leadout.cli.output.terminal import printable
 from leadout.text.markdown.parser import finished_blocks, lines_of, outline, parse, split_blocks
 
-DRAWING_SHARE = 0.03  # of the time; the model has every core, so drawing slows it down
-LONGEST_PAUSE = 0.3  # seconds; a drawing that had to import a highlighter would earn a longer one
+# The most time that drawing may take, since it takes a core from the model.
+DRAWING_SHARE = 0.03
+# Seconds between redraws, even after a slow one that imported a highlighter.
+LONGEST_PAUSE = 0.3
 
 # How many of a block's first lines determine how the parser reads the others.
 _OPENING_LINES = {"fence": 1, "list_item_open": 1, "paragraph_open": 1, "table_open": 2}
@@ -63,8 +65,8 @@ class _Markdown(markdown.Markdown):
 
 
 def _abridged(source: str, height: int, width: int) -> str:
-    """A block without the part that has scrolled off the screen, but for the lines that the
-    parser needs to read the rest: a code fence, a table's header, a list item's marker."""
+    """A block without the lines that have scrolled off the screen. It keeps those that the parser
+    needs for the rest: a code fence, a table's header, a list item's marker."""
     lines, screenful = lines_of(source), height * width
     lines = [
         line[:width] + line[-screenful:] if len(line) > 2 * screenful else line for line in lines
@@ -79,7 +81,8 @@ def _abridged(source: str, height: int, width: int) -> str:
         if token.map and token.map[0] < cut < token.map[1] and token.type in _OPENING_LINES:
             first = token.map[0]
             needed.update(range(first, min(first + _OPENING_LINES[token.type], cut)))
-            # Without the start of a docstring, the highlighter would take its end for a start.
+            # If a docstring's opening quotes were cut, the highlighter would open one at its
+            # closing quotes.
             quotes = [n for n in range(first + 1, cut) if lines[n].count('"""') % 2]
             if token.type == "fence" and len(quotes) % 2:
                 needed.add(quotes[-1])

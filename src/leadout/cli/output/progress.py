@@ -15,7 +15,7 @@ LOG_INTERVAL_SECONDS = 10
 
 
 class Bar:
-    """Appears at the first update, and leaves nothing behind."""
+    """A progress bar that appears at the first update, and is erased at the end."""
 
     def __init__(
         self, label: str, unit: str = "", clock: Callable[[], float] = time.monotonic
@@ -42,7 +42,7 @@ class Bar:
             self._display.stop()
 
     def _time_left(self, done: int, total: int) -> str:
-        """By the pace of the later half of the work so far, since a prefill slows as it goes."""
+        """Estimated from the later half of the work so far, since a prefill slows as it goes."""
         self._samples.append((now := self._clock(), done))
         while len(self._samples) > 2 and self._samples[1][1] <= done / 2:
             self._samples.popleft()

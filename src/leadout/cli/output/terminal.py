@@ -1,4 +1,4 @@
-"""Showing text that nobody has vetted: a model's, a file's, an argument's."""
+"""Prints untrusted text safely, whether it comes from a model, a file or an argument."""
 
 import io
 import logging
@@ -22,7 +22,7 @@ class _Notes(Console):
 # Strings are never markup here. Pass a rich Text for style.
 console = _Notes(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
-# C0 and C1 controls but tab and newline, the marks that reorder text, and undecodable bytes.
+# Control characters other than tab and newline, bidi overrides, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -43,7 +43,7 @@ def write(text: str, style: str = "") -> None:
 
 
 def note(message: str, style: str = "dim") -> None:
-    """One line on stderr. Losing it is no reason to lose the answer."""
+    """One line on stderr. A failure to write it is ignored, so that the answer goes on."""
     if sys.stderr is not None:
         with suppress(OSError):
             console.print(Text(printable(re.sub(r"\s*\n\s*", " ", message)), style))

@@ -16,7 +16,7 @@ from leadout.text import Tokenizer
 class Mark:
     name: str
     style: str
-    brackets: str  # stand in for the colour
+    brackets: str  # shown where there is no colour
 
 
 ACCEPTED = Mark("accepted", "green", "[%s]")

@@ -45,7 +45,8 @@ class PlainView:
         if self._whole_lines or sys.stdout.isatty():
             write("\n")
         else:
-            note("")  # a pipe gets the text exactly, but the figures may land beside it
+            # Piped text gets no final newline, so start one on stderr for the figures.
+            note("")
 
 
 class RenderedView:

@@ -21,7 +21,7 @@ SMALLEST_WEIGHT_BYTES = 200 * 10**6
 def advise_if_slow(
     loaded: Loaded, loading: LoadSettings, settings: Settings, completion: Completion
 ) -> None:
-    """Each piece of advice is given once for a model, so that whoever declines it is left alone."""
+    """Each piece of advice is given only once for each model."""
     model, count = describe(loaded.target.model), len(completion.token_ids)
     is_slow = count - 1 < SLOW_TOKENS_PER_SECOND * completion.stats.decode_seconds
     if not is_slow or count < FEWEST_TOKENS or model.weight_bytes < SMALLEST_WEIGHT_BYTES:

@@ -88,7 +88,8 @@ def _prompt(argument: str | None, file: Path | None, raw: bool) -> str:
 
 
 def _note_unused_input(file: Path | None) -> bool:
-    """It reads nothing and never waits: a script's loop may own the pipe, or hold it open."""
+    """Warn of piped input that is ignored. This never reads or waits, because a script's loop may
+    be reading the same pipe or holding it open."""
     waiting = array("i", [0])
     with suppress(OSError, ValueError):
         if sys.stdin is not None and not sys.stdin.isatty():

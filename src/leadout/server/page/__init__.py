@@ -15,7 +15,7 @@ def add_page(app: FastAPI) -> None:
 
 
 def _page() -> HTMLResponse:
-    """Its policy lets only its own script and style run, and reach only this server."""
+    """Its Content Security Policy allows only its own script and style, and only this server."""
     style = _read("page.css") + asset("answer.css")
     script = asset("copy.js") + "".join(map(_read, ("api.js", "answer.js", "chat.js")))
     # They are inlined, since `/` is the only file that is served without the API key.

@@ -22,8 +22,8 @@ class _Body(BaseModel):
 
 
 async def render(request: Request) -> Response:
-    """Gives the elements of the `finished` blocks, those of the `unfinished` one, and the latter's
-    pieces as `rest`. The page sends only these and the new pieces with its next call."""
+    """Returns the elements of the `finished` blocks and of the `unfinished` one, and the unfinished
+    block's pieces as `rest`. The page's next call sends only `rest` and the new pieces."""
     body = await receive_body(request)
     return Response(await asyncio.to_thread(_rendered, body), media_type="application/json")
 

@@ -31,7 +31,8 @@ class Blocks:
         self._open: Block | None = None
 
     def steps(self, parts: Sequence[Part], last: bool) -> Iterator[tuple[Step, Block]]:
-        """What more parts do to the blocks. At a delta, the block's last piece is the new one."""
+        """The starts, deltas and stops that these parts cause. A delta is its block's last
+        piece."""
         for part in parts:
             block = self._open
             if block is None or part.kind == "call" or part.kind not in (block.kind, "arguments"):

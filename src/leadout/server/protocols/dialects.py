@@ -28,8 +28,8 @@ SYNONYMS = (
 PENALTIES = MappingProxyType(
     {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 )
-# What we cannot honour unless the route has a field of that name, with the values that ask for
-# nothing. Clients send those values with every request.
+# Fields that are refused unless the route supports them, each with its no-op values. Those are
+# accepted, because clients send them with every request.
 HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty", "best_of"), (1,)),
@@ -73,7 +73,7 @@ ADVICE = MappingProxyType(
 
 
 def translated(body: Json, fields: Collection[str]) -> Json:
-    """A body in the words of a route that has these `fields`."""
+    """The body, with other servers' fields translated for a route that has these `fields`."""
     body = _without_nulls(body)
     if isinstance(body.get("options"), dict):  # where ollama keeps the sampling fields
         for name, value in _without_nulls(body.pop("options")).items():
@@ -125,7 +125,8 @@ def _check_penalty_window(body: Json) -> None:
 
 
 def _constraints(body: Json, fields: Collection[str]) -> Iterator[tuple[str, str, Any]]:
-    """Takes out the fields that constrain the answer. Yields each one's name, ours, and a value."""
+    """Removes the fields that constrain the answer. Yields each one's name, our name for it, and
+    its value."""
     asked = [
         (name, kind, body.pop(name))
         for name, kind in (
@@ -170,7 +171,7 @@ def _schema_field(schema: Json, fields: Collection[str]) -> tuple[str, Json]:
 
 def _thinking(body: Json, fields: Collection[str]) -> Iterator[tuple[str, str, Any]]:
     """As `_constraints`, for the fields that switch thinking or set its effort."""
-    if "chat_template_kwargs" not in fields:  # a raw prompt has no template to tell
+    if "chat_template_kwargs" not in fields:  # a raw prompt has no chat template
         return
     effort = "reasoning.effort" if "reasoning" in fields else "output_config.effort"
     effort = "reasoning_effort" if "reasoning_effort" in fields else effort

@@ -23,7 +23,8 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 GrammarText = Annotated[str, Field(max_length=limits.MAX_SCHEMA_CHARS)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-Unsupported: TypeAlias = None  # of a known field whose meaning this server cannot honour
+# The type of a known field that this server does not support.
+Unsupported: TypeAlias = None
 
 _AS_THEY_ARE = (
     *("temperature", "min_p", "min_tokens", "ignore_eos", "regex", "grammar"),
@@ -38,7 +39,8 @@ def warn_once(message: str) -> None:
 
 
 def hint(*honoured: str) -> AfterValidator:
-    """For a field that states a preference. Agents set these unasked, so any value is taken."""
+    """For a field that only states a preference. Agents set these by default, so any value is
+    accepted."""
 
     def note(value: str, info: ValidationInfo) -> str:
         if value not in honoured:
@@ -54,7 +56,7 @@ CacheRetention = Annotated[Literal["in_memory"] | str, hint("in_memory")]
 
 
 class Fields(BaseModel):
-    """Fields that it does not name are kept, so that they can be logged or refused."""
+    """Unknown fields are kept, so that they can be logged or refused."""
 
     model_config = ConfigDict(extra="allow", strict=True, frozen=True)
 
@@ -111,7 +113,7 @@ class SamplingFields(Fields):
     return_token_ids: bool = False
     prompt_logprobs: TopLogprobs | None = None
 
-    # The library's, which a client may not choose.
+    # Library settings that a client may not set.
     chat_template: Unsupported = None
     rule: Unsupported = None
     lenience: Unsupported = None

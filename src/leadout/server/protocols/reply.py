@@ -18,7 +18,7 @@ LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lack
 
 @dataclass(frozen=True)
 class Served:
-    """The model, as replies speak of it."""
+    """The facts about the model that replies include."""
 
     name: str
     digest: str | None
@@ -35,7 +35,7 @@ class Reply(ABC):
 
     request: Request
     streams: bool
-    # The codes of refusals that the protocol's clients look for in a stream, and not in a status.
+    # Error codes that this protocol's clients expect as a stream event, and not as an HTTP status.
     codes_in_stream: tuple[str, ...] = ()
 
     @abstractmethod

@@ -14,7 +14,7 @@ INPUT = "input"  # A custom tool takes free text. The model sees a function with
 
 
 class Tool(Fields):
-    """As Responses has it. The other protocols convert theirs to this."""
+    """A tool in the Responses protocol's form. The other protocols convert theirs to it."""
 
     type: str
     name: ToolName | None = None

@@ -47,7 +47,7 @@ class ToolForm(ABC):
 
 
 def with_words_as_thought(turn: Turn) -> Turn:
-    """For templates that have no place for an assistant's words before its calls."""
+    """For templates that cannot show an assistant's text before its tool calls."""
     if not turn.get("tool_calls"):
         return turn
     thought = "\n\n".join(filter(None, (turn.get("reasoning_content"), turn["content"])))

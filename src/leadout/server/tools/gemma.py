@@ -24,8 +24,8 @@ class Gemma(ToolForm):
     name, opening, closing = "Gemma 4", "<|tool_call>", "<tool_call|>"
 
     def history(self, turns: Sequence[Turn]) -> list[Turn]:
-        """Its template would put the words after the results and end the model's turn there, and
-        would drop a result that does not follow its call."""
+        """Gemma's template would put an assistant's text after the tool results and end the turn
+        there. It would also drop a result that does not follow its call."""
         return [*map(with_words_as_thought, with_stray_results_as_user(turns))]
 
     def read_calls(self, reader: AnswerReader) -> Waiting[None]:

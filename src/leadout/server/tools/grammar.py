@@ -20,7 +20,7 @@ def answer_grammar(
     offer: Offer | None,
     schema: Mapping[str, Any] | str | None,
 ) -> str | None:
-    """None where the model is free to write what it likes, or `schema` alone says it all."""
+    """None if the answer is unconstrained, or if `schema` alone is enough."""
     is_free = schema is None and not (offer and offer.required)
     if is_free and not (offer and any(function.strict for function in offer.functions)):
         return None

@@ -56,7 +56,8 @@ class JsonForm(ToolForm):
             key = yield from read_key(scanner)
             key = "arguments" if key == "parameters" else key
             if not (keys or self.opening or key in CALL_KEYS):
-                raise Malformed  # with no marker before it, this is an answer in JSON
+                # With no marker and no key of a call, this is an ordinary answer in JSON.
+                raise Malformed
             if key == "name":
                 reader.name((yield from read_string(scanner)))
             elif key == "arguments" and key not in keys:

@@ -1,4 +1,4 @@
-"""What a tool's JSON schema says of its arguments. The schema is a client's, and may be unsound."""
+"""Reads a tool's arguments from its JSON schema, which comes from a client and may be invalid."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,8 +16,8 @@ MAX_STEPS = 128  # in flattening one schema, whose references may loop or multip
 
 
 def arguments_schema(function: Function) -> Schema:
-    """The schema to enforce. It forbids unlisted arguments, which no caller wants, unless it may
-    list more of them elsewhere, as under allOf."""
+    """The schema to enforce. Unlisted arguments are forbidden, unless the schema may list more of
+    them elsewhere, as under allOf."""
     schema = function.parameters or {"properties": {}}
     is_whole = "properties" in schema and not {*COMBINATORS, "if"} & schema.keys()
     closed = is_whole and all(name in properties(schema) for name in required(schema))
@@ -26,8 +26,8 @@ def arguments_schema(function: Function) -> Schema:
 
 
 def simpler_descriptions(tool: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """For a template that fails on a tool's schema. What leaves the schema moves to a description:
-    first all but each argument's type, and then everything."""
+    """Simpler versions of a tool, for a template that fails on its schema. The first keeps only
+    each argument's type, and the second nothing. What is removed moves into the description."""
     function = tool["function"]
     schema = function["parameters"]
     if (named := properties(schema)) and not {*COMBINATORS, "$defs"} & schema.keys():

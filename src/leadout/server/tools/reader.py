@@ -1,4 +1,5 @@
-"""Splits an answer into thought, text and tool calls, the same wherever its chunks end."""
+"""Splits an answer into thought, text and tool calls, with the same result however it is
+chunked."""
 
 import json
 from dataclasses import dataclass

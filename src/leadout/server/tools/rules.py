@@ -28,7 +28,7 @@ class Rules:
         )
 
     def define(self, body: str, name: str | None = None) -> str:
-        """A recursive rule is first defined as anything, and then again under its `name`."""
+        """To define a recursive rule, define a placeholder first, and then redefine its `name`."""
         self._rules[name := name or f"rule_{len(self._rules)}"] = body
         return name
 

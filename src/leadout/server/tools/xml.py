@@ -116,7 +116,7 @@ def _value_rule(rules: Rules, parameters: Parameters, schema: object) -> str:
             continue
         if "string" in (kinds := types(variant)):
             text = rules.text_through(VALUE_END, terminal := string_terminal(variant))
-            if terminal == ANY_TEXT:  # any other value is a text too
+            if terminal == ANY_TEXT:  # this matches every other variant too
                 return text
             options.append(text)
         if others := [kind for kind in kinds if kind != "string"]:

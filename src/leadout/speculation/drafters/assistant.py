@@ -1,5 +1,8 @@
-"""A head that attends to the target's keys and values, as the drafter. It has no cache, and so no
-prefill. A draft depends on those before it only through the output of its parent."""
+"""The drafter for a head that attends to the target's keys and values.
+
+It has no cache, and so no prefill. A draft depends on those before it only through the output of
+its parent.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +46,7 @@ class Assistant(Protocol):
 
 class AssistantDrafter(DeclaredDrafter):
     def __init__(self, head: Assistant, layer: int, column: int) -> None:
-        """`column` is the place of `layer` among all of the target's that are tapped."""
+        """`column` is the index of `layer` among the target's tapped layers."""
         self._head, self._column = head, column
         self.reads = Reads(hidden_layers=[layer], keys_and_values=True)
 

@@ -1,7 +1,8 @@
-"""A head that drafts a block of tokens in one pass, as the drafter.
+"""The drafter for a head that drafts a block of tokens in one pass.
 
-Its cache has a row for each committed token but the last, made from the target's states at that
-token. The pass gives logits for each depth, and a tree is grown from those, likeliest node first.
+Its cache has a row for each committed token but the last, made from the target's hidden states at
+that token. The pass gives logits for each depth, and a tree is grown from those, likeliest node
+first.
 """
 
 import copy
@@ -29,16 +30,16 @@ from leadout.speculation.sparse_logits import SparseLogits
 SPARE_EXPANSIONS = 8  # nodes that get children, beyond those of one whole chain
 # A node less likely than this gets no children, which could hardly pay for their rows.
 LEAST_CONFIDENCE = 0.04
-# Every drawn draft must be verified, so a chain of them ends sooner.
+# A sampled draft cannot be dropped without bias, so a sampled chain stops at a higher confidence.
 LEAST_DRAWN_CONFIDENCE = 0.15
 
 
 class Block(Protocol):
-    """What one pass says of the tokens after the committed text."""
+    """One pass's predictions for the tokens after the committed text."""
 
     def logits(self, query: Query, depth: int, previous: int) -> tuple[SparseLogits, float]:
-        """For the token after `depth` drafts and the token `previous`. With them comes the share
-        of its drafts there that the head expects to be accepted, or 1 if it does not say."""
+        """The logits after `depth` drafts and the token `previous`, and the head's own estimate of
+        the acceptance rate there, which is 1 if it has none."""
 
 
 class BlockHead(Protocol):
@@ -48,7 +49,7 @@ class BlockHead(Protocol):
     def new_cache(self) -> PagedCache: ...
 
     def extend(self, spans: Sequence[Span], states: Floats) -> None:
-        """Add rows that are made from the target's states, side by side."""
+        """Add cache rows from the target's hidden states, which are concatenated by layer."""
 
     def forward(self, caches: Sequence[PagedCache], queries: Sequence[Query]) -> Sequence[Block]:
         """A block after each query's committed text, whose last token its cache lacks."""
@@ -58,7 +59,8 @@ class _BlockCache(DrafterCache):
     def __init__(self, head: BlockHead) -> None:
         self.cache, self.text = head.new_cache(), Tokens.of(())
         self.block: Block | None = None
-        self._needs_probs = False  # of the block, which decides the tokens that it scored
+        # Whether `block` scored the whole vocabulary, for a rule that reads q.
+        self._needs_probs = False
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -76,7 +78,7 @@ class _BlockCache(DrafterCache):
 
 class BlockDrafter(DeclaredDrafter):
     def __init__(self, head: BlockHead, layers: Sequence[int], columns: Sequence[int]) -> None:
-        """`columns` are the places of the `layers` among all of the target's that are tapped."""
+        """`columns` are the indices of `layers` among the target's tapped layers."""
         self._head, self._columns = head, columns
         self.reads, self.block = Reads(hidden_layers=layers), head.drafts
 

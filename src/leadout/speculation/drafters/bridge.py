@@ -139,5 +139,5 @@ class BridgeDrafter(DeclaredDrafter):
 
 
 def _trunk(text: Tokens) -> Tokens:
-    """The logits before the last token are needed too, so the cached text stops short of it."""
+    """The text to cache. It omits the last token, since the logits before that are needed too."""
     return text.prefix(max(len(text) - 1, 1))

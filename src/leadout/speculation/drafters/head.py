@@ -1,7 +1,7 @@
-"""A head that reads the target's hidden states and drafts a token per call, as the drafter.
+"""The drafter for a head that reads the target's hidden states and drafts one token a call.
 
-Row j reads the target's states at token j and the embedding of token j + 1, and predicts token
-j + 2. Past the committed text, the head's own output stands in for the target's states.
+Row j reads the target's states at token j and the embedding of token j + 1, and predicts token j +
+2. Past the committed text, the head's own output stands in for the target's states.
 """
 
 import copy
@@ -26,7 +26,8 @@ from leadout.speculation.drafters.protocol import (
 )
 from leadout.speculation.sparse_logits import SparseLogits
 
-MAX_DEPTH = 24  # each level takes a pass, and this far from the target's states a head is no good
+# Each level takes a pass, and a head is inaccurate this far from the target's states.
+MAX_DEPTH = 24
 MAX_ROWS = 256  # of drafts, which pile up while no token is committed, as under beam search
 
 
@@ -37,7 +38,7 @@ class Head(Protocol):
     def new_cache(self) -> Cache: ...
 
     def fuse(self, states: Floats) -> Floats:
-        """From the target's states, side by side, to what a row reads."""
+        """Project the target's hidden states, concatenated by layer, to the head's input."""
 
     def forward(
         self, spans: Sequence[Span], hidden: Floats, queries: Sequence[Query]
@@ -76,13 +77,14 @@ class HeadCache(DrafterCache):
         self._text = Tokens.of(())
         self._prefilled = self._slots = 0
         self.rows: dict[Path, Row] = {}
-        self._needs_probs = False  # of the rows, which decides the tokens that they scored
+        # Whether `rows` scored the whole vocabulary, for a rule that reads q.
+        self._needs_probs = False
 
     def fork(self) -> Self | None:
         if not isinstance(self._cache, Forkable):
             return None
         twin = copy.copy(self)
-        # Its rows are scored again, as the next request may want other tokens scored.
+        # Cached logits are dropped, as the next request may need a different shortlist.
         twin._cache, twin.rows = self._cache.fork(), {}
         return twin
 
@@ -90,7 +92,7 @@ class HeadCache(DrafterCache):
         return len(text) - 1 - max(min(self._prefilled, text.shared_length(self._text) - 1), 0)
 
     def follow(self, text: Tokens, needs_probs: bool) -> None:
-        """Even accepted drafts are dropped: the target's states are better than the head's."""
+        """Drops even the accepted drafts' rows, to rebuild them from the target's true states."""
         same_text = text.equals(self._text)
         if not same_text or needs_probs != self._needs_probs or not 0 < len(self.rows) <= MAX_ROWS:
             self._prefilled = self._slots = max(len(text) - 1 - max(self.missing(text), 1), 0)
@@ -126,7 +128,7 @@ class HeadCache(DrafterCache):
 
 class HeadDrafter(DeclaredDrafter):
     def __init__(self, head: Head, layers: Sequence[int], columns: Sequence[int]) -> None:
-        """`columns` are the places of the `layers` among all of the target's that are tapped."""
+        """`columns` are the indices of `layers` among the target's tapped layers."""
         self.head, self.reads, self._columns = head, Reads(hidden_layers=layers), columns
 
     def cache_bytes(self, tokens: int) -> int:

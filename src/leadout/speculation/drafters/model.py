@@ -71,7 +71,8 @@ class ModelDrafter(DeclaredDrafter):
         return is_fixed and longest <= self.model.context_length
 
     def _chains(self, queries: Sequence[Query]) -> list[Draft]:
-        """Chains whose length is known beforehand need no return to the engine between passes."""
+        """Draft chains of a fixed length in one call, without returning to the engine in
+        between."""
         chains = []
         for query in queries:
             cache, guess = self.cache(query.state, query.source), cast(Guesser, query.guess)

@@ -28,7 +28,8 @@ _KEY, _COUNT, _CHECKSUM = np.dtype("<i8"), np.dtype("<u4"), struct.Struct("<I")
 @dataclass(frozen=True)
 class Level:
     """The distinct n-grams of one length. A key is the index of the n-gram's prefix in the level
-    before, then its last token. Keys rise, so the tokens that follow a prefix lie together."""
+    before, then its last token. Keys are sorted, so the tokens that follow a prefix are
+    adjacent."""
 
     keys: NDArray[np.int64]
     counts: NDArray[np.uint32]
@@ -45,7 +46,7 @@ class NgramDrafter(DeclaredDrafter):
         return [query.guess(self.log_counts(query.tokens)) for query in queries]
 
     def log_counts(self, tokens: Sequence[int]) -> Floats:
-        """Of the tokens seen after the longest end of `tokens` that the table knows."""
+        """The log-counts of the tokens that follow the longest known suffix of `tokens`."""
         for length in range(min(self.order - 1, len(tokens)), 0, -1):
             if found := self._followers(tokens[-length:]):
                 return self._logits(self._levels[length], found)

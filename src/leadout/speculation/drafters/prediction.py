@@ -8,8 +8,9 @@ from leadout.kernels._drafting import LONGEST_MATCH
 from leadout.speculation.drafters.matching import continuation, longest_match
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
-ANCHOR_LENGTH = 4  # a match this long is no accident
-HEAD_START = 2  # callers expect their prediction to hold, so a match counts for this much more
+ANCHOR_LENGTH = 4  # a match this long is unlikely to be chance
+# Added to a match's length, since callers expect their prediction to hold.
+HEAD_START = 2
 
 
 class PredictionDrafter(DeclaredDrafter):
@@ -24,7 +25,7 @@ class PredictionDrafter(DeclaredDrafter):
 
     def _continue(self, query: Query) -> Draft:
         answer = query.tokens[max(query.prompt_length, len(query.tokens) - LONGEST_MATCH) :]
-        # Edits move forward, so a match past the anchor comes before one behind it.
+        # Edits move forward, so a match after the anchor is preferred to one before it.
         end, length = longest_match(answer, self._prediction[:-1], self._anchor)
         if not length:  # the start, or an insertion
             return self._from(self._anchor, query, 0.5 if answer else HEAD_START)

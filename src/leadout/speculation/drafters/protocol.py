@@ -97,10 +97,11 @@ class DeclaredDrafter(ABC):
     reads = Reads()
     block = 1  # above 1, a call drafts this many tokens, and only after the committed text
     model: Model | None = None  # the draft model that it runs, if any
-    optional = False  # loaded only if it is at hand, so a seed's text must not depend on it
-    needs_cheap_rows = False  # whether it sits out the steps in which a wide tree would not pay
-    # For a drafter that is cheap enough for the planner to ask about every node of a tree, in place
-    # of queries: a function of a sequence's state and source that gives what the planner asks.
+    # Whether it is loaded only when available. A seed's text must then not depend on it.
+    optional = False
+    needs_cheap_rows = False  # whether it is skipped in steps where a wide tree would not pay
+    # Set by a drafter that is cheap enough to consult at every tree node, in place of `propose`. It
+    # takes a sequence's state and source, and returns the C++ object that the planner consults.
     in_tree: Callable[[dict[str, Any], Sequence[int]], TreeDrafter] | None = None
 
     @abstractmethod
@@ -121,7 +122,7 @@ class DeclaredDrafter(ABC):
 
 
 class UserDrafter(DeclaredDrafter):
-    """A Drafter that a user wrote. It reads only tokens, and gets its own list of them."""
+    """Wraps a user's `Drafter`, which reads only tokens and gets its own copy of them."""
 
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
@@ -154,7 +155,7 @@ def _checked(draft: object, limit: int) -> Draft:
 
 
 def _index(value: Any) -> int:
-    """Anything else becomes -2, which is neither a token nor a parent."""
+    """An integer index. Any other value becomes -2, which is neither a token nor a parent."""
     return int(value) if isinstance(value, int | Integral) and -1 <= int(value) < 2**31 else -2
 
 

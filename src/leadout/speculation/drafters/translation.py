@@ -1,4 +1,4 @@
-"""Carries a text from the target's tokens to a draft's, and the draft's next token back."""
+"""Translates a text from the target's tokens to a draft model's, and its next token back."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -13,8 +13,9 @@ from leadout.text import Tokenizer
 from leadout.text.spelling import Speller
 
 LONGEST_WORD = 16  # target tokens; text without spaces is cut here
-RIVALS = 32  # longer tokens that are weighed against the draft's last
-LEAST_RIVAL = 0.002  # of the probability of the draft's last token
+# How many rivals are considered: longer tokens that start with the draft's last token.
+RIVALS = 32
+LEAST_RIVAL = 0.002  # a rival's least probability, relative to that last token's
 LIKELIEST = 24  # of the draft's next tokens; the others hardly ever decide a draft
 
 
@@ -44,8 +45,8 @@ class Translation:
         self._sorted_ids, self._sorted_pieces = np.array(order), [pieces[n] for n in order]
 
     def words(self, tokens: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
-        """Cuts target tokens where any tokenizer would. Yields each word's length, and its draft
-        tokens. Only the last word can change when the text goes on."""
+        """Splits target tokens at word boundaries, where any tokenizer would. Yields each word's
+        length and its draft tokens. Only the last word can change as the text grows."""
         word: list[int] = []
         for token in tokens:
             if word and self._starts_word(word, token):
@@ -56,10 +57,10 @@ class Translation:
             yield len(word), self._spell(word)
 
     def logits(self, last: int, target_last: int, before: Floats, after: Floats) -> Floats:
-        """The target's logits, from the draft's `before` and `after` its `last` token.
+        """Logits over the target's tokens, from the draft's logits `before` and `after` `last`.
 
-        The target may have stopped in the middle of what to the draft is one token, as it does in
-        a number that it spells by the digit. So longer tokens in `last`'s place have a say too.
+        The target may have stopped in the middle of one draft token, as in a number that it spells
+        by the digit. So longer draft tokens that could replace `last` contribute too.
         """
         earlier, later = (distribution(row[: self._size], 1, 0, 1, 0) for row in (before, after))
         sums = np.bincount(self._firsts, later, self._target_size)
@@ -94,11 +95,11 @@ class Translation:
     def _continuations(
         self, rivals: Sequence[int], piece: bytes, target_last: int
     ) -> Iterator[tuple[int, int]]:
-        """Each rival, and the target token that starts what it has beyond `piece`."""
+        """Each rival, and the first target token of its text after `piece`."""
         for rival in rivals:
             token = self._target.first(self._draft.pieces[rival][len(piece) :])
             joined = self._piece(target_last) + self._target.pieces[token]
-            # Had the target meant two tokens that it has one for, it would have taken that.
+            # If the two pieces join to one target token, the target would have written that token.
             if token < self._target_size and joined not in self._target.ids:
                 yield rival, token
 

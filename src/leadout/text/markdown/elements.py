@@ -13,7 +13,7 @@ from markdown_it.token import Token
 
 from leadout.text.markdown.parser import lines_of, parse
 
-# A kind of mark and its text, as in `engine.marks`. All but the "rejected" join to the answer.
+# A kind of mark and its text, as in `engine.marks`. The answer is all but the "rejected" pieces.
 Piece = tuple[str, str]
 
 

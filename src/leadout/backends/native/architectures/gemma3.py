@@ -1,4 +1,4 @@
-"""Gemma 3's text model. Most layers see a window, and turn by a rotary table of their own."""
+"""Gemma 3's text model. Most layers use a sliding window, with their own RoPE frequencies."""
 
 import math
 from types import MappingProxyType
@@ -11,7 +11,7 @@ from leadout.kernels import DeviceMatrix, Value
 
 
 class Gemma3(Llama):
-    # The multimodal checkpoints list only what differs from these.
+    # Multimodal checkpoints list only the keys that differ from these defaults.
     defaults = MappingProxyType(
         {
             "vocab_size": 262208,
@@ -31,7 +31,8 @@ class Gemma3(Llama):
 
     def read(self, config: Config) -> None:
         super().read(config)
-        if config.get("use_bidirectional_attention") != "vision":  # which leaves text causal
+        # "vision" makes only image tokens bidirectional, so text stays causal.
+        if config.get("use_bidirectional_attention") != "vision":
             config.only(use_bidirectional_attention=False)
         self.activation = config.choice("hidden_activation", "gelu_pytorch_tanh", ACTIVATIONS)
         self.scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
@@ -64,7 +65,8 @@ class Gemma3(Llama):
 
     def _read_rotary(self, config: Config) -> Rotary:
         by_layer = config.section("rope_parameters")
-        by_layer.only(rope_type=None, rope_theta=None)  # it has a section for each kind of layer
+        # These are set for each kind of layer, in its own section.
+        by_layer.only(rope_type=None, rope_theta=None)
         full = by_layer.section("full_attention")
         rope = config.section("rope_scaling") if config.get("rope_scaling") else full
         return scaled_rotary(config, rope, self.head_size, "rope_theta")

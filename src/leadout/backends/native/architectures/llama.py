@@ -34,9 +34,10 @@ from leadout.kernels import (
 
 
 class Llama(Architecture):
-    defaults: Mapping[str, object] = MappingProxyType({})  # transformers', for keys left out
+    # Transformers' values for the keys that a config leaves out.
+    defaults: Mapping[str, object] = MappingProxyType({})
     has_head_norms = False  # on queries and keys
-    norms_are_offsets = False  # whether a norm's weights are stored as their distance from one
+    norms_are_offsets = False  # whether a norm's weight w is stored as w - 1
     prefix = "model.layers"
     weights: Weights  # these two are set while a pass is recorded
     graph: Graph
@@ -109,7 +110,7 @@ class Llama(Architecture):
         return self.weights.linear(f"{name}.self_attn.{part}_proj", *shape, part in self.biased)
 
     def attend(self, projected: Sequence[Value], layer: int, name: str) -> Value:
-        """`projected` are the queries, then the keys and values if the layer has its own."""
+        """`projected` holds the queries, then the keys and values unless the layer shares them."""
         if len(projected) > 1:
             self.graph.store(self.positioned(projected[1], "k", layer, name), projected[2], layer)
         queries = self.positioned(projected[0], "q", layer, name)
@@ -117,7 +118,7 @@ class Llama(Architecture):
         return self.graph.attend(queries, layer, scale, sinks=self.sinks(name))
 
     def positioned(self, heads: Value, part: str, layer: int, name: str) -> Value:
-        """Queries or keys, as attention compares them."""
+        """Queries or keys after any head norm and RoPE."""
         if self.has_head_norms:
             norm = self.norm(f"{name}.self_attn.{part}_norm", self.graph.head_size(layer))
             heads = self.graph.normalize_heads(heads, norm)

@@ -1,4 +1,4 @@
-"""Ministral 3: Mistral, whose queries grow with each multiple of the context it was trained on."""
+"""Ministral 3: Mistral, with queries scaled up at each multiple of its training context."""
 
 from types import MappingProxyType
 

@@ -19,7 +19,7 @@ class Qwen2(Llama):
 
 
 def upper_windows(config: Config, layers: int) -> Windows:
-    """Most Qwen configs give a window and leave it switched off."""
+    """Sliding windows from `max_window_layers` on. Most configs name a window but disable it."""
     if not config.flag("use_sliding_window", False):
         return Windows()
     first = config.size("max_window_layers", 28, least=0)

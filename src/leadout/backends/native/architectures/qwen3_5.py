@@ -52,7 +52,7 @@ class Qwen35(Llama):
         return project(self.graph, attended, self.projection(name, "o", layer))
 
     def _gates_and_queries(self, name: str) -> list[Linear]:
-        """One tensor holds them, as [head, (query, gate), head size]."""
+        """Splits the tensor that holds both, laid out as [head, (query, gate), head size]."""
         name, rows = f"{name}.self_attn.q_proj", 2 * self.heads * self.head_size
         tensor = self.weights.tensor(f"{name}.weight", rows, self.width)
         bias = self.weights.array(f"{name}.bias", rows) if self.biased else None
@@ -96,7 +96,7 @@ class Qwen35(Llama):
         return [attention if kind == full else recurrent for kind in kinds]
 
     def _read_rotary(self, config: Config) -> Rotary:
-        # Text has one position, so the sections for images' three make no difference.
+        # M-RoPE's three position axes are equal for text, so its sections are ignored.
         return read_rotary(config, self.head_size, partial=True)
 
 

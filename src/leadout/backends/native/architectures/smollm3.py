@@ -24,7 +24,7 @@ class SmolLM3(Llama):
     def _read_windows(self, config: Config) -> Windows:
         interval = config.size("no_rope_layer_interval", 4)
         usual = [(layer + 1) % interval for layer in range(self.layers)]
-        # Despite its name, the key lists a 1 for each layer that has them.
+        # Despite its name, `no_rope_layers` has a 1 for each layer that uses RoPE.
         self.has_rotary = [*map(bool, config.numbers("no_rope_layers", usual))]
         if len(self.has_rotary) < self.layers:
             config.invalid("no_rope_layers", "a list with an entry for each layer")

@@ -75,7 +75,8 @@ class T5(Architecture):
             *inputs, output = self._projections(weights, f"{name}.0.SelfAttention", "qkvo")
             normed = self._normed(weights, graph, x, f"{name}.0.layer_norm")
             queries, keys, values = graph.multiply(normed, *inputs)
-            graph.store(keys, values, layer=0)  # needed for a moment only, so all layers share it
+            # Each layer needs its keys only while it runs, so all use layer 0's cache.
+            graph.store(keys, values, layer=0)
             attended = graph.attend(queries, 0, 1, Sees.SOURCE, bias)
             x = graph.add(x, project(graph, attended, output))
             x = self._feed_forward(weights, graph, x, f"{name}.1")
@@ -122,7 +123,8 @@ class T5(Architecture):
         exact = buckets // 2
         if distance < exact:
             return distance
-        # floor(far * log(distance / exact) / log(max / exact)), in integers to keep libm out.
+        # floor(far * log(distance / exact) / log(max / exact)), in integers, since libm's log
+        # differs between platforms.
         far, step = buckets - exact, 0
         while step < far - 1 and (
             distance**far * exact ** (step + 1) >= self.max_distance ** (step + 1) * exact**far

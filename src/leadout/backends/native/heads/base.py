@@ -1,4 +1,4 @@
-"""What every kind of head offers, and the checks that they share."""
+"""The interface of a head, and the checks that all kinds of head share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +21,8 @@ from leadout.speculation.drafters.protocol import DeclaredDrafter, OutputLayer, 
 from leadout.speculation.sparse_logits import SparseLogits
 
 MAX_LAYERS_READ = 16
-MAX_PADDING = 1024  # by which two models of one tokenizer may differ in their count of logits
+# Two models with one tokenizer may pad their vocabularies differently, by up to this many tokens.
+MAX_PADDING = 1024
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class HeadTarget:
 
 
 class NativeHead(ABC):
-    """Creating one reads the config alone, and refuses a head that does not fit the target."""
+    """The constructor reads only the config, and refuses a head that does not fit the target."""
 
-    label: str  # the kind, as users know it
+    label: str  # the kind of head, as it is shown to users
     is_models_own = False  # whether the kind is trained and published with its model
     output: OutputLayer  # set by `load`
 
@@ -43,7 +44,7 @@ class NativeHead(ABC):
 
     @abstractmethod
     def load(self, weights: Weights) -> DeclaredDrafter:
-        """Record the head's passes, and tap the target for what it reads."""
+        """Record the head's passes, and make the target keep the states that the head reads."""
 
     def require_same(self, what: str, own: object, targets: object) -> None:
         if own != targets:
@@ -60,7 +61,7 @@ class NativeHead(ABC):
         )
 
     def own_embedding(self, weights: Weights, rows: int, width: int) -> DeviceMatrix | None:
-        """The head's own table, if it brings one that has all of the target's tokens."""
+        """The head's own embedding table, if it has one that covers the target's vocabulary."""
         if "embed_tokens.weight" not in weights:
             return None
         if rows < self.target.model.vocab_size:
@@ -109,7 +110,7 @@ def layers_read(config: Config, key: str, shift: int, count: int) -> list[int] |
 
 
 def require_known_tensors(checkpoint: Checkpoint, known: Collection[str], kind: str) -> None:
-    """A tensor that is left over stands for a variant, which would run but draft badly."""
+    """An unused tensor means an unknown variant of the head, which would run but draft badly."""
     if unknown := {*checkpoint.tensor_names} - {*known, "embed_tokens.weight", "d2t", "t2d"}:
         raise LeadoutError(
             f"{checkpoint.name} has the tensor {quoted(min(unknown))}, which is no part of the "
@@ -118,12 +119,13 @@ def require_known_tensors(checkpoint: Checkpoint, known: Collection[str], kind: 
 
 
 def read_token_ids(checkpoint: Checkpoint, count: int, whole: int, size: int) -> Ids | None:
-    """The target's id, below `size`, for each of a head's `count` logits. None if the head has the
-    `whole` vocabulary, in order."""
+    """For each of a head's `count` logits, the target's token id, which is below `size`. None if
+    the head scores the `whole` vocabulary, in order."""
     if "d2t" not in checkpoint and count == whole:
         return None
     ids, places = checkpoint.integers("d2t", count), np.arange(count)
-    if not checkpoint.config.get("d2t_holds_ids"):  # as in GGUF; otherwise it holds differences
+    # GGUF stores the ids, and other formats store each id minus its index.
+    if not checkpoint.config.get("d2t_holds_ids"):
         ids += places
     if count == whole and (ids == places).all():
         return None

@@ -48,7 +48,7 @@ _MARKOV, _CONFIDENCE = "markov_head.markov_w", "confidence_head.proj"
 
 
 class _Layers(Qwen3):
-    # Whether a block's rows see only earlier ones. If None, they do in layers with a window.
+    # Whether attention within a block is causal. None means only in sliding-window layers.
     causal: bool | None = None
     convolution: dflash2.Convolution | None = None
 
@@ -57,7 +57,7 @@ class _Layers(Qwen3):
         self._projections: dict[tuple[str, str], Linear] = {}
 
     def projection(self, name: str, part: str, layer: int) -> Linear:
-        """The context and the block share the weights of their keys and values."""
+        """The context and the block use the same key and value weights."""
         if (name, part) not in self._projections:
             self._projections[name, part] = super().projection(name, part, layer)
         return self._projections[name, part]
@@ -218,7 +218,7 @@ class DFlashHead(NativeHead):
 
 
 class _Markov:
-    """DSpark's bias. Its tokens are those that the head's output layer scores, in that order."""
+    """DSpark's bias from the previous token. It is indexed like the head's output layer."""
 
     def __init__(
         self, head: NativeHead, weights: Weights, size: int, count: int, rank: int, ids: Ids | None
@@ -229,7 +229,7 @@ class _Markov:
         self._output = head.target.trimming.output_layer(head.device, table, ids)
 
     def bias(self, query: Query, previous: int) -> tuple[SparseLogits, Floats]:
-        """With it comes the embedding of the previous token."""
+        """The bias on the logits, and the embedding of the previous token."""
         embedded = run_rows(self._embed, [min(previous, self._size - 1)])
         return self._output.score(embedded, [query])[0], embedded[0]
 
@@ -258,7 +258,8 @@ class _Block:
 
 
 def _layers_read(config: Config, own_layers: int, layers: int) -> list[int]:
-    """Without a list, z-lab spreads one layer for each of the head's own over the target."""
+    """The target's layers that the head reads. If the config lists none, z-lab's default is one for
+    each layer of the head, evenly spaced."""
     for key, shift in ("aux_hidden_state_layer_ids", 0), ("target_layer_ids", 1):
         if reads := layers_read(config, key, shift, layers + 1):
             return reads

@@ -78,7 +78,7 @@ class Selector:
         return project(graph, final, layer)
 
     def candidates(self, rows: Sequence[SparseLogits], projected: Floats) -> list["Candidates"]:
-        """Each row's likeliest tokens, with all that does not depend on the token before."""
+        """Each row's top tokens, with the terms that do not depend on the previous token."""
         tops = []
         for row in rows:
             count = min(self._top_k, len(row.ids))

@@ -29,7 +29,7 @@ from leadout.speculation.drafters.head import HeadDrafter
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 LAYER = "midlayer"  # as the authors and SpecForge name it
-SERVED_LAYER = "layers.0"  # as vLLM does, and the trainers that write for it
+SERVED_LAYER = "layers.0"  # as vLLM names it, and the trainers that export for vLLM
 EMBEDDING = "embed_tokens.weight"
 
 
@@ -45,7 +45,8 @@ class _Layer(Llama):
 
     def _read_rotary(self, config: Config) -> Rotary:
         rope = rope_section(config)
-        if "mrope" in (rope.get("rope_type"), rope.get("type")):  # on text, it is the plain kind
+        # M-RoPE equals plain RoPE on text.
+        if "mrope" in (rope.get("rope_type"), rope.get("type")):
             rope = Config({"rope_theta": rope.get("rope_theta")}, "")
         return scaled_rotary(config, rope, self.head_size, "rope_theta")
 
@@ -74,8 +75,8 @@ class HeadShape:
         self.norm_before_residual = config.flag("norm_before_residual", False)
         self.norm_before_fc = config.flag("norm_before_fc", False)  # one norm over all the states
         self.fc_norm = config.flag("fc_norm", False)  # a norm for each
-        # For vLLM, norm_output makes the next draft read the normed state. SpecForge's next draft
-        # never does: there the key says whether the output layer reads it.
+        # `norm_output` has two meanings. In vLLM, the next draft step reads the normed state. In
+        # SpecForge it never does, and the key says whether the output layer reads it.
         self.feeds_back_normed = is_served and config.flag("norm_output", False)
         self.scores_normed = is_served or config.flag("norm_output", True)
 
@@ -190,8 +191,8 @@ class Eagle3Head(LayerHead):
 
 
 def _layers_read(config: Config, count: int) -> Sequence[int]:
-    """vLLM's key names the layers whose inputs are read. SGLang's, in eagle_config, and DeepSpec's
-    name those whose outputs are."""
+    """vLLM's key lists the layers whose inputs the head reads. SGLang's key, in eagle_config, and
+    DeepSpec's list the layers whose outputs it reads."""
     return (
         layers_read(config, LAYER_IDS, 0, count)
         or layers_read(config.section("eagle_config"), LAYER_IDS, 1, count)

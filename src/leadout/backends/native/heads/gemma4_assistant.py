@@ -24,7 +24,8 @@ from leadout.speculation.sparse_logits import SparseLogits
 
 
 class _Layers(Gemma4):
-    sources: Sequence[int]  # for each layer, the target's whose keys and values it reads
+    # For each layer, the target's layer whose keys and values it attends to.
+    sources: Sequence[int]
 
     def attention(self, x: Value, layer: int, name: str) -> Value:
         graph, source = self.graph, self.sources[layer]
@@ -48,7 +49,7 @@ class Gemma4Assistant(NativeHead):
     def __init__(self, checkpoint: Checkpoint, target: HeadTarget) -> None:
         super().__init__(checkpoint, target)
         self._config = config = head_config(checkpoint.config, checkpoint.name)
-        config.section("text_config")  # refuses what is no object
+        config.section("text_config")  # raises unless it is a JSON object
         values = published_config({**config.get("text_config", {}), "model_type": "gemma4_text"})
         text = head_config({"hidden_size_per_layer_input": 0, **values}, checkpoint.name)
         text.only(hidden_size_per_layer_input=0, enable_moe_block=False, use_double_wide_mlp=False)

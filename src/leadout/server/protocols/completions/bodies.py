@@ -87,7 +87,7 @@ class Message(Echoed):
     @model_validator(mode="before")
     @classmethod
     def _in_our_words(cls, data: Any) -> Any:
-        """vLLM and ollama have their own names for a thought, and ollama for images."""
+        """Accepts vLLM's and ollama's field names for a thought, and ollama's for images."""
         if not isinstance(data, dict):
             return data
         thoughts = (data.get(name) for name in ("reasoning", "thinking"))
@@ -226,7 +226,7 @@ class ChatBody(Body):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    # Labels, and the values that describe what this server does anyway.
+    # These are accepted and have no effect: labels, and values that match what the server does.
     metadata: Json | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None

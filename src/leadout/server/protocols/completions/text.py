@@ -67,7 +67,8 @@ class TextReply(ChoicesReply):
         return {self._name(token): max(logprob, LEAST_LOGPROB) for token, logprob in pairs}
 
     def _name(self, token: int) -> str:
-        """It is a key of top_logprobs, so part of a character is spelled in bytes, not U+FFFD."""
+        """A token as a key of top_logprobs. Partial characters are spelled as bytes, to stay
+        distinct."""
         spelling = self._tokenizer.vocabulary.spelling(token)
         try:
             return spelling.decode()

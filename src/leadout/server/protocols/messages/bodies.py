@@ -43,7 +43,8 @@ JOINER = "\n\n"  # between the text blocks of one message
 
 
 def signature_of(hidden_thought: str) -> str:
-    """Not a real signature. It carries a hidden thought, so that the client sends that back."""
+    """Not a real signature: it encodes a hidden thought, so that the client sends the thought
+    back."""
     return SIGNATURE + b64encode(hidden_thought.encode()).decode()
 
 
@@ -103,7 +104,8 @@ class Message(Echoed):
             )
             text = ("Error: " if block.is_error else "") + text_of(content, JOINER)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-        # In the model's own turn, a note for a hosted tool's block would be something to imitate.
+        # Hosted tools' blocks get no placeholder in the assistant's turn, as the model would
+        # imitate it.
         shown = (
             ("text",) if self.role == "assistant" else {b.type for b in blocks} - {"tool_result"}
         )
@@ -176,7 +178,7 @@ class CountBody(SamplingFields):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
 
-    # Labels, and the values that describe what this server does anyway.
+    # These are accepted and have no effect: labels, and values that match what the server does.
     metadata: Json | None = None
     cache_control: Json | None = None
     service_tier: ServiceTier = "auto"

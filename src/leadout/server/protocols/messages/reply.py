@@ -16,8 +16,9 @@ class MessageReply(Reply):
     def __init__(self, body: MessageBody, served: Served) -> None:
         self.request, self.streams = body.request(), body.stream
         self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
-        # Some models always think. A client that did not ask for that takes the first block as
-        # the answer, unless it offers tools, and then the model needs its thought sent back.
+        # Some models always think. A client that did not ask for thinking would take the thought
+        # for the answer, so it is dropped. With tools it is kept, since the model needs it sent
+        # back.
         self._drops_thought = not (body.asks_to_think or body.tools)
         self._served, self._blocks, self._is_cut = served, Blocks(), False
         self._content: list[Json] = []  # the finished blocks
@@ -77,7 +78,8 @@ class MessageReply(Reply):
         elif block.kind == "text":
             whole["text"] = block.text
         else:
-            # Without a stop reason that warns the client, half of a file's text would be written.
+            # Partial arguments are given only if the stop reason says that the answer was cut off.
+            # Otherwise a client might write half of a file.
             whole["input"] = arguments_object(block.text, partial=self._is_cut)
         events.append(self._event("stop"))
         self._content.append(whole)

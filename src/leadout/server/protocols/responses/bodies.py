@@ -43,12 +43,13 @@ class ResponseBody(SamplingFields):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: Annotated[list[str], FAIL_FAST] = Field([])  # the others name what is never produced
+    # Values that name something this server never produces are ignored.
+    include: Annotated[list[str], FAIL_FAST] = Field([])
     truncation: Literal["auto", "disabled"] = "disabled"
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: TemplateKeywords = Field(default_factory=TemplateKeywords)
 
-    # Labels, and the values that describe what this server does anyway.
+    # These are accepted and have no effect: labels, and values that match what the server does.
     metadata: dict[str, str] = Field({})
     user: str | None = None
     safety_identifier: str | None = None

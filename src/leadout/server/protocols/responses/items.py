@@ -81,7 +81,8 @@ class Item(Echoed):
     @model_validator(mode="before")
     @classmethod
     def _without_foreign_fields(cls, data: Any) -> Any:
-        """A history from another provider holds its hosted tools' items, in shapes of their own."""
+        """Drops fields of another provider's hosted-tool items, whose types would fail
+        validation."""
         kind = data.get("type") if isinstance(data, dict) else None
         if kind == "compaction_trigger":
             raise ValueError("leadout cannot compact a conversation; ask the model for a summary")

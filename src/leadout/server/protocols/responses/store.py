@@ -14,7 +14,7 @@ from leadout.server.settings import MAX_STORED_RESPONSE_BYTES, MAX_STORED_RESPON
 
 @dataclass(frozen=True)
 class _Entry:
-    """As JSON text, whose size is known."""
+    """Kept as JSON text, so that its size is known."""
 
     response: bytes
     conversation: bytes  # the items that led to the response
@@ -52,7 +52,7 @@ class ResponseStore:
                 self._size -= entry.size
 
     def conversation(self, body: ResponseBody) -> list[Item]:
-        """The items before the body's and then its own, with references looked up."""
+        """The stored history and then the body's own items, with references resolved."""
         earlier: list[Json] = []
         if body.previous_response_id is not None:
             entry = self._use(body.previous_response_id, "previous_response_id")
