@@ -101,7 +101,9 @@ DEVICE uint4 load_transposed(Address address) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-DEVICE void copy_async(void* to, const void* from) { emulator::start_copy(to, from); }
+DEVICE void copy_async(void* to, const void* from, bool condition = true) {
+  if (condition) emulator::start_copy(to, from);
+}
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int kPending>
 DEVICE void wait_for_copies() {

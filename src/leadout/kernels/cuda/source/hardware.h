@@ -5,9 +5,10 @@
 #include <cstdint>
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, Arguments)                           \
-  extern "C" __global__ __launch_bounds__(threads) void run( \
-      const __grid_constant__ Arguments arguments)
+// Without the 1, the compiler saves registers by working out addresses again in every iteration.
+#define KERNEL(threads, Arguments)                 \
+  extern "C" __global__ __launch_bounds__(threads, \
+                                          1) void run(const __grid_constant__ Arguments arguments)
 
 DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(16) uint8_t bytes[];
@@ -63,11 +64,12 @@ DEVICE uint4 load_transposed(Address address) {
   return words;
 }
 
-// Starts copying 16 bytes from global to shared memory.
-DEVICE void copy_async(void* to, const void* from) {
+// Starts copying 16 bytes from global to shared memory. The condition costs no branch.
+DEVICE void copy_async(void* to, const void* from, bool condition = true) {
   asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-      "l"(__cvta_generic_to_global(from))
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          uint32_t(__cvta_generic_to_shared(to))),
+      "l"(__cvta_generic_to_global(from)), "r"(int(condition))
       : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

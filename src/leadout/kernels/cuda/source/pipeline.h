@@ -6,12 +6,14 @@
 
 namespace leadout {
 
-// `kThreads` threads, of which this is number `thread`, copy the first `bytes` of at most `kMost`.
+// Groups of `kThreads` threads each copy the first `bytes` of at most `kMost`.
 template <int kThreads, int kMost>
-DEVICE void copy_bytes(uint8_t* to, const uint8_t* from, int thread, int bytes = kMost) {
+DEVICE void copy_bytes(uint8_t* to, const uint8_t* from, unsigned thread, int bytes = kMost) {
+  int own = int(16 * (thread % kThreads));
+  to += own, from += own;
 #pragma unroll
   for (int at = 0; at < kMost; at += 16 * kThreads)
-    if (at + 16 * thread < bytes) copy_async(to + 16 * thread + at, from + 16 * thread + at);
+    copy_async(to + at, from + at, at + own < bytes);
 }
 
 // Calls fetch(step, stage), which starts copies, `kStages - 1` steps before use(step, stage).

@@ -54,7 +54,8 @@ struct Stages {
   static DEVICE void stream(const Job& job, int steps, size_t panel_bytes, size_t row_bytes,
                             int row_step, Use use) {
     constexpr int kPerPanel = T::kThreads / T::kPanels, kPerRow = T::kThreads / T::kRows;
-    int thread = int(threadIdx.x), panel = thread / kPerPanel, row = thread / kPerRow;
+    unsigned thread = threadIdx.x;
+    int panel = int(thread / kPerPanel), row = int(thread / kPerRow);
     const uint8_t* weights = (job.is_up(panel) ? job.factors.up : job.factors.weights) +
                              job.block_of(panel) * panel_bytes;
     const uint8_t* in = job.in + job.input_row(min(row, job.rows - 1)) * row_bytes;
@@ -63,14 +64,14 @@ struct Stages {
     };
     auto fetch_weights = [&](int step, int stage) {
       copy_bytes<kPerPanel, kPanelBytes>(shared_memory() + stage * kBytes + panel * kPanelBytes,
-                                         weights + size_t(step) * kPanelBytes, thread % kPerPanel,
+                                         weights + size_t(step) * kPanelBytes, thread,
                                          part(kPanelBytes, step));
     };
     auto fetch_rows = [&](int step, int stage) {
       if (row < job.rows)
         copy_bytes<kPerRow, kRowBytes>(
             shared_memory() + stage * kBytes + kRowsOffset + row * kRowStride,
-            in + size_t(step) * row_step, thread % kPerRow, part(kRowBytes, step));
+            in + size_t(step) * row_step, thread, part(kRowBytes, step));
     };
 #pragma unroll 1
     for (int step = 0; step < min(T::kStages - 1, steps); ++step) fetch_weights(step, step);
