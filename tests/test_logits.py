@@ -3,7 +3,7 @@ import pytest
 
 from leadout.kernels import distribution
 from leadout.logits import GREEDY, HostLogits, Ranking, Truncation
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 
 CUTS = Truncation(0.8, 20, 0.9, 0.01)
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from leadout.integrations.custom_generate import custom_generate
     from leadout.llm import LLM
     from leadout.loading.load import load
+    from leadout.logits import TokenLogprob
     from leadout.model import Cache, Model, Span
     from leadout.receipts.verify import Verification, VerifyReport, verify
-    from leadout.sampling.logprobs import TokenLogprob
     from leadout.speculation.drafters.protocol import Draft, Drafter, Query
 
 __version__ = "0.1.0"
@@ -57,7 +57,7 @@ _HOMES = {
     "receipts.verify": ("Verification", "VerifyReport", "verify"),
     "speculation.drafters.protocol": ("Draft", "Drafter", "Query"),
     "engine.results": ("Chunk", "Completion", "Stats"),
-    "sampling.logprobs": ("TokenLogprob",),
+    "logits": ("TokenLogprob",),
     "errors": ("LeadoutError",),
     "model": ("Cache", "Model", "Span"),
 }

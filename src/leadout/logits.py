@@ -1,11 +1,13 @@
-"""The engine's interface to a pass's logits. A GPU can answer it without copying them to the
-host."""
+"""Logits as the engine reads them, which lets a GPU avoid copying them to the host."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from leadout.kernels import Floats, distribution, gumbel_top, top
 
@@ -90,3 +92,39 @@ class _RankedOnDemand:
             return top(row, ranking.count)
         best = row.item(token := int(row.argmax()))  # argmax finds any NaN
         return ([token], [best]) if math.isfinite(best) else ([], [])
+
+
+@dataclass(frozen=True)
+class SparseLogits:
+    """The logits of a drafter that scores only part of the vocabulary.
+
+    As an array, it is the whole row: `whole()`, or else minus infinity for the other tokens.
+    """
+
+    ids: NDArray[np.int64]
+    values: Floats
+    size: int  # of the whole row
+    whole: Callable[[], Floats] | None = None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return self.whole() if self.whole else self.spread(self.values, -np.inf)
+
+    def spread(self, values: Floats, otherwise: float) -> Floats:
+        """A whole row, from a value for each scored token."""
+        row = np.full(self.size, otherwise, np.float32)
+        row[self.ids] = values
+        return row
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The target's own log-probabilities, before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, log-probability), likeliest first
+
+
+def token_logprob(token: int, logprobs: Floats, alternatives: int) -> TokenLogprob:
+    likeliest = zip(*top(logprobs, min(alternatives, len(logprobs))), strict=True)
+    return TokenLogprob(token, float(logprobs[token]), list(likeliest))

@@ -90,3 +90,18 @@ def run_pass(model: Model, spans: Sequence[Span]) -> Logits:
     if getattr(logits, "shape", None) != expected or logits.dtype != "float32":
         raise LeadoutError(f"the model's forward() must return a float32 array of shape {expected}")
     return HostLogits(logits)
+
+
+class BackendModel(Abilities):
+    """What leadout's own backends say about a loaded model, for notes and reports. The defaults
+    apply to a `Model` that a user wrote."""
+
+    backend = "own"
+    device = "cpu"
+    weight_format: str | None = None  # of most of the weights
+    weight_bytes = 0
+    pass_bytes: int | None = None  # of weights that a pass of one row reads
+
+
+def describe(model: Model) -> BackendModel:
+    return model if isinstance(model, BackendModel) else BackendModel()

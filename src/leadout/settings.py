@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, NoReturn, TypeVar, cast
 
+from leadout import rules
 from leadout.errors import LeadoutError
-from leadout.sampling import rules
 
 RULES = tuple(rule.name for rule in rules.RULES)
 WEIGHTS = ("int8", "int4")

@@ -13,7 +13,7 @@ from leadout.bench.runs import Clock
 from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.kernels import Floats
 from leadout.model import Model
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 from leadout.speculation.drafters.model import ModelDrafter
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 

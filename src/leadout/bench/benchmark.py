@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from leadout.backends.base import describe
 from leadout.bench.acceptance import Trace, trace_passage
 from leadout.bench.costs import Costs, measure_costs
 from leadout.bench.passages import Passage, passage, prompt_tokens
@@ -24,7 +23,7 @@ from leadout.files import Prompt
 from leadout.kernels import open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
 from leadout.llm import LLM
-from leadout.model import abilities
+from leadout.model import abilities, describe
 from leadout.settings import Settings, from_keywords
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafts
 

@@ -16,11 +16,11 @@ from leadout.engine.inputs import Target
 from leadout.files import Prompt
 from leadout.kernels import Floats
 from leadout.model import Cache, Model, Span, abilities
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.settings import Settings, from_keywords
+from leadout.speculation.drafters.guesses import drawn_draft, keep_probs
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
-from leadout.speculation.drafts import drawn_draft, keep_probs
 from leadout.speculation.speculator import Speculator
 from leadout.speculation.strategies import Expansion
 from leadout.speculation.tree import ROOT, Tree

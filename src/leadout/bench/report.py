@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from leadout import __version__
-from leadout.backends.base import describe
 from leadout.bench.acceptance import acceptance
 from leadout.bench.benchmark import Benchmark, Result
 from leadout.bench.prompts import label
@@ -16,7 +15,7 @@ from leadout.bench.runs import Pair, Run, messages, same_text_expected
 from leadout.bench.summary import Estimate, mean_speedup, speedup
 from leadout.kernels.cpu import instruction_set
 from leadout.machine import cpu_name
-from leadout.model import abilities
+from leadout.model import abilities, describe
 from leadout.settings import Settings
 
 Report = dict[str, Any]

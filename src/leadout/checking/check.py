@@ -14,7 +14,7 @@ from leadout.kernels import mix, open_cpu
 from leadout.llm import LLM
 from leadout.loading.drafts import DraftChoice, DraftLoader
 from leadout.model import abilities
-from leadout.sampling.rules import Rule
+from leadout.rules import Rule
 from leadout.sampling.sampler import Sampler
 from leadout.settings import LoadSettings, Settings, from_keywords
 

@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from leadout.backends.base import describe
 from leadout.cli.output.terminal import note
 from leadout.engine.inputs import Target
 from leadout.llm import LLM
 from leadout.loading.drafts import DraftChoice
 from leadout.loading.load import load_target
+from leadout.model import describe
 from leadout.settings import LoadSettings, Settings
 from leadout.text import Tokenizer
 

@@ -20,7 +20,7 @@ from leadout.engine.receipt import EncodedPrompt, Formats, describe_request
 from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError, PromptTooLongError
 from leadout.model import Model, abilities
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings

@@ -19,7 +19,7 @@ from leadout.engine.step import step
 from leadout.errors import LeadoutError
 from leadout.model import abilities
 from leadout.settings import BatchLimits
-from leadout.speculation.drafters.history import HistoryDrafter
+from leadout.speculation.drafters.lookup import HistoryDrafter
 from leadout.speculation.drafters.protocol import Drafts
 from leadout.speculation.speculator import Speculator
 

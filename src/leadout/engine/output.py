@@ -8,7 +8,7 @@ from leadout.constraints.validation import check_answer
 from leadout.engine.receipt import receipt_for
 from leadout.engine.results import Chunk, Completion, FinishReason, Stats
 from leadout.kernels import Floats
-from leadout.sampling.logprobs import TokenLogprob, token_logprob
+from leadout.logits import TokenLogprob, token_logprob
 from leadout.sampling.sampler import Sampler, log_probabilities
 from leadout.speculation.tree import Tree
 from leadout.speculation.verifiers import Verdict

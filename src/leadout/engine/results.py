@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from leadout.sampling.logprobs import TokenLogprob
+from leadout.logits import TokenLogprob
 
 FinishReason = Literal["stop", "length"]
 

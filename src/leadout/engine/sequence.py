@@ -7,7 +7,7 @@ from leadout.cache.sequence_caches import SequenceCaches
 from leadout.cache.tokens import Tokens
 from leadout.engine.output import Output
 from leadout.kernels import Floats
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.proposer import Proposer
 from leadout.speculation.tree import Scores, Tree

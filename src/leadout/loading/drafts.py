@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from leadout.backends.base import describe
 from leadout.backends.native.heads.base import MAX_PADDING
 from leadout.backends.native.model import NativeModel, read_architecture
 from leadout.backends.native.shortlist import ShortlistedModel, Trimming
@@ -23,7 +22,7 @@ from leadout.kernels import CpuDevice
 from leadout.loading import backends, devices
 from leadout.loading.automatic import OWN_HEAD, Candidate, candidates, ships_head
 from leadout.loading.heads import attach_head
-from leadout.model import Model, abilities
+from leadout.model import Model, abilities, describe
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.lookup import LookupDrafter

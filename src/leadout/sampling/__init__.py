@@ -1,1 +1,1 @@
-"""Pure functions: logits to distributions, noise, and the rules that accept drafts."""
+"""From logits to a token: the sampling settings, and a model's own rules for its tokens."""

@@ -13,7 +13,7 @@ from leadout.cache.tokens import Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
 from leadout.logits import Truncation
-from leadout.sampling.rules import AcceptanceRule
+from leadout.rules import AcceptanceRule
 from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
 

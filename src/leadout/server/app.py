@@ -16,13 +16,13 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from leadout import __version__
-from leadout.backends.base import describe
 from leadout.engine.cache_manager import MEGABYTE, PrefixReuse
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
 from leadout.errors import LeadoutError
 from leadout.kernels import PAGE_SLOTS
 from leadout.loading.load import load_target
+from leadout.model import describe
 from leadout.sampling.recommended import recommended_sampling
 from leadout.server.async_engine import AsyncEngine
 from leadout.server.banner import model_line, setting_lines

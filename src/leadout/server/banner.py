@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from leadout.backends.base import describe
 from leadout.engine.cache_manager import MEGABYTE
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
 from leadout.machine import format_bytes
+from leadout.model import describe
 from leadout.server.defaults import Defaults
 
 

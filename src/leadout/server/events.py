@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from leadout.engine.marks import Piece
 from leadout.engine.results import Completion
-from leadout.sampling.logprobs import TokenLogprob
+from leadout.logits import TokenLogprob
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from leadout.cache.tokens import Path
 from leadout.kernels import top
 from leadout.kernels._drafting import Planner
-from leadout.sampling.logprobs import TokenLogprob, token_logprob
+from leadout.logits import TokenLogprob, token_logprob
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
 from leadout.speculation.strategies import Expansion, Proposal, TreeDrafters
 from leadout.speculation.tree import NO_NODE, Scores, Tree

@@ -7,8 +7,8 @@ from leadout.cache.sequence_caches import SequenceCaches
 from leadout.cache.tokens import Tokens
 from leadout.kernels._drafting import Planner
 from leadout.sampling.sampler import Sampler
+from leadout.speculation.drafters.guesses import Guesser, keep_probs
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
-from leadout.speculation.drafts import Guesser, keep_probs
 from leadout.speculation.excerpt import Excerpt
 from leadout.speculation.strategies import Expansion, Proposal, Strategy
 from leadout.speculation.tree import ROOT, Scores, Tree

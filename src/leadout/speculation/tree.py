@@ -7,7 +7,7 @@ from leadout.cache.tokens import Tokens
 from leadout.kernels import Floats
 from leadout.kernels._drafting import Nodes
 from leadout.logits import Logits, RankedRows
-from leadout.sampling.noise import Noise
+from leadout.noise import Noise
 from leadout.sampling.sampler import Sampler
 
 ROOT, NO_NODE = 0, -1

@@ -10,8 +10,7 @@ import numpy as np
 from leadout.cache.tokens import Path
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.logits import Ranking
-from leadout.sampling.logprobs import TokenLogprob, token_logprob
+from leadout.logits import Ranking, TokenLogprob, token_logprob
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
 from leadout.speculation.tree import NO_NODE, ROOT, Scores, Tree
 

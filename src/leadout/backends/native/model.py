@@ -5,7 +5,6 @@ from types import MappingProxyType
 
 import numpy as np
 
-from leadout.backends.base import BackendModel
 from leadout.backends.native.architectures import ARCHITECTURES
 from leadout.backends.native.blocks import Architecture
 from leadout.backends.native.config import Config
@@ -19,7 +18,7 @@ from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass
 from leadout.logits import Logits
-from leadout.model import Span
+from leadout.model import BackendModel, Span
 
 CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
 GPU_PREFILL_ROWS = 512  # enough to give every processor of a large GPU whole tiles

@@ -19,8 +19,8 @@ from leadout.cache.paged import run_rows, run_spans
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Tokens
 from leadout.kernels import Arena, Device, DeviceMatrix, Floats, Format, Graph, Linear, Matrix, Pass
+from leadout.logits import SparseLogits
 from leadout.speculation.drafters.protocol import OutputLayer, Query, split_drafts
-from leadout.speculation.sparse_logits import SparseLogits
 from leadout.text.vocabulary import Vocabulary
 
 Ids = NDArray[np.int64]

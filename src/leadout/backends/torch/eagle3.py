@@ -15,9 +15,9 @@ from leadout.backends.torch.slot_cache import SlotCache
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import Activation, Floats
+from leadout.logits import SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.protocol import Query
-from leadout.speculation.sparse_logits import SparseLogits
 
 ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = MappingProxyType(
     {Activation.SILU: functional.silu, Activation.GELU: functional.gelu}

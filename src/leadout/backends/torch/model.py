@@ -8,14 +8,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from leadout.backends.base import BackendModel
 from leadout.backends.torch.passes import Caller
 from leadout.backends.torch.replay_cache import ReplayCache
 from leadout.backends.torch.slot_cache import SlotCache, score_packed
 from leadout.backends.torch.traits import Traits, read_traits
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.model import Span
+from leadout.model import BackendModel, Span
 
 FORMATS = MappingProxyType(
     {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}

@@ -59,7 +59,9 @@ def _options(job: Job) -> dict[str, Any]:
         if name in _SETTINGS or getattr(settings, name) != getattr(defaults, name):
             options[name] = getattr(settings, name)
     if callable(rule := settings.rule):
-        options["rule"] = f"{rule.__module__}:{getattr(rule, '__name__', type(rule).__name__)}"
+        # The built-in rules were in another module then.
+        module = "leadout.sampling.rules" if rule.__module__ == "leadout.rules" else rule.__module__
+        options["rule"] = f"{module}:{getattr(rule, '__name__', type(rule).__name__)}"
     if rule == "coupled" or (isinstance(rule, str) and settings.temperature == 0):
         return {name: value for name, value in options.items() if name not in _DRAFTING}
     return options

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from platformdirs import user_state_path
 
-from leadout.backends.base import BackendModel, describe
 from leadout.cli.output.terminal import note
 from leadout.cli.startup import Loaded
 from leadout.engine.results import Completion
 from leadout.machine import default_threads
+from leadout.model import BackendModel, describe
 from leadout.settings import LoadSettings, Settings
 
 SLOW_TOKENS_PER_SECOND = 25

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leadout.sampling.logprobs import TokenLogprob
+from leadout.logits import TokenLogprob
 from leadout.server.events import Delta, Echo, Ending
 from leadout.server.protocols.fields import Json
 from leadout.server.refusals import Refusal

@@ -13,6 +13,7 @@ import numpy as np
 from leadout.cache.hidden_states import KeepsHiddenStates
 from leadout.cache.tokens import Path, Tokens
 from leadout.kernels import Floats
+from leadout.logits import SparseLogits
 from leadout.model import Cache
 from leadout.speculation.drafters.head import MAX_DEPTH, MAX_ROWS, next_paths
 from leadout.speculation.drafters.protocol import (
@@ -23,7 +24,6 @@ from leadout.speculation.drafters.protocol import (
     by_sequence,
     split_drafts,
 )
-from leadout.speculation.sparse_logits import SparseLogits
 
 Rows = dict[Path, tuple[Floats, SparseLogits]]  # each one's output and logits
 

@@ -17,6 +17,7 @@ from leadout.cache.paged import PagedCache
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Path, Tokens
 from leadout.kernels import Floats
+from leadout.logits import SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
@@ -25,7 +26,6 @@ from leadout.speculation.drafters.protocol import (
     Reads,
     split_drafts,
 )
-from leadout.speculation.sparse_logits import SparseLogits
 
 SPARE_EXPANSIONS = 8  # nodes that get children, beyond those of one whole chain
 # A node less likely than this gets no children, which could hardly pay for their rows.

@@ -16,6 +16,7 @@ from leadout.cache.protocol import Forkable
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Path, Tokens
 from leadout.kernels import Floats
+from leadout.logits import SparseLogits
 from leadout.model import Cache, Span
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
@@ -24,7 +25,6 @@ from leadout.speculation.drafters.protocol import (
     Reads,
     split_drafts,
 )
-from leadout.speculation.sparse_logits import SparseLogits
 
 # Each level takes a pass, and a head is inaccurate this far from the target's states.
 MAX_DEPTH = 24

@@ -10,8 +10,8 @@ from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, Job
 from leadout.cache.tokens import Path, Tokens
 from leadout.kernels._drafting import split
 from leadout.model import Model, Span, run_pass
+from leadout.speculation.drafters.guesses import Guesser, guess_rows
 from leadout.speculation.drafters.protocol import NO_DRAFT, DeclaredDrafter, Draft, Query, Reads
-from leadout.speculation.drafts import Guesser, guess_rows
 
 
 class TrimmedModel(Protocol):

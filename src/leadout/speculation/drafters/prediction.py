@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leadout.kernels._drafting import LONGEST_MATCH
-from leadout.speculation.drafters.matching import continuation, longest_match
+from leadout.speculation.drafters.lookup import continuation, longest_match
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
 
 ANCHOR_LENGTH = 4  # a match this long is unlikely to be chance

@@ -14,9 +14,8 @@ from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
 from leadout.kernels._drafting import TreeDrafter, split
-from leadout.logits import Ranked
+from leadout.logits import Ranked, SparseLogits
 from leadout.model import Cache, Model, abilities
-from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Tree
 
 

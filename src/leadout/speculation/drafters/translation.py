@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from leadout.kernels import Floats, distribution, top
-from leadout.speculation.sparse_logits import SparseLogits
+from leadout.logits import SparseLogits
 from leadout.text import Tokenizer
 from leadout.text.spelling import Speller
 

@@ -16,9 +16,9 @@ from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import quoted
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, DeviceMatrix, Floats, Pass
+from leadout.logits import SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.protocol import DeclaredDrafter, OutputLayer, Query
-from leadout.speculation.sparse_logits import SparseLogits
 
 MAX_LAYERS_READ = 16
 # Two models with one tokenizer may pad their vocabularies differently, by up to this many tokens.

@@ -32,10 +32,10 @@ from leadout.backends.native.weights import Weights
 from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.kernels import CacheLayout, Floats, Graph, Linear, Sees, Value
+from leadout.logits import SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.block import BlockDrafter
 from leadout.speculation.drafters.protocol import Query
-from leadout.speculation.sparse_logits import SparseLogits
 
 MAX_BLOCK = 64
 _LAYER_TENSORS = (

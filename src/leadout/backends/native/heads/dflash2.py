@@ -14,7 +14,7 @@ from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
 from leadout.cache.paged import run_rows
 from leadout.kernels import Device, Floats, Graph, Value
-from leadout.speculation.sparse_logits import SparseLogits
+from leadout.logits import SparseLogits
 
 _SELECTOR = "candidate_selector"
 _CODEBOOKS = f"{_SELECTOR}.predecessor_codebook", f"{_SELECTOR}.successor_codebook"

@@ -18,9 +18,9 @@ from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import damaged
 from leadout.checkpoints.spellings import published_config
 from leadout.kernels import Device, Floats, Graph, LayerState, Sees, Value
+from leadout.logits import SparseLogits
 from leadout.speculation.drafters.assistant import AssistantDrafter, Level
 from leadout.speculation.drafters.protocol import Query
-from leadout.speculation.sparse_logits import SparseLogits
 
 
 class _Layers(Gemma4):

@@ -3,7 +3,7 @@
 import codecs
 from collections import defaultdict
 
-from leadout.sampling.logprobs import TokenLogprob
+from leadout.logits import TokenLogprob
 from leadout.server.events import Delta
 from leadout.server.protocols.completions.bodies import CompletionBody
 from leadout.server.protocols.completions.choices import ChoicesReply

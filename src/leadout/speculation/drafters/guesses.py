@@ -10,11 +10,10 @@ from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats, top
 from leadout.kernels._drafting import NOT_A_TOKEN, softmax
-from leadout.logits import Logits, Ranking
-from leadout.sampling.noise import Noise, contenders
+from leadout.logits import Logits, Ranking, SparseLogits
+from leadout.noise import Noise, contenders
 from leadout.sampling.sampler import NoTokenError, Sampler
 from leadout.speculation.drafters.protocol import NO_DRAFT, Draft, Query
-from leadout.speculation.sparse_logits import SparseLogits
 from leadout.speculation.tree import Tree
 
 CONTENDERS = 12  # the top tokens, over which a drafter's confidence is normalized
