@@ -17,7 +17,7 @@ from benchmarks.peers.report import Report, progress
 from benchmarks.serving.servers import start_program
 from benchmarks.trained_mtp import texts, write_trained
 from leadout.text import Tokenizer
-from tests.llama_cpp_tools import HERE
+from tests.support.llama_cpp_tools import HERE
 
 PROMPT_TOKENS, ANSWER_TOKENS = 24, 40  # together, the length that the model is trained on
 Prompts = Sequence[list[int]]

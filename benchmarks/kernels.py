@@ -23,8 +23,8 @@ from leadout.checkpoints import open_checkpoint
 from leadout.kernels import Arena, Cpu, Format, Graph, Linear, Matrix, Norm, open_cpu
 from leadout.kernels.bandwidth import read_bandwidth
 from leadout.machine import default_threads
-from tests.gguf_files import write_random_gguf
-from tests.tiny_models import write_llama
+from tests.support.gguf_files import write_random_gguf
+from tests.support.tiny_models import write_llama
 
 FORMATS = ("BF16", "Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K")
 LLAMA_3_8B = MappingProxyType(

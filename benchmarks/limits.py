@@ -32,7 +32,7 @@ from leadout.kernels.bandwidth import read_bandwidth
 from leadout.loading.load import load_target
 from leadout.machine import default_threads
 from leadout.settings import WEIGHTS, LoadSettings
-from tests.gguf_files import write_random_gguf
+from tests.support.gguf_files import write_random_gguf
 
 OLD_NAME, NEW_NAME = "calc", "subtotal"
 EDITED_FILE = '''\

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.conversion import kept, model_folder
-from tests.gguf_files import write_random_tensors
-from tests.gguf_recent_files import ARCHITECTURES, start_gguf
+from tests.support.gguf_files import write_random_tensors
+from tests.support.gguf_recent_files import ARCHITECTURES, start_gguf
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -86,7 +86,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.serve:
         return serve(arguments.serve)
-    from tests.tiny_models import write_llama
+    from tests.support.tiny_models import write_llama
 
     with tempfile.TemporaryDirectory() as folder:
         write_llama(Path(folder, "target"), num_hidden_layers=1)

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.peers.report import progress
 from leadout.text import Tokenizer
-from tests.backends.native.heads.references import mtp_layer, mtp_outputs, mtp_tensors
-from tests.tiny_recent_models import wrap_as_multimodal, write_qwen3_5
+from tests.support.head_references import mtp_layer, mtp_outputs, mtp_tensors
+from tests.support.tiny_recent_models import wrap_as_multimodal, write_qwen3_5
 
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "linear_num_value_heads": 4}
 SIZES |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

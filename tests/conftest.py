@@ -5,8 +5,8 @@ import pytest
 
 from leadout.kernels import cuda
 from leadout.kernels.cuda import emulator
-from tests.engine.rig import Rig
-from tests.tiny_models import write_gpt2, write_llama, write_t5
+from tests.support.rig import Rig
+from tests.support.tiny_models import write_gpt2, write_llama, write_t5
 
 # A shell starts a background job with Ctrl-C ignored. Our child processes would inherit that, and
 # the tests that interrupt one would wait forever.

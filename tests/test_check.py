@@ -3,7 +3,7 @@ import pytest
 
 import leadout
 from leadout import Draft, LeadoutError, check, rules
-from tests.tiny_models import write_llama, write_t5
+from tests.support.tiny_models import write_llama, write_t5
 
 
 class Drawing:

@@ -8,7 +8,7 @@ import pytest
 import leadout
 from leadout import LeadoutError
 from leadout.kernels import PAGE_SLOTS
-from tests.engine.rig import PROMPT, Rig, assert_mixed, forcing, outcome
+from tests.support.rig import PROMPT, Rig, assert_mixed, forcing, outcome
 
 
 @pytest.mark.parametrize("draft_length", [4, None])

@@ -35,7 +35,7 @@ def gguf_file(model: str, tensor_type: str, work: Path) -> Path:
 
     def write(out: Path) -> None:
         if tensor_type == "BF16":
-            from tests.gguf_files import write_gguf
+            from tests.support.gguf_files import write_gguf
 
             write_gguf(model_folder(model), out, "BF16")
             return

@@ -21,8 +21,8 @@ from benchmarks.peers.report import Report, progress
 from benchmarks.serving.prefixes import READ_FILE, passages
 from benchmarks.serving.servers import Body, start_server
 from leadout.cache.tokens import Tokens
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a real one, so that tokenizing costs its time
 VOCABULARY, CONTEXT = 49152, 32768

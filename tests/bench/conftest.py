@@ -4,7 +4,7 @@ import pytest
 
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.engine.rig import Clock, TimedModel
+from tests.support.rig import Clock, TimedModel
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 from leadout.bench.costs import pass_costs
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.tiny_recent_models import write_qwen3_5
+from tests.support.tiny_recent_models import write_qwen3_5
 
 
 def test_a_timed_pass_does_not_replay_a_recurrent_models_context(tmp_path, monkeypatch):

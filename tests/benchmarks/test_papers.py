@@ -9,7 +9,7 @@ from benchmarks.papers.prompt_keeper import PromptKeeper
 from leadout import LLM, LeadoutError
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.tiny_models import write_llama, write_t5
+from tests.support.tiny_models import write_llama, write_t5
 
 
 @pytest.mark.parametrize(("write", "length"), [(write_llama, 5), (write_llama, 160), (write_t5, 9)])

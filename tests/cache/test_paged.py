@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.errors import LeadoutError
 from leadout.kernels import cpu
-from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
-from tests.tiny_models import write_gemma3, write_llama
-from tests.tiny_recent_models import write_qwen3_5
+from tests.support.passes import TOKENS, assert_same_bits, chain, load, logits
+from tests.support.tiny_models import write_gemma3, write_llama
+from tests.support.tiny_recent_models import write_qwen3_5
 
 
 @pytest.fixture(scope="module")

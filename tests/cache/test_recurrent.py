@@ -5,9 +5,9 @@ import pytest
 from leadout.cache.cached_tokens import CachedTokens, score_together
 from leadout.kernels import KernelSpan, RecurrentSpan, open_cpu
 from leadout.model import Span
-from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
-from tests.engine.rig import Rig, assert_mixed, outcome
-from tests.tiny_recent_models import write_qwen3_5
+from tests.support.passes import TOKENS, assert_same_bits, chain, load, logits
+from tests.support.rig import Rig, assert_mixed, outcome
+from tests.support.tiny_recent_models import write_qwen3_5
 
 POOL = open_cpu(1).pool(8)
 PAGE = POOL.allocate()

@@ -5,9 +5,9 @@ import pytest
 
 from leadout import Draft
 from leadout.model import Span
-from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
-from tests.engine.rig import Rig, Scripted, assert_mixed, outcome
-from tests.tiny_models import write_gemma3, write_mistral, write_qwen2, write_qwen3
+from tests.support.passes import TOKENS, assert_same_bits, chain, load, logits
+from tests.support.rig import Rig, Scripted, assert_mixed, outcome
+from tests.support.tiny_models import write_gemma3, write_mistral, write_qwen2, write_qwen3
 
 
 @pytest.mark.parametrize("window", [1, 7, 32, 33])

@@ -9,8 +9,8 @@ from leadout import LeadoutError
 from leadout.checkpoints import digest, open_checkpoint
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.gguf_files import write_gguf
-from tests.tiny_models import write_llama
+from tests.support.gguf_files import write_gguf
+from tests.support.tiny_models import write_llama
 
 
 @pytest.fixture

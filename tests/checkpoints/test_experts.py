@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from leadout.checkpoints import open_checkpoint
-from tests.checkpoints.comparing import all_values
-from tests.tiny_recent_models import RECENT, write_gpt_oss, write_gpt_oss_mxfp4
+from tests.support.gguf_comparison import all_values
+from tests.support.tiny_recent_models import RECENT, write_gpt_oss, write_gpt_oss_mxfp4
 
 EXPERT = "model.layers.1.mlp.experts.4"
 

@@ -10,37 +10,15 @@ from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.gguf_header import read_header
 from leadout.checkpoints.tensors import BLOCKS
 from leadout.errors import LeadoutError
-from tests.gguf_files import write_gguf
+from tests.support.gguf_files import EMBEDDING, write_bare, write_gguf
 
 Type = gguf.GGMLQuantizationType
-EMBEDDING = {"token_embd.weight": (np.ones((2, 256), np.float32), None)}
 
 
 @pytest.fixture
 def model(folder, tmp_path):
     write_gguf(folder, tmp_path / "tiny.gguf")
     return tmp_path / "tiny.gguf"
-
-
-def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options):
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    for key, value in {
-        "embedding_length": 256,
-        "attention.head_count": 4,
-        "feed_forward_length": 256,
-        "block_count": 1,
-        "context_length": 64,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        **dict(keys),
-    }.items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
-    for name, (values, kind) in tensors.items():
-        writer.add_tensor(name, values, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize(("theta", "expected"), [(1e4, ("mistral", 4096)), (1e6, ("llama", None))])

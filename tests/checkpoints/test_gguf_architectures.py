@@ -12,9 +12,9 @@ import leadout
 from leadout.checkpoints import gguf_checkpoint, open_checkpoint
 from leadout.checkpoints.gguf_header import GgufHeader, read_header
 from leadout.errors import LeadoutError
-from tests.checkpoints.comparing import assert_same_model
-from tests.gguf_recent_files import write_recent_gguf
-from tests.tiny_recent_models import RECENT
+from tests.support.gguf_comparison import assert_same_model
+from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.tiny_recent_models import RECENT
 
 UNQUANTIZED = [name for name in RECENT if "mxfp4" not in name]
 

@@ -15,9 +15,9 @@ import pytest
 
 from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.gguf_search import pick_quantization
-from tests.gguf_files import write_gguf
-from tests.gguf_recent_files import write_recent_gguf
-from tests.tiny_recent_models import write_gemma4, write_granite
+from tests.support.gguf_files import write_gguf
+from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.tiny_recent_models import write_gemma4, write_granite
 
 PROGRAM = """
 import shutil, sys, types

@@ -4,9 +4,9 @@ from safetensors.numpy import load_file, save_file
 
 from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.folder import FolderCheckpoint
-from tests.checkpoints.comparing import all_values
-from tests.tiny_models import write_gemma3, write_multimodal_gemma3
-from tests.tiny_recent_models import RECENT, wrap_as_multimodal
+from tests.support.gguf_comparison import all_values
+from tests.support.tiny_models import write_gemma3, write_multimodal_gemma3
+from tests.support.tiny_recent_models import RECENT, wrap_as_multimodal
 
 
 def test_the_vision_tower_is_neither_listed_nor_counted(tmp_path):

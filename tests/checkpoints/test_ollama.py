@@ -8,29 +8,11 @@ from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.ollama import installed_ollama_models
 from leadout.text import Tokenizer
 from leadout.text.gguf_repairs import completed_metadata
-from tests.gguf_files import write_gguf
-from tests.gguf_recent_files import write_recent_gguf
-from tests.text.samples import trained_sentencepiece
-from tests.tiny_recent_models import write_granite
-
-
-class Store:
-    def __init__(self, root):
-        self.root = root
-        (root / "blobs").mkdir(parents=True)
-
-    def blob(self, data):
-        digest = hashlib.sha256(data).hexdigest()
-        (self.root / "blobs" / f"sha256-{digest}").write_bytes(data)
-        return f"sha256:{digest}"
-
-    def tag(self, place, document):
-        (self.root / place).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / place).write_text(json.dumps(document))
-
-
-def manifest(digest):
-    return {"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": digest}]}
+from tests.support.ollama_store import Store, manifest
+from tests.support.gguf_files import write_gguf
+from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.text_samples import trained_sentencepiece
+from tests.support.tiny_recent_models import write_granite
 
 
 @pytest.fixture

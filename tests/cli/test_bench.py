@@ -5,7 +5,7 @@ from html import unescape
 
 import pytest
 
-from tests.tiny_models import write_gpt2
+from tests.support.tiny_models import write_gpt2
 
 HOSTILE = "<script>\x1b[2J"
 

@@ -6,9 +6,9 @@ import pytest
 import leadout
 from leadout.backends.native import packed_store
 from leadout.loading import families
-from tests.checkpoints.test_ollama import Store, manifest
-from tests.gguf_files import write_gguf
-from tests.tiny_models import write_llama
+from tests.support.ollama_store import Store, manifest
+from tests.support.gguf_files import write_gguf
+from tests.support.tiny_models import write_llama
 
 
 @pytest.fixture

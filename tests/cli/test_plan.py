@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from tests.tiny_heads import write_assistant, write_block_head
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.tiny_heads import write_assistant, write_block_head
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 
 @pytest.fixture

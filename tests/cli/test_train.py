@@ -10,8 +10,8 @@ import transformers
 
 import leadout
 from leadout.train import trainer
-from tests.engine.rig import assert_mixed
-from tests.tiny_models import write_gpt2, write_llama, write_t5
+from tests.support.rig import assert_mixed
+from tests.support.tiny_models import write_gpt2, write_llama, write_t5
 
 WRITERS = {"llama": write_llama, "gpt2": write_gpt2, "t5": write_t5}
 # The epochs run out long before the minutes, so that no result depends on the clock.

@@ -13,8 +13,8 @@ from leadout.constraints.syntax import literal
 from leadout.settings import Settings
 from leadout.text import Tokenizer
 from leadout.text.markers import marker_tokens
-from tests.text.samples import SMOLLM, hub_folder, trained_sentencepiece
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.text_samples import SMOLLM, hub_folder, trained_sentencepiece
+from tests.support.tiny_tokenizer import write_tokenizer
 
 END = 2
 PERSON = {

@@ -13,7 +13,7 @@ from leadout.constraints.compiler import ConstraintCompiler
 from leadout.constraints.schemas import is_regular, warn_relaxed
 from leadout.settings import Settings
 from leadout.text import Tokenizer
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_tokenizer import write_tokenizer
 
 END = 2
 UUID4 = "0b6c6f2e-3c5d-4a7e-9f10-1234567890ab"

@@ -5,7 +5,7 @@ import pytest
 from leadout.constraints import validation
 from leadout.constraints.validation import check_answer
 from leadout.errors import SchemaError
-from tests.engine.rig import Rig, forcing
+from tests.support.rig import Rig, forcing
 
 UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from tests.engine.rig import Rig
-from tests.tiny_models import write_llama, write_t5
+from tests.support.rig import Rig
+from tests.support.tiny_models import write_llama, write_t5
 
 PROMPT = [40, 41, 99, 7, 40]
 RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}

@@ -7,7 +7,7 @@ import pytest
 from leadout import Draft
 from leadout.engine.cache_manager import PrefixReuse
 from leadout.model import Abilities
-from tests.engine.rig import Rig, Scripted, assert_mixed, outcome
+from tests.support.rig import Rig, Scripted, assert_mixed, outcome
 
 
 def assert_as_alone(rig, request):

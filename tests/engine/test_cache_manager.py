@@ -11,9 +11,9 @@ from leadout.engine.cache_manager import FREE_SHARE, PrefixReuse
 from leadout.loading.load import load_target
 from leadout.server.request_log import Summary
 from leadout.settings import BatchLimits, LoadSettings
-from tests.engine.rig import Driver, outcome
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.rig import Driver, outcome
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 END = 2
 USUAL = {"max_tokens": 8, "min_tokens": 8, "logprobs": 2, "temperature": 0.8}

@@ -12,10 +12,10 @@ from scipy.stats import chisquare
 
 import leadout
 from leadout import Draft
-from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
-from tests.gguf_files import write_gguf
-from tests.text.samples import edit_json
-from tests.tiny_models import write_llama
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
+from tests.support.gguf_files import write_gguf
+from tests.support.text_samples import edit_json
+from tests.support.tiny_models import write_llama
 
 SCHEMA = {
     "type": "object",

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import leadout
 from leadout import Draft, LeadoutError
 from leadout.speculation.proposer import Proposer
-from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
-from tests.tiny_models import write_llama
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_tokenizer import write_tokenizer
 
 SETTINGS = st.fixed_dictionaries(
     {

@@ -11,8 +11,8 @@ from leadout import Draft, LeadoutError
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.paged import PagedCache
 from leadout.speculation.drafters.protocol import DeclaredDrafter
-from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
-from tests.tiny_models import write_mistral
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
+from tests.support.tiny_models import write_mistral
 
 LONG = {"min_tokens": 30, "max_tokens": 30}
 

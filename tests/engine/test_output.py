@@ -1,4 +1,4 @@
-from tests.engine.rig import PROMPT, Rig, forcing
+from tests.support.rig import PROMPT, Rig, forcing
 
 
 def test_a_predictions_drafts_are_counted_apart(tiny_llama):

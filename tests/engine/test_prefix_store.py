@@ -18,16 +18,12 @@ from leadout.engine.cache_manager import PrefixReuse
 from leadout.kernels import INSTRUCTION_SETS
 from leadout.loading.load import load_target
 from leadout.settings import BatchLimits, LoadSettings
-from tests.engine.rig import Driver, assert_mixed, outcome
-from tests.tiny_heads import write_assistant, write_block_head, write_head
-from tests.tiny_models import write_gemma3, write_llama, write_mistral
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.stored_prefixes import END, WORDS, SYSTEM, PROMPT, OTHER, USUAL, start, ask, files
+from tests.support.rig import Driver, assert_mixed, outcome
+from tests.support.tiny_heads import write_assistant, write_block_head, write_head
+from tests.support.tiny_models import write_gemma3, write_llama, write_mistral
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
-END = 2
-WORDS = np.random.default_rng(0).integers(3, 300, 400).tolist()
-SYSTEM = [*WORDS[:200], END]
-PROMPT, OTHER = [*SYSTEM, *WORDS[200:270], END, 9], [*SYSTEM, *WORDS[300:], END, 9]
-USUAL = {"max_tokens": 12, "min_tokens": 12, "logprobs": 3, "temperature": 0.8}
 WRITERS = {
     "full attention": write_llama,
     "only windows": partial(write_mistral, sliding_window=40),
@@ -43,31 +39,11 @@ def _patient(monkeypatch):
     monkeypatch.setattr(stored_threads, "PATIENCE_SECONDS", 60)
 
 
-def start(model, folder=None, draft=None, limit=10**9, limits=None, **loading):
-    """A new engine, as after a restart."""
-    target, loader = load_target(model, LoadSettings(threads=1, **loading))
-    reuse = PrefixReuse(page=32, store=folder, store_bytes=limit)
-    engine = Driver(target, loader.load(draft), limits, reuse=reuse)
-    if folder:
-        engine.caches.store.flush()
-    return engine
-
-
-def ask(engine, prompt=PROMPT, salt=None, **settings):
-    sequence = engine.submit(prompt, **USUAL | settings)
-    sequence.caches.salt = salt
-    assert not engine.drain()
-    if engine.caches.store:
-        engine.caches.store.flush()
-    return sequence.output.completion()
-
-
 def cached(*arguments, **keywords):
     return ask(*arguments, **keywords).stats.cached_tokens
 
 
-def files(folder):
-    return [*folder.rglob("*.prefix")]
+
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 import pytest
 
 from leadout import LeadoutError
-from tests.engine.rig import Rig, forcing
+from tests.support.rig import Rig, forcing
 
 PROMPT = [5 + 7 * n % 290 for n in range(200)]  # more than one chunk of a prefill
 

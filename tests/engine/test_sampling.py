@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 
 import leadout
 from leadout import Draft, LeadoutError
-from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome
 
 RULES = pytest.mark.parametrize("rule", ["coupled", "rejection", "block"])
 CUTS = [{}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}]

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from leadout import LeadoutError
-from tests.engine.rig import PROMPT, Rig, assert_mixed, forcing, reciting
-from tests.tiny_models import write_llama
+from tests.support.rig import PROMPT, Rig, assert_mixed, forcing, reciting
+from tests.support.tiny_models import write_llama
 
 LENGTHS = pytest.mark.parametrize("draft_length", [1, 4, None])
 

@@ -7,8 +7,8 @@ import transformers
 import leadout
 from leadout import LeadoutError
 from leadout.integrations import generate_loop
-from tests.engine.rig import assert_mixed
-from tests.torch_models import GROUPED, build, disturbed
+from tests.support.rig import assert_mixed
+from tests.support.torch_models import GROUPED, build, disturbed
 
 PROMPTS = [40, 41, 42, 77, 40, 41, 43], [90, 91, 92], [7, 8, 9, 10, 11]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from leadout.kernels import Activation, Experts, Linear, open_cpu
-from tests.kernels.one_step import pack, run
+from tests.support.one_step import pack, run
 
 
 def mix(logits, per_row, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from leadout.kernels import Arena, Format, Linear, Matrix
-from tests.kernels.one_step import pack, run
+from tests.support.one_step import pack, run
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # Where a GGUF block keeps its f16 factors.

@@ -16,7 +16,7 @@ from leadout.kernels import (
     Sees,
     open_cpu,
 )
-from tests.kernels.one_step import LAYOUT, pack, run
+from tests.support.one_step import LAYOUT, pack, run
 
 SHAPE = CacheShape(1, 1, 2, 4)
 POOL, SMALL_POOL = map(open_cpu(1).pool, (SHAPE.page_bytes, 8))

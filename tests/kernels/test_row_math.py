@@ -7,7 +7,7 @@ from scipy.special import erf, expit
 from leadout.cache.paged import PagedCache, run_spans
 from leadout.kernels import Activation, Graph, Norm, distribution
 from leadout.model import Span
-from tests.kernels.one_step import LAYOUT, pack, run
+from tests.support.one_step import LAYOUT, pack, run
 
 FORMULAS = {
     Activation.SILU: lambda x: x * expit(x),

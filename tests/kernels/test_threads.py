@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from leadout.kernels import Linear, open_cpu, top, total
-from tests.kernels.one_step import pack, run
+from tests.support.one_step import pack, run
 
 VALUES = np.random.default_rng(0).standard_normal((300, 300), np.float32)
 

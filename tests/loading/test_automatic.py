@@ -10,10 +10,10 @@ import leadout
 from leadout import LeadoutError
 from leadout.loading import families
 from leadout.loading.inventory import take_inventory
-from tests.gguf_recent_files import write_recent_gguf
-from tests.tiny_heads import move_mtp_head, write_assistant, write_head
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.tiny_heads import move_mtp_head, write_assistant, write_head
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 ASSISTANT = "google/gemma-4-tiny-it-assistant"
 HEAD_BLOCK = "blk.4."

@@ -13,10 +13,10 @@ from leadout.loading import families, memory
 from leadout.loading.families import Family
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.engine.rig import PROMPT, assert_mixed
-from tests.loading.test_load import edit_config, edit_tensor
-from tests.tiny_models import write_llama
-from tests.torch_models import build, disturbed, greedy, save
+from tests.support.rig import PROMPT, assert_mixed
+from tests.support.edited_models import edit_config, edit_tensor
+from tests.support.tiny_models import write_llama
+from tests.support.torch_models import build, disturbed, greedy, save
 
 
 @pytest.fixture

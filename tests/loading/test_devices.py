@@ -12,9 +12,9 @@ from leadout.kernels import cuda
 from leadout.loading import devices
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.backends.native.passes import TOKENS
-from tests.engine.rig import Driver, outcome
-from tests.tiny_models import write_llama
+from tests.support.passes import TOKENS
+from tests.support.rig import Driver, outcome
+from tests.support.tiny_models import write_llama
 
 
 @pytest.fixture

@@ -11,21 +11,10 @@ from leadout.checkpoints import open_checkpoint
 from leadout.loading import drafts, families, memory
 from leadout.loading.families import Family, sibling_for
 from leadout.text import Tokenizer
-from tests.engine.rig import PROMPT, Rig, assert_mixed, outcome
-from tests.gguf_files import write_gguf
-from tests.speculation.drafters.test_bridge import renumbered
-from tests.tiny_models import write_llama
-
-
-def edit_tensor(folder, name, value):
-    tensors = load_file(folder / "model.safetensors")
-    tensors[name].flat[3] = value
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, **values):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | values))
+from tests.support.rig import PROMPT, Rig, assert_mixed, outcome
+from tests.support.gguf_files import write_gguf
+from tests.support.edited_models import edit_config, edit_tensor, renumbered
+from tests.support.tiny_models import write_llama
 
 
 def halve(file):

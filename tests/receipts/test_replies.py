@@ -5,9 +5,9 @@ import json
 import pytest
 
 import leadout
-from tests.server.dictated import CITY, Dictated, tool
-from tests.server.families import QWEN
-from tests.server.shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT
+from tests.support.dictated import CITY, Dictated, tool
+from tests.support.tool_families import QWEN
+from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT
 
 STRICT = CITY | {"additionalProperties": False}
 ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}

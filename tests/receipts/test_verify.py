@@ -9,8 +9,8 @@ import leadout
 from leadout import LeadoutError
 from leadout.engine.receipt import RECORDED_SETTINGS
 from leadout.settings import Settings
-from tests.engine.rig import PROMPT, Rig, assert_mixed
-from tests.tiny_models import write_llama
+from tests.support.rig import PROMPT, Rig, assert_mixed
+from tests.support.tiny_models import write_llama
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"temperature": 1, "seed": 1, "receipt": True}

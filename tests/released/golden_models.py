@@ -14,9 +14,9 @@ import gguf
 import numpy as np
 
 import leadout
-from tests import tiny_models
-from tests.gguf_files import write_gguf
-from tests.tiny_recent_models import RECENT
+from tests.support import tiny_models
+from tests.support.gguf_files import write_gguf
+from tests.support.tiny_recent_models import RECENT
 
 GOLDEN = Path(__file__).with_name("golden")
 PROMPT = [3 + 37 * n * n % 297 for n in range(45)]  # longer than a cache page and every window

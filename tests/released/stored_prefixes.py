@@ -7,11 +7,11 @@ makes those that are missing.
 import tempfile
 from pathlib import Path
 
-from tests.engine.test_prefix_store import ask, start
-from tests.gguf_files import write_gguf
+from tests.support.stored_prefixes import ask, start
+from tests.support.gguf_files import write_gguf
 from tests.released.golden_models import frozen_seed
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 STORES = Path(__file__).resolve().with_name("stored") / "prefix-stores"
 WORDS = [3 + 37 * n * n % 297 for n in range(70)]

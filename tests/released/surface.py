@@ -17,8 +17,8 @@ from leadout.cli import dispatch, main
 from leadout.server.protocols.completions import bodies as schema
 from leadout.settings import LoadSettings, Settings
 from tests.released.golden_models import frozen_seed
-from tests.server.conftest import serving
-from tests.tiny_models import write_llama
+from tests.support.serving import serving
+from tests.support.tiny_models import write_llama
 
 RECORDED = Path(__file__).with_name("surface")
 # Users get these from leadout and never construct them.

@@ -7,7 +7,7 @@ import pytest
 
 import leadout
 from tests.released.golden_models import PROMPT, frozen_seed
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 CASES = [
     {"rule": "rejection", "draft_length": 4, "top_k": 3},

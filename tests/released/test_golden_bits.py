@@ -5,7 +5,7 @@ import pytest
 import leadout
 from leadout import Draft
 from leadout.kernels import INSTRUCTION_SETS
-from tests.engine.rig import Scripted, assert_mixed
+from tests.support.rig import Scripted, assert_mixed
 from tests.released.golden_models import (
     CASES,
     GOLDEN,
@@ -16,7 +16,7 @@ from tests.released.golden_models import (
     generate,
     recorded,
 )
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 
 @pytest.mark.parametrize(("name", "key"), [(name, key) for name in CASES for key in CASES[name]])

@@ -6,8 +6,8 @@ import pytest
 
 import leadout
 from leadout import Draft
-from tests.engine.rig import Scripted, assert_mixed, outcome
-from tests.engine.test_prefix_store import files, start
+from tests.support.rig import Scripted, assert_mixed, outcome
+from tests.support.stored_prefixes import files, start
 from tests.released import stored_prefixes
 from tests.released.golden_models import CASES, bits_of, generate, recorded
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import leadout
-from tests.engine.rig import assert_mixed
+from tests.support.rig import assert_mixed
 from tests.released.stored_files import (
     COMMANDS,
     STORED,

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.engine.rig import outcome
-from tests.engine.test_prefix_store import files, start
+from tests.support.rig import outcome
+from tests.support.stored_prefixes import files, start
 from tests.released.stored_prefixes import CASES, STORES, answer
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import leadout
 from leadout.backends.native import packed_store
-from tests.engine.rig import assert_mixed
+from tests.support.rig import assert_mixed
 from tests.released.surface import PARTS, recorded
-from tests.server.conftest import serving
+from tests.support.serving import serving
 
 
 @pytest.mark.parametrize("name", PARTS)

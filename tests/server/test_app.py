@@ -5,8 +5,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.shapes import HELLO, TEXT, whole
-from tests.tiny_models import write_llama
+from tests.support.reply_shapes import HELLO, TEXT, whole
+from tests.support.tiny_models import write_llama
 
 
 def test_the_start_names_the_limit_and_the_defaults_that_then_hold(launch, tmp_path):

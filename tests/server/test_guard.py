@@ -2,7 +2,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.shapes import HELLO, TEXT, refusal
+from tests.support.reply_shapes import HELLO, TEXT, refusal
 
 REQUEST = {"prompt": "a", "max_tokens": 1}
 

@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from leadout.text import Tokenizer
-from tests.server.conftest import PATIENCE
-from tests.server.shapes import CHAT, HELLO, TEXT, events, refusal, whole
-from tests.tiny_models import write_llama
+from tests.support.serving import PATIENCE
+from tests.support.reply_shapes import CHAT, HELLO, TEXT, events, refusal, whole
+from tests.support.tiny_models import write_llama
 
 RUNNING, QUEUED = "leadout_running_answers", "leadout_queue_length"
 CANCELLED = 'leadout_answers_total{end="cancelled"}'

@@ -8,7 +8,7 @@ from leadout.server.protocols.completions.bodies import ChatBody, CompletionBody
 from leadout.server.refusals import Refusal
 from leadout.server.settings import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_CHARS
 from leadout.server.strict_json import strict_json
-from tests.server.shapes import CHAT, HELLO, TEXT, refusal, request_fields, whole
+from tests.support.reply_shapes import CHAT, HELLO, TEXT, refusal, request_fields, whole
 
 JSON = {"Content-Type": "application/json"}
 TOOL = {"type": "function", "function": {"name": "f"}}

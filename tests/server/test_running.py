@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 
 from leadout.server import running
 from leadout.server.settings import Access
-from tests.server.conftest import PATIENCE
+from tests.support.serving import PATIENCE
 
 STALL = 0.05
 GET = b"GET /%s HTTP/1.1\r\nHost: localhost\r\n\r\n"

@@ -1,7 +1,7 @@
 import pytest
 
 from leadout import Draft
-from tests.engine.rig import PROMPT, Rig, Scripted, assert_mixed
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])

@@ -3,7 +3,7 @@ import pytest
 from leadout.cache.tokens import Tokens
 from leadout.speculation import excerpt
 from leadout.speculation.excerpt import Excerpt
-from tests.engine.rig import PROMPT, Rig, assert_mixed
+from tests.support.rig import PROMPT, Rig, assert_mixed
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.protocol import Drafts, UserDrafter
 from leadout.speculation.drafters.recycling import RecyclingDrafter
 from leadout.text import Tokenizer
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_tokenizer import write_tokenizer
 
 VOCAB, TOKENS = 300, 600
 

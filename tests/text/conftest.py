@@ -1,7 +1,7 @@
 import pytest
 
 from leadout.text import Tokenizer
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_tokenizer import write_tokenizer
 
 
 @pytest.fixture

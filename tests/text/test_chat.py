@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from leadout import sandbox
 from leadout.errors import LeadoutError
 from leadout.text import Tokenizer
-from tests.text.samples import SMOLLM, edit_json, hub_folder
+from tests.support.text_samples import SMOLLM, edit_json, hub_folder
 
 HELLO = [{"role": "user", "content": "Hello"}]
 HELLO_PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from leadout.errors import LeadoutError
 from leadout.text import Tokenizer
-from tests.text.samples import (
+from tests.support.text_samples import (
     FLAN,
     GPT2,
     SMOLLM,

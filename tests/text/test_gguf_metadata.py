@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from leadout.errors import LeadoutError
 from leadout.text import Tokenizer
 from leadout.text.sentencepiece_bpe import merge_by_score
-from tests.text.samples import (
+from tests.support.text_samples import (
     GPT2,
     SMOLLM,
     byte_level_metadata,

@@ -8,7 +8,7 @@ from leadout.text import Tokenizer
 from leadout.text.chat import ChatEncoder
 from leadout.text.gguf_repairs import ModelfilePrompt
 from leadout.text.thinking import GEMMA, HARMONY, thinking_form
-from tests.text.samples import trained_sentencepiece
+from tests.support.text_samples import trained_sentencepiece
 
 HELLO = [{"role": "user", "content": " Hi "}]
 GEMMA4 = {

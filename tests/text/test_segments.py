@@ -6,7 +6,7 @@ import pytest
 
 from leadout.errors import PromptTooLongError
 from leadout.text import Tokenizer, segments
-from tests.text.samples import FRAGMENTS, SMOLLM, T5, hub_folder, trained_sentencepiece
+from tests.support.text_samples import FRAGMENTS, SMOLLM, T5, hub_folder, trained_sentencepiece
 
 MARKERS = ["<|im_start|>", "<|im_end|>", "<s>", "</s>", "<extra_id_0>"]
 

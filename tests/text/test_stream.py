@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from leadout.errors import LeadoutError
 from leadout.text import TextStream, Tokenizer
-from tests.text.samples import SMOLLM, T5, hub_folder, marked_texts, trained_sentencepiece
+from tests.support.text_samples import SMOLLM, T5, hub_folder, marked_texts, trained_sentencepiece
 
 
 @pytest.fixture(scope="module", params=[SMOLLM, T5, "byte fallback"])

@@ -2,8 +2,8 @@ import pytest
 
 from leadout.errors import LeadoutError
 from leadout.text import Tokenizer
-from tests.text.samples import edit_json
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.text_samples import edit_json
+from tests.support.tiny_tokenizer import write_tokenizer
 
 
 @pytest.mark.parametrize("length", [10**8, 200_000])

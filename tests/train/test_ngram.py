@@ -9,7 +9,7 @@ from leadout.checkpoints import open_checkpoint
 from leadout.speculation.drafters.ngram import load_table
 from leadout.train import ngram
 from leadout.train.ngram import train_ngram
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 TEXT = " ".join(random.Random(0).choices(["tea", "at", "ten", "é", "to\n"], k=300)) + "!"
 

@@ -13,8 +13,8 @@ from leadout.backends.native.config import Config
 from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.multimodal import unwrapped
 from leadout.checkpoints.spellings import published_config
-from tests.backends.native.passes import TOKENS, chain, load, logits
-from tests.tiny_models import (
+from tests.support.passes import TOKENS, chain, load, logits
+from tests.support.tiny_models import (
     write_gemma3,
     write_gpt2,
     write_llama,
@@ -24,7 +24,7 @@ from tests.tiny_models import (
     write_qwen3,
     write_t5,
 )
-from tests.tiny_recent_models import RECENT, wrap_as_multimodal
+from tests.support.tiny_recent_models import RECENT, wrap_as_multimodal
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -12,8 +12,8 @@ from leadout.checkpoints import StoredTensor, open_checkpoint
 from leadout.checkpoints.tensors import BLOCKS
 from leadout.errors import LeadoutError
 from leadout.kernels import Format, open_cpu
-from tests.checkpoints.test_gguf import write_bare
-from tests.kernels.one_step import run
+from tests.support.gguf_files import write_bare
+from tests.support.one_step import run
 from tests.released.golden_models import CASES
 
 Type = gguf.GGMLQuantizationType

@@ -9,9 +9,9 @@ import pytest
 import leadout
 from leadout.kernels import INSTRUCTION_SETS
 from leadout.model import Span
-from tests.backends.native.passes import SOURCE, TOKENS, assert_same_bits, chain, load, logits
-from tests.tiny_models import write_gemma3, write_gpt2, write_llama, write_mistral, write_t5
-from tests.tiny_recent_models import RECENT
+from tests.support.passes import SOURCE, TOKENS, assert_same_bits, chain, load, logits
+from tests.support.tiny_models import write_gemma3, write_gpt2, write_llama, write_mistral, write_t5
+from tests.support.tiny_recent_models import RECENT
 
 # No width is a multiple of 32, and the widest spans more than one run of blocks.
 ODD_MODELS = {

@@ -7,7 +7,7 @@ import leadout
 from leadout.backends.native import packed_store
 from leadout.checkpoints import StoredTensor
 from leadout.loading.inventory import packed_weights
-from tests.tiny_models import write_gpt2, write_llama
+from tests.support.tiny_models import write_gpt2, write_llama
 
 
 @pytest.fixture

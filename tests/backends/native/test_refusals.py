@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import leadout
 from leadout.errors import LeadoutError, NotNativeError
-from tests.tiny_models import (
+from tests.support.tiny_models import (
     write_gemma3,
     write_gpt2,
     write_llama,

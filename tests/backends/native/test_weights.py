@@ -10,8 +10,8 @@ from leadout.backends.native import load_progress, weights
 from leadout.backends.native.weights import Weights
 from leadout.checkpoints import StoredTensor, open_checkpoint
 from leadout.kernels import open_cpu
-from tests.kernels.one_step import run
-from tests.tiny_models import write_llama
+from tests.support.one_step import run
+from tests.support.tiny_models import write_llama
 
 VALUES = np.random.default_rng(0).standard_normal((3, 50, 64), np.float32)
 EXPERTS = StoredTensor(

@@ -8,8 +8,8 @@ import leadout
 from leadout import LeadoutError, Span
 from leadout.backends.torch import model as adapter
 from leadout.backends.torch.model import TorchModel
-from tests.engine.rig import Rig, assert_mixed
-from tests.torch_models import CONFIGS, GROUPED, build, disturbed, greedy, save
+from tests.support.rig import Rig, assert_mixed
+from tests.support.torch_models import CONFIGS, GROUPED, build, disturbed, greedy, save
 
 PROMPT = [40, 41, 42, 77, 40, 41, 43, 150, 9]
 TREES = ("gpt_neox", "opt", "starcoder2", "gemma2")

@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 import leadout
 from leadout.checkpoints.folder import FolderCheckpoint
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import RECENT, wrap_as_multimodal
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import RECENT, wrap_as_multimodal
 
 
 def answers(folder):

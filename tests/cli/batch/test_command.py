@@ -8,7 +8,7 @@ from leadout.cli.batch.rows import BATCHES_AHEAD
 from leadout.engine import llm_engine
 from leadout.errors import LeadoutError
 from leadout.sampling.sampler import NoTokenError
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 
 def rows(text):

@@ -8,7 +8,7 @@ import stat
 import pytest
 
 import leadout
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 
 def answers(text):

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from leadout.cli.output import markdown
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 ANSWER = """# Title
 

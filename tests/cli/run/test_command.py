@@ -13,7 +13,7 @@ import pytest
 
 import leadout
 from leadout.settings import LoadSettings, Settings
-from tests.tiny_models import write_llama
+from tests.support.tiny_models import write_llama
 
 HELLO = [{"role": "user", "content": "hello"}]
 

@@ -3,7 +3,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import leadout
-from tests.server.conftest import serving
+from tests.support.serving import serving
 
 # Lookup, with each process that drafts leaving its pid in a folder.
 SIGNING = """

@@ -8,9 +8,9 @@ import leadout
 from leadout.backends.native.model import NativeModel
 from leadout.checkpoints import open_checkpoint
 from leadout.kernels.cuda.launches import attention
-from tests.backends.native.passes import TOKENS, assert_same_bits, chain, load, logits
-from tests.engine.rig import assert_mixed
-from tests.tiny_models import write_llama
+from tests.support.passes import TOKENS, assert_same_bits, chain, load, logits
+from tests.support.rig import assert_mixed
+from tests.support.tiny_models import write_llama
 
 
 def on(gpu, folder, **options):

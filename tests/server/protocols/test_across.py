@@ -6,9 +6,9 @@ import re
 import pytest
 
 from leadout.server import settings as limits
-from tests.server.dictated import CITY, Dictated, tool
-from tests.server.families import FAMILIES, Family
-from tests.server.shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, refusal, whole
+from tests.support.dictated import CITY, Dictated, tool
+from tests.support.tool_families import FAMILIES, Family
+from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, refusal, whole
 
 BODIES = {
     CHAT: {"messages": HELLO, "max_tokens": 9},

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import leadout
-from tests.server.shapes import CHAT, HELLO, TEXT, chunks, events, refusal, valid, whole
+from tests.support.reply_shapes import CHAT, HELLO, TEXT, chunks, events, refusal, valid, whole
 
 PROMPT = HELLO[0]["content"]
 

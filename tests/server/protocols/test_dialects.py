@@ -8,7 +8,7 @@ from leadout.server.protocols.dialects import NO_LIMIT, translated
 from leadout.server.protocols.messages.bodies import MessageBody
 from leadout.server.protocols.responses.bodies import ResponseBody
 from leadout.server.refusals import Refusal
-from tests.server.shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, whole
+from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, whole
 
 SCHEMA = {"enum": [17]}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}

@@ -2,9 +2,9 @@ import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
-from tests.server.dictated import CITY
-from tests.server.families import QWEN
-from tests.server.shapes import HELLO, MESSAGES, named_events
+from tests.support.dictated import CITY
+from tests.support.tool_families import QWEN
+from tests.support.reply_shapes import HELLO, MESSAGES, named_events
 
 WEATHER = {"name": "weather", "input_schema": CITY}
 ANSWER = QWEN.thought.format("Oslo?") + "Wait." + QWEN.calls(("weather", {"city": "Oslo"}))

@@ -6,9 +6,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from leadout.server.protocols.responses import store
-from tests.server.dictated import CITY
-from tests.server.families import QWEN
-from tests.server.shapes import RESPONSES, named_events, refusal
+from tests.support.dictated import CITY
+from tests.support.tool_families import QWEN
+from tests.support.reply_shapes import RESPONSES, named_events, refusal
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
 ANSWER = QWEN.thought.format("Two?") + "Wait." + QWEN.calls(*[("weather", {"city": "Oslo"})] * 2)

@@ -5,9 +5,9 @@ import pytest
 import leadout
 from leadout.checkpoints import open_checkpoint
 from leadout.server.exchange import as_json
-from tests.server.dictated import Dictated, tool
-from tests.server.families import QWEN
-from tests.server.shapes import (
+from tests.support.dictated import Dictated, tool
+from tests.support.tool_families import QWEN
+from tests.support.reply_shapes import (
     CHAT,
     HELLO,
     MESSAGES,

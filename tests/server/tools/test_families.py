@@ -4,9 +4,9 @@ import jsonschema
 import pytest
 
 from leadout.server.tools.detection import form_of
-from tests.server.dictated import CITY, CLOCK, WEATHER, Dictated, tool
-from tests.server.families import FAMILIES
-from tests.server.shapes import CHAT, HELLO, refusal
+from tests.support.dictated import CITY, CLOCK, WEATHER, Dictated, tool
+from tests.support.tool_families import FAMILIES
+from tests.support.reply_shapes import CHAT, HELLO, refusal
 from tests.server.tools.cutting import however_cut
 
 # llama.cpp's copies, in its models/templates.

@@ -11,25 +11,13 @@ from leadout.settings import LoadSettings
 from leadout.speculation.drafters.bridge import BridgeDrafter
 from leadout.speculation.drafters.translation import Translation
 from leadout.text import Tokenizer
-from tests.engine.rig import PROMPT, Rig, assert_mixed, outcome
-from tests.text.samples import GPT2, SMOLLM, hub_folder, texts
-from tests.tiny_models import write_llama, write_t5
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.edited_models import renumbered
+from tests.support.rig import PROMPT, Rig, assert_mixed, outcome
+from tests.support.text_samples import GPT2, SMOLLM, hub_folder, texts
+from tests.support.tiny_models import write_llama, write_t5
+from tests.support.tiny_tokenizer import write_tokenizer
 
 LETTERS = {"regex": "[a-z é日]*", "max_tokens": 60, "min_tokens": 60}
-
-
-def renumbered(folder):
-    """The same model with its tokens in another order."""
-    old = {text: n for n, text in Tokenizer.from_folder(folder).vocabulary.tokens.items()}
-    write_tokenizer(folder, shuffle_seed=1)
-    order = [
-        old[text] for _, text in sorted(Tokenizer.from_folder(folder).vocabulary.tokens.items())
-    ]
-    tensors = load_file(folder / "model.safetensors")
-    tensors = {name: x[order] if len(x) == len(order) else x for name, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
 
 
 def bridged(target, draft, decoder_start=None, **abilities):

@@ -11,9 +11,9 @@ from leadout.cache.cached_tokens import hidden_states_of
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Reads
-from tests.engine.rig import PROMPT
-from tests.tiny_heads import WIDTH, write_head
-from tests.tiny_models import write_llama
+from tests.support.rig import PROMPT
+from tests.support.tiny_heads import WIDTH, write_head
+from tests.support.tiny_models import write_llama
 
 LAYERS = 8
 IDS = "eagle_aux_hidden_state_layer_ids"

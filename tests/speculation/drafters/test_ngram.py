@@ -8,8 +8,8 @@ import leadout
 from leadout.speculation.drafters.ngram import load_table
 from leadout.text import Tokenizer
 from leadout.train.ngram import train_ngram
-from tests.tiny_models import write_llama
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_tokenizer import write_tokenizer
 
 # Order 3, from the text "1213124". Never write it anew: users have such files.
 VERSION_1 = Path(__file__).with_name("version-1.ngram")

@@ -6,7 +6,7 @@ from leadout import Query
 from leadout.cache.tokens import Tokens
 from leadout.kernels._drafting import Nodes, RecyclingTable
 from leadout.speculation.drafters.recycling import RecyclingDrafter
-from tests.engine.rig import Rig, assert_mixed
+from tests.support.rig import Rig, assert_mixed
 
 
 def observe(table, text, drafts, likeliest, logit=20.0):

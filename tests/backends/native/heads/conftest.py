@@ -1,8 +1,8 @@
 import pytest
 
-from tests.tiny_heads import BLOCK_LAYOUTS, write_assistant, write_block_head, write_head
-from tests.tiny_models import write_llama
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.tiny_heads import BLOCK_LAYOUTS, write_assistant, write_block_head, write_head
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import leadout
-from tests.backends.native.heads.watching import LONG_PROMPT, Watch
-from tests.engine.rig import assert_mixed
-from tests.tiny_heads import KINDS
+from tests.support.watched_heads import LONG_PROMPT, Watch
+from tests.support.rig import assert_mixed
+from tests.support.tiny_heads import KINDS
 
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.backends.native.heads import references
-from tests.backends.native.heads.watching import Watch, assert_follows, assert_same_drafts
-from tests.gguf_recent_files import write_recent_gguf
-from tests.tiny_heads import LAYER, SLIDING, write_assistant, write_block_head, write_head
-from tests.tiny_recent_models import RECENT, wrap_as_multimodal
+from tests.support.watched_heads import Watch, assert_follows, assert_same_drafts
+from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.tiny_heads import LAYER, SLIDING, write_assistant, write_block_head, write_head
+from tests.support.tiny_recent_models import RECENT, wrap_as_multimodal
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.backends.native.heads.watching import LONG_PROMPT, Watch
-from tests.engine.rig import assert_mixed
-from tests.tiny_heads import KINDS
+from tests.support.watched_heads import LONG_PROMPT, Watch
+from tests.support.rig import assert_mixed
+from tests.support.tiny_heads import KINDS
 
 IN_CI = "MTP", "assistant", "DFlash2"
 

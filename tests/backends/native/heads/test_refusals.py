@@ -5,8 +5,8 @@ import pytest
 
 import leadout
 from leadout import LeadoutError
-from tests.tiny_heads import move_mtp_head, write_assistant, write_block_head, write_head
-from tests.tiny_recent_models import write_gemma4, write_qwen3_5
+from tests.support.tiny_heads import move_mtp_head, write_assistant, write_block_head, write_head
+from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,29 @@ def _random_blocks(random, kind, inputs):
     halves = (np.array(scales) / inputs**0.5).astype(np.float16)
     blocks[:, offset : offset + halves.nbytes] = halves.view(np.uint8)
     return blocks
+
+
+EMBEDDING = {"token_embd.weight": (np.ones((2, 256), np.float32), None)}
+
+
+def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in {
+        "embedding_length": 256,
+        "attention.head_count": 4,
+        "feed_forward_length": 256,
+        "block_count": 1,
+        "context_length": 64,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **dict(keys),
+    }.items():
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, (values, kind) in tensors.items():
+        writer.add_tensor(name, values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+

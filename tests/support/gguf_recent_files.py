@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.gguf_files import _add_tokenizer, _head_dim, _rope
+from tests.support.gguf_files import _add_tokenizer, _head_dim, _rope
 
 ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",

@@ -8,7 +8,7 @@ from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from tests.tiny_heads import BLOCK, BLOCK_LAYERS, BLOCK_READS, DFLASH2, MASK, VOCABULARY
+from tests.support.tiny_heads import BLOCK, BLOCK_LAYERS, BLOCK_READS, DFLASH2, MASK, VOCABULARY
 
 _MTP_NAMES = {
     "mtp.fc": "eh_proj",

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
+from tests.support.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 LOGIT_SPREAD = 2.5

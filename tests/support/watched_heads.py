@@ -8,7 +8,7 @@ from leadout import LLM
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafts, by_sequence, split_drafts
-from tests.engine.rig import Clock
+from tests.support.rig import Clock
 
 # Longer than a chunk of prefill, and than several windows.
 LONG_PROMPT = np.random.default_rng(1).integers(3, 299, 170).tolist()

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.tiny_models import _Tensors
+from tests.support.tiny_models import _Tensors
 
 _USUAL = {
     "vocab_size": 300,

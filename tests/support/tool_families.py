@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import tokenizers
 
-from tests.tiny_models import write_llama
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_models import write_llama
+from tests.support.tiny_tokenizer import write_tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-from tests.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_tokenizer import write_tokenizer
 
 DECODER = {
     "hidden_size": 32,

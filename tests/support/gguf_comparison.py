@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from leadout.checkpoints import open_checkpoint
-from tests.gguf_recent_files import tiled
+from tests.support.gguf_recent_files import tiled
 
 # Keys that say nothing about a text model's arithmetic, or that GGUF has no place for.
 UNRECORDED = {"architectures", "pad_token_id", "quantization_config", "mrope_section"}

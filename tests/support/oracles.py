@@ -44,6 +44,6 @@ def llama_cpp_dir():
 
 @pytest.fixture(scope="session")
 def llama_cpp_tools(llama_cpp_dir, tmp_path_factory):
-    from tests.llama_cpp_tools import LlamaCpp
+    from tests.support.llama_cpp_tools import LlamaCpp
 
     return LlamaCpp(llama_cpp_dir, tmp_path_factory.mktemp("llama-cpp"))
