@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.native.heads import references
+from tests.support import head_references
 from tests.support.watched_heads import Watch, assert_follows, assert_same_drafts
 from tests.support.gguf_recent_files import write_recent_gguf
 from tests.support.tiny_heads import LAYER, SLIDING, write_assistant, write_block_head, write_head
@@ -14,7 +14,7 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_an_mtp_head_gives_transformers_logits_from_safetensors_and_gguf(tmp_path, name):
     folder = RECENT[name](tmp_path)
-    reference, file = references.mtp(folder), write_recent_gguf(folder, tmp_path / "model.gguf")
+    reference, file = head_references.mtp(folder), write_recent_gguf(folder, tmp_path / "model.gguf")
     wrap_as_multimodal(folder)
     watch = Watch(folder)
     assert watch.loaded.description == "its own MTP head (F32) and lookup"
@@ -26,7 +26,7 @@ def test_an_mtp_head_gives_transformers_logits_from_safetensors_and_gguf(tmp_pat
 def test_an_assistant_gives_transformers_logits(tmp_path, name, clustered):
     folder = RECENT[name](tmp_path / "model")
     head = write_assistant(tmp_path / "head", folder, clustered)
-    assert_follows(references.assistant(folder, head), Watch(folder, head))
+    assert_follows(head_references.assistant(folder, head), Watch(folder, head))
 
 
 @pytest.mark.parametrize(
@@ -42,13 +42,13 @@ def test_an_assistant_gives_transformers_logits(tmp_path, name, clustered):
 )
 def test_a_block_head_gives_the_logits_of_its_design(deep, tmp_path, layout, changes, design):
     tensors = write_block_head(tmp_path, layout, **changes)
-    reference = references.block(deep, tensors, *design)
+    reference = head_references.block(deep, tensors, *design)
     assert_follows(reference, Watch(deep, tmp_path), depth=5 - design[0])
 
 
 def test_dflash2_gives_the_scores_of_its_selector(deep, tmp_path):
     tensors = write_block_head(tmp_path, "DFlash2", **SLIDING, is_causal=False)
-    reference = references.block(deep, tensors, 1, 24, False)
+    reference = head_references.block(deep, tensors, 1, 24, False)
     # The tolerance is a share of the spread, which is small among the best candidates alone.
     assert_follows(reference, Watch(deep, tmp_path), depth=4, tolerance=0.02)
 
@@ -74,5 +74,5 @@ _QWEN = _WINDOW | {"model_type": "qwen3", "head_dim": 16, "layer_types": ["slidi
 )
 def test_eagle3_gives_the_logits_of_its_trainer(deep, tmp_path, backend, config, reads, options):
     tensors, layer = write_head(tmp_path, **config), LAYER | config.get("layer", {})
-    reference = references.eagle3(deep, tensors, layer, reads, options)
+    reference = head_references.eagle3(deep, tensors, layer, reads, options)
     assert_follows(reference, Watch(deep, tmp_path, backend=backend))
