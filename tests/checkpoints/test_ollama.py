@@ -1,4 +1,3 @@
-import hashlib
 import json
 
 import pytest
@@ -8,9 +7,9 @@ from leadout.checkpoints import open_checkpoint
 from leadout.checkpoints.ollama import installed_ollama_models
 from leadout.text import Tokenizer
 from leadout.text.gguf_repairs import completed_metadata
-from tests.support.ollama_store import Store, manifest
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_recent_files import write_recent_gguf
+from tests.support.ollama_store import Store, manifest
 from tests.support.text_samples import trained_sentencepiece
 from tests.support.tiny_recent_models import write_granite
 

@@ -1,15 +1,10 @@
-import io
 import os
 import pty
 import select
-import subprocess
-import sys
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 
 import pytest
 
-from leadout.cli import main
 from tests.support.commands import command, spawn, tiny_draft, tiny_flags, tiny_target  # noqa: F401
 
 

@@ -6,8 +6,8 @@ import pytest
 import leadout
 from leadout.backends.native import packed_store
 from leadout.loading import families
-from tests.support.ollama_store import Store, manifest
 from tests.support.gguf_files import write_gguf
+from tests.support.ollama_store import Store, manifest
 from tests.support.tiny_models import write_llama
 
 

@@ -12,8 +12,8 @@ from scipy.stats import chisquare
 
 import leadout
 from leadout import Draft
-from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
 from tests.support.gguf_files import write_gguf
+from tests.support.rig import PROMPT, Rig, Scripted, assert_mixed, outcome, reciting
 from tests.support.text_samples import edit_json
 from tests.support.tiny_models import write_llama
 

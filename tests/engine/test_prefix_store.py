@@ -14,12 +14,18 @@ from filelock import FileLock
 
 from leadout import LeadoutError
 from leadout.cache import stored_files, stored_threads
-from leadout.engine.cache_manager import PrefixReuse
 from leadout.kernels import INSTRUCTION_SETS
-from leadout.loading.load import load_target
-from leadout.settings import BatchLimits, LoadSettings
-from tests.support.stored_prefixes import END, WORDS, SYSTEM, PROMPT, OTHER, USUAL, start, ask, files
-from tests.support.rig import Driver, assert_mixed, outcome
+from leadout.settings import BatchLimits
+from tests.support.rig import assert_mixed, outcome
+from tests.support.stored_prefixes import (
+    OTHER,
+    PROMPT,
+    USUAL,
+    WORDS,
+    ask,
+    files,
+    start,
+)
 from tests.support.tiny_heads import write_assistant, write_block_head, write_head
 from tests.support.tiny_models import write_gemma3, write_llama, write_mistral
 from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
@@ -41,9 +47,6 @@ def _patient(monkeypatch):
 
 def cached(*arguments, **keywords):
     return ask(*arguments, **keywords).stats.cached_tokens
-
-
-
 
 
 @contextmanager

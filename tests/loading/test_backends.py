@@ -13,8 +13,8 @@ from leadout.loading import families, memory
 from leadout.loading.families import Family
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
-from tests.support.rig import PROMPT, assert_mixed
 from tests.support.edited_models import edit_config, edit_tensor
+from tests.support.rig import PROMPT, assert_mixed
 from tests.support.tiny_models import write_llama
 from tests.support.torch_models import build, disturbed, greedy, save
 

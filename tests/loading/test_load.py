@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import leadout
 from leadout import LeadoutError
@@ -11,9 +10,9 @@ from leadout.checkpoints import open_checkpoint
 from leadout.loading import drafts, families, memory
 from leadout.loading.families import Family, sibling_for
 from leadout.text import Tokenizer
-from tests.support.rig import PROMPT, Rig, assert_mixed, outcome
-from tests.support.gguf_files import write_gguf
 from tests.support.edited_models import edit_config, edit_tensor, renumbered
+from tests.support.gguf_files import write_gguf
+from tests.support.rig import PROMPT, Rig, assert_mixed, outcome
 from tests.support.tiny_models import write_llama
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import leadout
 from tests.support.dictated import CITY, Dictated, tool
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT
+from tests.support.tool_families import QWEN
 
 STRICT = CITY | {"additionalProperties": False}
 ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}

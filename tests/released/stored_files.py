@@ -16,12 +16,12 @@ import pytest
 
 from leadout.checkpoints import version1
 from leadout.cli import main
-from tests.support.gguf_files import write_gguf
 from tests.released.golden_models import frozen_seed
 from tests.support.dictated import Dictated, tool
-from tests.support.tool_families import QWEN
+from tests.support.gguf_files import write_gguf
 from tests.support.reply_shapes import CHAT, HELLO
 from tests.support.tiny_models import write_llama
+from tests.support.tool_families import QWEN
 
 STORED = Path(__file__).resolve().with_name("stored")
 ROWS = [

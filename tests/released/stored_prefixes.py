@@ -7,9 +7,9 @@ makes those that are missing.
 import tempfile
 from pathlib import Path
 
-from tests.support.stored_prefixes import ask, start
-from tests.support.gguf_files import write_gguf
 from tests.released.golden_models import frozen_seed
+from tests.support.gguf_files import write_gguf
+from tests.support.stored_prefixes import ask, start
 from tests.support.tiny_models import write_llama
 from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
 

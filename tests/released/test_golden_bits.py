@@ -5,7 +5,6 @@ import pytest
 import leadout
 from leadout import Draft
 from leadout.kernels import INSTRUCTION_SETS
-from tests.support.rig import Scripted, assert_mixed
 from tests.released.golden_models import (
     CASES,
     GOLDEN,
@@ -16,6 +15,7 @@ from tests.released.golden_models import (
     generate,
     recorded,
 )
+from tests.support.rig import Scripted, assert_mixed
 from tests.support.tiny_models import write_llama
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import leadout
 from leadout import Draft
-from tests.support.rig import Scripted, assert_mixed, outcome
-from tests.support.stored_prefixes import files, start
 from tests.released import stored_prefixes
 from tests.released.golden_models import CASES, bits_of, generate, recorded
+from tests.support.rig import Scripted, assert_mixed, outcome
+from tests.support.stored_prefixes import files, start
 
 # Between them, these have every kind of layer.
 IN_CI = {

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import leadout
-from tests.support.rig import assert_mixed
 from tests.released.stored_files import (
     COMMANDS,
     STORED,
@@ -16,6 +15,7 @@ from tests.released.stored_files import (
     write_inputs,
 )
 from tests.released.surface import json_paths
+from tests.support.rig import assert_mixed
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
+from tests.released.stored_prefixes import CASES, STORES, answer
 from tests.support.rig import outcome
 from tests.support.stored_prefixes import files, start
-from tests.released.stored_prefixes import CASES, STORES, answer
 
 
 @pytest.mark.parametrize("name", CASES)

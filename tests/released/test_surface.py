@@ -5,8 +5,8 @@ import pytest
 
 import leadout
 from leadout.backends.native import packed_store
-from tests.support.rig import assert_mixed
 from tests.released.surface import PARTS, recorded
+from tests.support.rig import assert_mixed
 from tests.support.serving import serving
 
 

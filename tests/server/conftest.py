@@ -1,20 +1,12 @@
-import os
-import subprocess
-import sys
-import threading
-import time
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 
-import anthropic
-import httpx
-import openai
 import pytest
 
-from tests.support.serving import serving
 from tests.support.dictated import Dictated
-from tests.support.tool_families import QWEN
+from tests.support.serving import serving
 from tests.support.tiny_models import write_llama
+from tests.support.tool_families import QWEN
+
 
 @pytest.fixture(scope="session")
 def long_llama(tmp_path_factory):

@@ -13,8 +13,8 @@ from leadout.server.protocols.messages.bodies import CountBody
 from leadout.server.protocols.responses.bodies import ResponseBody
 from leadout.server.requests import Conversation, Function, Offer, tool_call
 from leadout.settings import LoadSettings
-from tests.support.tool_families import FAMILIES, QWEN, template
 from tests.support.reply_shapes import HELLO, MESSAGES
+from tests.support.tool_families import FAMILIES, QWEN, template
 
 CONTEXT = 8192
 LEVELS = (

@@ -7,9 +7,9 @@ from leadout.server.app import create_app
 from leadout.server.settings import SamplingDefaults, ServerSettings
 from leadout.settings import LoadSettings
 from tests.support.dictated import Dictated
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, whole
 from tests.support.tiny_models import write_llama
+from tests.support.tool_families import QWEN
 
 RECOMMENDED = {"temperature": 0.6, "top_k": 3}
 BODIES = {

@@ -14,9 +14,9 @@ from leadout.server import exchange
 from leadout.server.app import app_for
 from leadout.server.settings import ServerSettings
 from leadout.settings import LoadSettings
+from tests.support.reply_shapes import TEXT
 from tests.support.rig import Clock, TimedModel
 from tests.support.serving import PATIENCE
-from tests.support.reply_shapes import TEXT
 
 
 @pytest.fixture

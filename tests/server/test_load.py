@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from leadout.text import Tokenizer
-from tests.support.serving import PATIENCE
 from tests.support.reply_shapes import CHAT, HELLO, TEXT, events, refusal, whole
+from tests.support.serving import PATIENCE
 from tests.support.tiny_models import write_llama
 
 RUNNING, QUEUED = "leadout_running_answers", "leadout_queue_length"

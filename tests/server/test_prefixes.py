@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 
 from tests.support.dictated import CITY, Dictated
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import HELLO, MESSAGES
 from tests.support.tiny_models import write_gemma3, write_llama
 from tests.support.tiny_recent_models import write_qwen3_5
+from tests.support.tool_families import QWEN
 
 WRITERS = [write_llama, partial(write_gemma3, sliding_window=40), write_qwen3_5]
 SYSTEM = "the rain in the north, the rain in the south. " * 10

@@ -2,17 +2,15 @@
 
 import io
 import os
-import pty
-import select
 import subprocess
 import sys
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import pytest
 
 from leadout.cli import main
 from tests.support.tiny_models import write_llama
+
 
 @dataclass
 class Outcome:
@@ -74,5 +72,3 @@ def spawn():
     for child in children:
         with child:
             child.kill()
-
-

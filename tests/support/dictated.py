@@ -11,8 +11,8 @@ from leadout.loading.load import load_target
 from leadout.server.app import app_for, engine_for
 from leadout.server.settings import ServerSettings
 from leadout.settings import LoadSettings
-from tests.support.rig import forcing
 from tests.support.reply_shapes import CHAT, HELLO, chunks, whole
+from tests.support.rig import forcing
 
 END = 2
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}

@@ -30,5 +30,3 @@ def renumbered(folder):
     tensors = {name: x[order] if len(x) == len(order) else x for name, x in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
-
-

@@ -269,5 +269,3 @@ def write_bare(path, tensors=EMBEDDING, keys=(), architecture="llama", **options
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-

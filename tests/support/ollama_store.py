@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+
 class Store:
     def __init__(self, root):
         self.root = root
@@ -20,5 +21,3 @@ class Store:
 
 def manifest(digest):
     return {"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": digest}]}
-
-

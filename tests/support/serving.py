@@ -5,17 +5,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import anthropic
 import httpx
 import openai
 import pytest
-
-from tests.support.dictated import Dictated
-from tests.support.tool_families import QWEN
-from tests.support.tiny_models import write_llama
 
 PATIENCE = 120  # seconds; only a failing test waits this long
 
@@ -100,5 +96,3 @@ def serving(model, *flags, key=None):
                 process.wait(20)
             except subprocess.TimeoutExpired:
                 process.kill()
-
-

@@ -1,27 +1,11 @@
 """Engines with a prefix store on disk, and prompts that share a system message."""
 
-import errno
-import hashlib
-import os
-import shutil
-import threading
-from contextlib import contextmanager
-from functools import partial
-
 import numpy as np
-import pytest
-from filelock import FileLock
 
-from leadout import LeadoutError
-from leadout.cache import stored_files, stored_threads
 from leadout.engine.cache_manager import PrefixReuse
-from leadout.kernels import INSTRUCTION_SETS
 from leadout.loading.load import load_target
-from leadout.settings import BatchLimits, LoadSettings
-from tests.support.rig import Driver, assert_mixed, outcome
-from tests.support.tiny_heads import write_assistant, write_block_head, write_head
-from tests.support.tiny_models import write_gemma3, write_llama, write_mistral
-from tests.support.tiny_recent_models import write_gemma4, write_qwen3_5
+from leadout.settings import LoadSettings
+from tests.support.rig import Driver
 
 END = 2
 WORDS = np.random.default_rng(0).integers(3, 300, 400).tolist()

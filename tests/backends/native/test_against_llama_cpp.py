@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.passes import TOKENS, load, logits
 from tests.support.gguf_comparison import assert_same_model
+from tests.support.passes import TOKENS, load, logits
 from tests.support.tiny_recent_models import K_QUANT_SIZES, RECENT, WRAPPERS, wrap_as_multimodal
 
 pytestmark = pytest.mark.oracle

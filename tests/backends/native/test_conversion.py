@@ -12,9 +12,9 @@ from leadout.checkpoints import StoredTensor, open_checkpoint
 from leadout.checkpoints.tensors import BLOCKS
 from leadout.errors import LeadoutError
 from leadout.kernels import Format, open_cpu
+from tests.released.golden_models import CASES
 from tests.support.gguf_files import write_bare
 from tests.support.one_step import run
-from tests.released.golden_models import CASES
 
 Type = gguf.GGMLQuantizationType
 # The root mean square error that a format adds, over that of the weights.

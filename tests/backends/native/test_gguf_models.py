@@ -11,11 +11,17 @@ from leadout.backends.native.weights import Weights
 from leadout.checkpoints import open_checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import open_cpu
-from tests.support.passes import TOKENS, assert_same_bits, load, logits
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_recent_files import write_recent_gguf
 from tests.support.one_step import run
-from tests.support.tiny_models import write_gemma3, write_llama, write_mistral, write_qwen2, write_qwen3
+from tests.support.passes import TOKENS, assert_same_bits, load, logits
+from tests.support.tiny_models import (
+    write_gemma3,
+    write_llama,
+    write_mistral,
+    write_qwen2,
+    write_qwen3,
+)
 from tests.support.tiny_recent_models import RECENT
 
 LLAMA3_ROPE = {

@@ -5,11 +5,11 @@ import pytest
 
 import leadout
 from leadout.backends.native import shortlist
-from tests.support.watched_heads import Watch
 from tests.support.rig import assert_mixed
 from tests.support.tiny_heads import write_block_head
 from tests.support.tiny_models import write_llama
 from tests.support.tiny_recent_models import write_qwen3_5
+from tests.support.watched_heads import Watch
 
 FREQUENT = 64
 RARE = [*range(200, 240)]  # more than one panel of them

@@ -7,8 +7,8 @@ import pytest
 
 from leadout.server import settings as limits
 from tests.support.dictated import CITY, Dictated, tool
-from tests.support.tool_families import FAMILIES, Family
 from tests.support.reply_shapes import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, refusal, whole
+from tests.support.tool_families import FAMILIES, Family
 
 BODIES = {
     CHAT: {"messages": HELLO, "max_tokens": 9},

@@ -10,8 +10,8 @@ from openai.types.responses import ResponseStreamEvent
 from leadout.server import exchange
 from leadout.server.protocols.fields import warn_once
 from tests.support.dictated import tool
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import CHAT, MESSAGES, PING, RESPONSES, named_events, refusal, whole
+from tests.support.tool_families import QWEN
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 PATH |= {"$schema": "http://json-schema.org/draft-07/schema#", "additionalProperties": False}

@@ -3,8 +3,8 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
 from tests.support.dictated import CITY
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import HELLO, MESSAGES, named_events
+from tests.support.tool_families import QWEN
 
 WEATHER = {"name": "weather", "input_schema": CITY}
 ANSWER = QWEN.thought.format("Oslo?") + "Wait." + QWEN.calls(("weather", {"city": "Oslo"}))

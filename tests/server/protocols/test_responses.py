@@ -7,8 +7,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from leadout.server.protocols.responses import store
 from tests.support.dictated import CITY
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import RESPONSES, named_events, refusal
+from tests.support.tool_families import QWEN
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
 ANSWER = QWEN.thought.format("Two?") + "Wait." + QWEN.calls(*[("weather", {"city": "Oslo"})] * 2)

@@ -6,7 +6,6 @@ import leadout
 from leadout.checkpoints import open_checkpoint
 from leadout.server.exchange import as_json
 from tests.support.dictated import Dictated, tool
-from tests.support.tool_families import QWEN
 from tests.support.reply_shapes import (
     CHAT,
     HELLO,
@@ -18,6 +17,7 @@ from tests.support.reply_shapes import (
     refusal,
     whole,
 )
+from tests.support.tool_families import QWEN
 
 END = 2
 # The end token is likely enough to come, and none of this may reach the reported scores.

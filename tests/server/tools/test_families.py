@@ -5,9 +5,9 @@ import pytest
 
 from leadout.server.tools.detection import form_of
 from tests.support.dictated import CITY, CLOCK, WEATHER, Dictated, tool
-from tests.support.tool_families import FAMILIES
 from tests.support.reply_shapes import CHAT, HELLO, refusal
 from tests.support.stream_cuts import however_cut
+from tests.support.tool_families import FAMILIES
 
 # llama.cpp's copies, in its models/templates.
 REAL_TEMPLATES = {

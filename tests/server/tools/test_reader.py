@@ -8,8 +8,8 @@ from leadout.server.tools.harmony import Harmony
 from leadout.server.tools.json_forms import GENERIC, Granite, Llama3, Qwen
 from leadout.server.tools.mistral import Mistral
 from leadout.server.tools.xml import Xml
-from tests.support.tool_families import FAMILIES
 from tests.support.stream_cuts import however_cut, read, reader_for
+from tests.support.tool_families import FAMILIES
 
 QWEN, LLAMA, XML, HARMONY, MISTRAL = Qwen(), Llama3(), Xml(), Harmony(), Mistral(has_ids=True)
 TOOLS = {"f": {"properties": {"x": {"type": "string"}, "n": {"type": "integer"}}}, "g": None}

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from safetensors.numpy import load_file, save_file
 
 import leadout
 from leadout.loading.load import load_target
@@ -15,7 +14,6 @@ from tests.support.edited_models import renumbered
 from tests.support.rig import PROMPT, Rig, assert_mixed, outcome
 from tests.support.text_samples import GPT2, SMOLLM, hub_folder, texts
 from tests.support.tiny_models import write_llama, write_t5
-from tests.support.tiny_tokenizer import write_tokenizer
 
 LETTERS = {"regex": "[a-z é日]*", "max_tokens": 60, "min_tokens": 60}
 

@@ -3,8 +3,8 @@
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support.watched_heads import Watch, assert_same_drafts
 from tests.support.tiny_heads import SLIDING, write_assistant, write_block_head, write_head
+from tests.support.watched_heads import Watch, assert_same_drafts
 
 pytestmark = pytest.mark.oracle
 

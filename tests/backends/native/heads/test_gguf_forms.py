@@ -6,9 +6,17 @@ import numpy as np
 import pytest
 
 import leadout
-from tests.support.watched_heads import Watch, assert_same_drafts
 from tests.support.gguf_recent_files import start_gguf
-from tests.support.tiny_heads import BLOCK, BLOCK_READS, DFLASH2, LAYER, MASK, write_block_head, write_head
+from tests.support.tiny_heads import (
+    BLOCK,
+    BLOCK_READS,
+    DFLASH2,
+    LAYER,
+    MASK,
+    write_block_head,
+    write_head,
+)
+from tests.support.watched_heads import Watch, assert_same_drafts
 
 _NAMES = {
     r"^midlayer\.hidden_norm": "blk.0.attn_norm_2",

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import leadout
-from tests.support.watched_heads import LONG_PROMPT, Watch
 from tests.support.rig import assert_mixed
 from tests.support.tiny_heads import KINDS
+from tests.support.watched_heads import LONG_PROMPT, Watch
 
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support import head_references
-from tests.support.watched_heads import Watch, assert_follows, assert_same_drafts
 from tests.support.gguf_recent_files import write_recent_gguf
 from tests.support.tiny_heads import LAYER, SLIDING, write_assistant, write_block_head, write_head
 from tests.support.tiny_recent_models import RECENT, wrap_as_multimodal
+from tests.support.watched_heads import Watch, assert_follows, assert_same_drafts
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -14,7 +14,10 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_an_mtp_head_gives_transformers_logits_from_safetensors_and_gguf(tmp_path, name):
     folder = RECENT[name](tmp_path)
-    reference, file = head_references.mtp(folder), write_recent_gguf(folder, tmp_path / "model.gguf")
+    reference, file = (
+        head_references.mtp(folder),
+        write_recent_gguf(folder, tmp_path / "model.gguf"),
+    )
     wrap_as_multimodal(folder)
     watch = Watch(folder)
     assert watch.loaded.description == "its own MTP head (F32) and lookup"

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.support.watched_heads import LONG_PROMPT, Watch
 from tests.support.rig import assert_mixed
 from tests.support.tiny_heads import KINDS
+from tests.support.watched_heads import LONG_PROMPT, Watch
 
 IN_CI = "MTP", "assistant", "DFlash2"
 
