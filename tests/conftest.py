@@ -5,6 +5,7 @@ import pytest
 
 from leadout.kernels import cuda
 from leadout.kernels.cuda import emulator
+from tests.support.commands import command, spawn, tiny_draft, tiny_flags, tiny_target  # noqa: F401
 from tests.support.rig import Rig
 from tests.support.tiny_models import write_gpt2, write_llama, write_t5
 

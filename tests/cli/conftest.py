@@ -5,8 +5,6 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.support.commands import command, spawn, tiny_draft, tiny_flags, tiny_target  # noqa: F401
-
 
 class Terminal:
     """The command on a pseudo-terminal, as all of its streams."""

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from tests.support.commands import command, spawn, tiny_draft, tiny_flags, tiny_target  # noqa: F401
-
 # Starts a cluster as the commands do, and holds it until stdin closes.
 HOLDER = """
 import sys
