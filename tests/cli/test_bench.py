@@ -167,6 +167,8 @@ def test_ctrl_c_keeps_the_prompts_that_are_done(spawn, tiny_flags, stalling_draf
         (["--no-speculate"], "nothing to compare"),
         (["--num-beams", "2"], "--num-beams"),
         (["--max-tokens", "1"], "--max-tokens"),
+        (["--max-tokens", "0", "--prompt-logprobs", "1"], "--max-tokens"),
+        (["--receipt"], "--receipt"),
         (["--sweep", "2,,x"], "--sweep"),
         (["--json", "missing/report.json"], "missing"),
         (["--json", "prompts.txt", "--prompts", "prompts.txt"], "overwritten"),

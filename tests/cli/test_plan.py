@@ -38,6 +38,10 @@ def test_what_it_cannot_predict_is_refused(plan, flags):
     assert "use leadout bench" in plan(*flags).refusal()
 
 
+def test_a_receipt_is_refused(plan):
+    assert "--receipt" in plan("--receipt").refusal()
+
+
 def test_it_says_when_a_models_own_head_is_seldom_right(command, tmp_path, monkeypatch):
     flags = "--model", write_qwen3_5(tmp_path), "--threads", 1, "--max-tokens", 16, "--limit", 2
     assert "own head has only" in command("plan", *flags).out

@@ -120,8 +120,12 @@ def require_measurable(settings: Settings, drafts: Sequence[str]) -> None:
         )
     if settings.num_beams > 1:
         raise LeadoutError("beam search writes no stream to time; leave out --num-beams")
-    if settings.max_tokens == 1:
+    if settings.max_tokens in (0, 1):
         raise LeadoutError("the prefill alone writes one token; raise --max-tokens")
+    if settings.receipt:
+        raise LeadoutError("a timing has no receipt; leave out --receipt, or use leadout batch")
+    if (settings.logprobs, settings.prompt_logprobs) != (None, None):
+        log.warning("log-probabilities are computed and timed, but not reported")
 
 
 def predictable(settings: Settings) -> bool:

@@ -28,6 +28,7 @@ from leadout.cli.flags.options import (
     ModelFlag,
     PathOrDash,
     keywords,
+    note_unused_sampling,
     resolve_draft,
 )
 from leadout.cli.output.terminal import note, printable, write
@@ -74,9 +75,10 @@ def bench(
     html_file
         Write a page with the tables, a plot and coloured traces here.
     """
+    require_measurable(settings, [draft])
+    note_unused_sampling(settings)
     default_tokens = max(MAX_TOKENS, settings.min_tokens)
     settings = replace(settings, max_tokens=settings.max_tokens or default_tokens)
-    require_measurable(settings, [draft])
     lengths = _lengths(sweep)
     _check_outputs([path for path in (json_file, html_file) if path], prompts)
     chosen, drafter = choose_prompts(prompts, column=column, limit=limit), resolve_draft(draft)

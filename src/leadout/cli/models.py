@@ -60,6 +60,8 @@ def pull(model: str = DEFAULT_MODEL, *, draft: str = "auto", weights: str | None
     settings = LoadSettings(weights=weights)
     checkpoint = open_checkpoint(model)
     if is_head(checkpoint):
+        if weights or draft not in ("auto", "none"):
+            raise LeadoutError(f"{checkpoint.name} is a head; leave out --draft and --weights")
         _fetch(checkpoint)
         return
     # Refuse a model that cannot run before downloading it.

@@ -23,6 +23,7 @@ from leadout.cli.flags.options import (
     ModelFlag,
     PathOrDash,
     keywords,
+    note_unused_sampling,
     resolve_draft,
 )
 from leadout.cli.output.terminal import note, write
@@ -64,9 +65,10 @@ def plan(
     raw
         Continue each prompt as it is, without the chat template.
     """
+    require_measurable(settings, draft)
+    note_unused_sampling(settings)
     default_tokens = max(MAX_TOKENS, settings.min_tokens)
     settings = replace(settings, max_tokens=settings.max_tokens or default_tokens)
-    require_measurable(settings, draft)
     if not predictable(settings) or settings.draft_length == 0:
         raise LeadoutError(
             "plan cannot weigh --prediction, a constraint or --draft-length 0; use leadout bench"

@@ -27,7 +27,7 @@ from leadout.sampling.token_rules import TokenRules
 from leadout.settings import LoadSettings
 from leadout.speculation.drafters.lookup import LookupDrafter
 from leadout.speculation.drafters.model import ModelDrafter
-from leadout.speculation.drafters.ngram import is_table, load_table
+from leadout.speculation.drafters.ngram import NgramDrafter, is_table, load_table
 from leadout.speculation.drafters.protocol import DeclaredDrafter, Drafter, Drafts, UserDrafter
 from leadout.speculation.drafters.recycling import RecyclingDrafter
 from leadout.text import Tokenizer
@@ -64,12 +64,19 @@ class DraftLoader:
     cpu: CpuDevice
 
     def load(self, draft: DraftChoice) -> Drafts:
+        drafts = self._load(draft)
+        has_table = any(isinstance(drafter, NgramDrafter) for drafter in drafts.drafters)
+        if self.settings.draft_weights and (has_table or not drafts.weight_bytes):
+            log.warning("draft_weights has nothing to act on in the draft %s", drafts.description)
+        return drafts
+
+    def _load(self, draft: DraftChoice) -> Drafts:
         if draft is None:
             return Drafts((), "none")
         if self.target and not self.target.rolls_back:
             if draft != "auto":
                 log.warning("the draft is not loaded, as this model cannot verify drafts")
-            return self.load(None)
+            return self._load(None)
         if isinstance(draft, type):
             raise LeadoutError(f"draft is the class {draft.__name__}; pass an instance of it")
         if isinstance(draft, Drafter):
@@ -101,7 +108,7 @@ class DraftLoader:
     def _automatic(self) -> Drafts:
         """The first candidate that loads. Each one that does not gets a note."""
         if (target := self.target) is None:
-            return self.load("lookup")
+            return self._load("lookup")
         native = target.checkpoint if self._is_native else None
         if not (native and has_mtp_head(native)) and ships_head(target.config, target.checkpoint):
             log.warning(
@@ -132,7 +139,7 @@ class DraftLoader:
                         "drafting without %s, which cannot be used: %s", candidate.name, error
                     )
         if native is None:  # on torch, copying every row's logits for recycling would not pay
-            return self.load("lookup")
+            return self._load("lookup")
         return Drafts([RecyclingDrafter(), LookupDrafter()], "token recycling and lookup")
 
     def _from_candidate(

@@ -62,8 +62,6 @@ def load(
     target, loader = load_target(model, checked, tokenizer)
     drafts = loader.load(draft)
     log.info("draft: %s", drafts.description)
-    if checked.draft_weights and not drafts.weight_bytes:
-        log.warning("draft_weights has nothing to act on, as no draft model is loaded")
     return LLM(target, drafts)
 
 

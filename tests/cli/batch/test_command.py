@@ -225,19 +225,44 @@ def test_a_row_that_fails_keeps_its_id_and_category(command, flags):
     assert last["text"] == "yes"
 
 
+def resumed_after_two_rows(command, line, out, first, second):
+    """The rows of a whole run with the `first` flags, and of one that `second` finishes."""
+    command(*line, "--out", out, *first)
+    whole = out.read_text()
+    out.write_text("".join(whole.splitlines(keepends=True)[:2]))
+    notes = command(*line, "--out", out, *second).err
+    assert "holds 2 of 6" in notes
+    before, after = ([row | {"stats": 0} for row in rows(t)] for t in (whole, out.read_text()))
+    return before, after, notes
+
+
 def test_a_batch_resumes_to_the_same_rows_after_its_model_has_moved(
     command, tiny_target, prompts, tmp_path
 ):
-    out = tmp_path / "out.jsonl"
-    line = ["batch", prompts, "--out", out, "--max-tokens", 4, "--temperature", 1, "--seed", 2]
-    command(*line, "--threads", 1, "--model", tiny_target)
-    whole = out.read_text()
-    out.write_text("".join(whole.splitlines(keepends=True)[:2]))
+    line = ["batch", prompts, "--max-tokens", 4, "--temperature", 1, "--seed", 2, "--threads", 1]
     moved = shutil.copytree(tiny_target, tmp_path / "moved", copy_function=shutil.copy)
-    assert "holds 2 of 6" in command(*line, "--threads", 1, "--model", moved, "--device", "cpu").err
-    before, after = ([row | {"stats": 0} for row in rows(t)] for t in (whole, out.read_text()))
+    models = ["--model", tiny_target], ["--model", moved]
+    before, after, _ = resumed_after_two_rows(command, line, tmp_path / "out.jsonl", *models)
     assert after == before
     assert len(after[5]["model_digest"]) == 64
+
+
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_native_batch_resumes_on_the_other_device(
+    command, flags, prompts, tmp_path, emulated_gpu, first, second
+):
+    line = ["batch", prompts, *flags, "--temperature", 1, "--seed", 2, "--no-speculate"]
+    launches, devices = emulated_gpu.launches, (["--device", first], ["--device", second])
+    before, after, _ = resumed_after_two_rows(command, line, tmp_path / "out.jsonl", *devices)
+    assert after == before
+    assert emulated_gpu.launches > launches
+
+
+def test_a_batch_that_began_on_torch_finishes_there(command, flags, prompts, tmp_path):
+    line, out = ["batch", prompts, *flags, "--receipt"], tmp_path / "out.jsonl"
+    _, after, notes = resumed_after_two_rows(command, line, out, ["--backend", "torch"], [])
+    assert "began on torch" in notes
+    assert [bool(row["receipt"]["unverifiable"]) for row in after] == [True] * 6
 
 
 def test_a_fault_of_the_flags_is_not_blamed_on_the_rows(command, flags, prompts):

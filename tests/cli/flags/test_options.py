@@ -65,3 +65,17 @@ def test_a_prediction_file_is_drafted_from(command, tiny_flags, tmp_path):
     (tmp_path / "guess").write_text(json.loads(command("run", "hi", *flags).out)["text"])
     answer = json.loads(command("run", "hi", *flags, "--prediction-file", "guess").out)
     assert answer["stats"]["accepted"] > 0
+
+
+@pytest.mark.parametrize("line", ["run Hi", "chat", "batch -", "bench --limit 1", "plan --limit 1"])
+def test_a_flag_with_nothing_to_act_on_gets_a_note(command, tiny_flags, line):
+    flags = "--max-tokens", 4, "--draft", "lookup", "--draft-weights", "int4", "--top-k", 5
+    notes = command(*line.split(), *tiny_flags, *flags, stdin=b"Hi\n").err
+    assert "draft_weights has nothing to act on" in notes
+    assert "greedy decoding does not use --top-k;" in notes
+
+
+def test_sampling_flags_that_a_row_uses_get_no_note(command, tiny_flags):
+    row = b'{"prompt": "Hi", "temperature": 1}'
+    outcome = command("batch", "-", *tiny_flags, "--max-tokens", 2, "--top-k", 5, stdin=row)
+    assert (outcome.status, "greedy" in outcome.err) == (0, False)

@@ -11,7 +11,7 @@ from leadout.checkpoints import Checkpoint, open_checkpoint
 from leadout.cli.batch import version1
 from leadout.cli.batch.job import Job, job_id
 from leadout.cli.batch.ray import results_from_workers
-from leadout.cli.batch.row_settings import describe_fields
+from leadout.cli.batch.row_settings import describe_fields, sets_temperature
 from leadout.cli.batch.rows import NumberedRow, Result, RowAnswerer
 from leadout.cli.flags.framing import DEFAULT_TEMPLATE, Framing, RawFlag, TemplateFlags
 from leadout.cli.flags.options import (
@@ -24,6 +24,7 @@ from leadout.cli.flags.options import (
     ModelFlag,
     PathOrDash,
     keywords,
+    note_unused_sampling,
 )
 from leadout.cli.output.progress import Bar
 from leadout.cli.output.terminal import note, write
@@ -101,6 +102,8 @@ def batch(
         if first < len(rows):
             if fields := describe_fields(rows, job.reads_row_settings):
                 note(fields)
+            if not (job.reads_row_settings and any(map(sets_temperature, rows))):
+                note_unused_sampling(job.settings)
             results = _results(job, [*enumerate(rows[first:], first)], workers, ray_address)
             stack.enter_context(closing(results))
         for index in range(first, len(rows)):

@@ -49,6 +49,10 @@ def own_settings(row: Prompt | BadRow) -> list[tuple[str, Any]]:
     ]
 
 
+def sets_temperature(row: Prompt | BadRow) -> bool:
+    return "temperature" in dict(own_settings(row))
+
+
 def describe_fields(rows: Iterable[Prompt | BadRow], are_read: bool) -> str | None:
     """One line on the fields other than the prompt, the id and the category, if there are any."""
     keys = other_fields(rows)

@@ -13,6 +13,7 @@ from leadout.cli.flags.options import (
     DraftFlag,
     LoadFlags,
     ModelFlag,
+    note_unused_sampling,
     resolve_draft,
 )
 from leadout.cli.output.terminal import complain, note, typed_text
@@ -49,6 +50,8 @@ def chat(
         conversation.settings, source = recommended(settings, open_checkpoint(model), thinks)
         note(f"sampling: {describe(conversation.settings)}" + f" ({source})" * bool(source))
         note("/help lists the commands, Ctrl-C cancels an answer, and Ctrl-D ends the chat")
+    else:
+        note_unused_sampling(settings)
     commands = Commands(conversation, keyboard, model, settings.given)
 
     failed = False

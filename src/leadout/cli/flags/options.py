@@ -14,7 +14,7 @@ from cyclopts import Group, Parameter
 
 from leadout.cli.flags.constraints import file_or_text
 from leadout.cli.flags.user_code import load_object, names_code, running
-from leadout.cli.output.terminal import typed_text
+from leadout.cli.output.terminal import note, typed_text
 from leadout.errors import LeadoutError
 from leadout.files import read_text
 from leadout.loading.drafts import DraftChoice
@@ -107,6 +107,15 @@ def keywords(flags: Settings | LoadSettings) -> dict[str, Any]:
     """A group of flags as the library's keyword arguments."""
     kind = Settings if isinstance(flags, Settings) else LoadSettings
     return {item.name: getattr(flags, item.name) for item in fields(kind)}
+
+
+def note_unused_sampling(settings: Settings) -> None:
+    """Warn of the sampling flags that were given without a temperature."""
+    names = "top_k", "top_p", "min_p", "seed", "choice"
+    given = [name for name in names if getattr(settings, name) != getattr(DEFAULT_SETTINGS, name)]
+    if given and settings.temperature == 0:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        note(f"greedy decoding does not use {flags}; set --temperature to sample", "yellow")
 
 
 def resolve_draft(text: str) -> DraftChoice:

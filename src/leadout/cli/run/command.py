@@ -20,6 +20,7 @@ from leadout.cli.flags.options import (
     LoadFlags,
     ModelFlag,
     PathOrDash,
+    note_unused_sampling,
     resolve_draft,
 )
 from leadout.cli.misuse import looks_like_model, model_flag
@@ -62,6 +63,7 @@ def run(
             "yellow",
         )
     loaded = start_up(model, resolve_draft(draft), loading, settings)
+    note_unused_sampling(settings)
     noted = _note_unused_input(file)  # by now, whatever feeds the pipe has had time to start
     answerer = Answerer(loaded, framing.for_model(loaded.tokenizer), settings, output)
     answerer.show_legend()
