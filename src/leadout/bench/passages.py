@@ -53,7 +53,7 @@ class Passage:
 
     @cached_property
     def _cache(self) -> Cache:
-        """The whole passage. Nothing is committed, so no window frees its pages."""
+        """A cache of the whole passage. Nothing is committed, so sliding windows free no pages."""
         cache, tokens = self.model.new_cache(self.source), self.before(len(self.answer))
         for start in range(0, len(tokens), PREFILL_ROWS):
             chunk = tokens[start : start + PREFILL_ROWS]

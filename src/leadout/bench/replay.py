@@ -23,7 +23,8 @@ class Prediction:
 def predict(
     traces: Sequence[Trace], length: int, pass_seconds: Mapping[int, float], draft_seconds: float
 ) -> Prediction:
-    """Some answer must have two tokens or more. `pass_seconds` is by rows."""
+    """Predict the speed-up from traces, one of which must have two tokens or more. `pass_seconds`
+    maps a number of rows to the time of a pass."""
     steps = [drafts for trace in traces for drafts in replay(trace, length)]
     tokens = sum(len(trace.accepted) - 1 for trace in traces)
     seconds = sum(trace.prefill_seconds for trace in traces if length and len(trace.accepted) > 1)

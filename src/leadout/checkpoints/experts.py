@@ -25,7 +25,8 @@ from leadout.checkpoints.views import (
     with_values,
 )
 
-# The largest models have under 100,000. A damaged header must not fill the memory with entries.
+# The largest models have under 100,000 expert tensors. The limit stops a damaged header from
+# filling the memory.
 _MAX_TENSORS = 500_000
 _MXFP4_VALUES = 32  # in a block, which holds them in 16 bytes and has a scale of one byte
 

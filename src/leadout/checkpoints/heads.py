@@ -115,7 +115,8 @@ def heads_beside(checkpoint: Checkpoint, ask_hub: Callable[[], bool]) -> list[st
 
 
 def _listed_side_files(repo: HubRepo, model: Path, ask_hub: Callable[[], bool]) -> list[str]:
-    """That a repository has none is remembered for a week, so that most starts use no network."""
+    """List a repository's head files. An empty result is cached for a week, so that most starts use
+    no network."""
     folder = cache_folder("no-side-files")
     mark = folder and folder / hashlib.sha256(os.fsencode(model)).hexdigest()[:32]
     with suppress(OSError):

@@ -62,7 +62,7 @@ class HubRepo:
         }
 
     def stay_at(self, snapshot: Path) -> None:
-        """Fetch the files of this snapshot's commit, and not of the newest."""
+        """Pin later downloads to this snapshot's commit."""
         self._commit = snapshot.name
 
     def answers(self) -> bool:

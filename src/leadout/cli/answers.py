@@ -108,7 +108,8 @@ class Answerer:
 
     @property
     def _is_prose(self) -> bool:
-        """Rendering would garble raw text, JSON and an edited file."""
+        """Whether to render the answer as Markdown, which would garble raw text, JSON or an edited
+        file."""
         settings = self.settings
         forms = settings.json_schema, settings.regex, settings.grammar, settings.prediction
         return not (self.output.plain or self.framing.raw or any(forms))

@@ -222,7 +222,8 @@ class CacheManager:
             misses.add("no_snapshot", reread)
 
     def _find_boundaries(self, sequence: Sequence, match: Match, stored: int) -> None:
-        """A conversation's earlier prompt knows what this one's tokens do not show."""
+        """Find where to snapshot. Some positions cannot be seen in this prompt's tokens, so they
+        are inherited from the conversation's previous prompt."""
         caches, cache = sequence.caches, sequence.caches.bounded
         if caches.boundaries or cache is None or not cache.snapshot_bytes([len(sequence.tokens)]):
             return
@@ -247,7 +248,7 @@ class CacheManager:
         if self._limits.prefix_memory:
             end = self.prefixes.longest(caches, self.prefixes.budget)
             wanted = [end, *behind(end)[-2:], *wanted] if end <= length else wanted
-        # Where the cache has already passed a position, the snapshot before it must do.
+        # If the cache is already past a position, keep the nearest snapshot before it instead.
         start, aligned = length - 1 - sequence.unprefilled, map(self._aligned, wanted)
         positions = (at if at >= start else cache.reachable(at) for at in aligned)
         others = sum(other.snapshot_bytes for other in self._running.values() if other is not state)

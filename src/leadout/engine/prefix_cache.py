@@ -153,7 +153,7 @@ class PrefixCache:
     def _evict_oldest(self) -> _Entry:
         oldest, *self._entries = self._entries
         text = _text(oldest.caches)
-        # An entry that loses its end bit by bit is remembered once.
+        # An entry that is truncated several times is recorded as evicted only once.
         last = self._evicted[-1] if self._evicted else None
         if not (last and _contains(last, text)):
             self._evicted.append(text)

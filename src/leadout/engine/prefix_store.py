@@ -121,7 +121,8 @@ class PrefixStore:
                 self._queue(stored, cached, caches.salt, cached.snapshots)
 
     def follow(self, sequence: Sequence) -> None:
-        """Call this now and then while the sequence decodes, before its drafters see new tokens."""
+        """Queue a draft model's cache before it is overwritten. Call this periodically while the
+        sequence decodes, before its drafters see new tokens."""
         if not (client := self._clients.get(sequence)):
             return
         client.stop_reading()  # the prefill was faster than the disk

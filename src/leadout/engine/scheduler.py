@@ -170,7 +170,7 @@ class Scheduler:
         return sorted(sequences, key=self._paused.copy().__contains__)
 
     def _admit(self, excluded: Collection[Sequence]) -> list[Sequence]:
-        """The first sequence always runs, whatever memory it needs."""
+        """Choose the sequences that fit in memory. The first always runs, whatever it needs."""
         caches, chosen, full = self._caches, list[Sequence](), False
         held = promised = 0  # bytes now, and once every sequence has used its headroom
         for sequence in self._by_priority(excluded):
@@ -199,7 +199,8 @@ class Scheduler:
             return True
 
     def _share_prefill(self, sequences: list[Sequence]) -> dict[Sequence, int]:
-        """The oldest and the shortest prompt go first by turns, so that neither starves."""
+        """Share out the prefill tokens. The oldest and the shortest prompt take turns to go first,
+        so that neither starves."""
         waiting = [sequence for sequence in sequences if sequence.unprefilled]
         self._shortest_first ^= True
         if self._shortest_first:

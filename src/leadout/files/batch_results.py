@@ -38,7 +38,7 @@ def job_of(path: Path) -> JobId | None:
 
 
 def json_line(value: Mapping[str, Any]) -> str:
-    """Printable ASCII. JSON has no infinity, so such a log-probability becomes null."""
+    """One line of JSON in printable ASCII. An infinite log-probability becomes null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
 

@@ -69,7 +69,8 @@ def parse_record(line: int, fields: Fields, column: str | None) -> Prompt | BadR
 
 
 def bad_row(line: int, error: str, fields: Fields) -> BadRow:
-    """It keeps its id and category, so that its error can be matched with the input."""
+    """A BadRow with the record's id and category, so that its error can be matched with the
+    input."""
     record = {field_key(name): value for name, value in fields if not _is_blank(value)}
     try:
         return BadRow(line, error, _identifier(record), _label(record.get("category")))

@@ -118,7 +118,7 @@ def _as_text(cell: str) -> str:
 
 
 def _trimmed(row: Row) -> Row:
-    """Without the empty cells at its end, which some exports add to every row."""
+    """The row without its trailing empty cells, which some exports add to every row."""
     return row[: max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)]
 
 

@@ -26,7 +26,8 @@ _ANSWER_FIELDS = (("text", str), ("choices", list), ("output", list), ("content"
 
 @dataclass(frozen=True)
 class Claim:
-    """An answer as it is presented. A reader sees these fields, not those in the receipt."""
+    """An answer as its result presents it. These fields are checked as well as the receipt, because
+    they are what a person reads."""
 
     name: str
     receipt: object = None
@@ -44,7 +45,7 @@ class Claim:
 
 
 def read_results(path: Path) -> Iterator[tuple[str, object]]:
-    """JSON values one after another, each with its place: a line each, or laid out in any way."""
+    """Yields each JSON value in the file with a label such as "line 3". A value may span lines."""
     text = unfenced(read_text(path, limit=MAX_BYTES))
     if re.match(r"\s*(data|event):", text):
         raise LeadoutError(

@@ -30,7 +30,7 @@ class _AnswerDrafter(DeclaredDrafter):
 
 
 def replay(engine: LLMEngine, receipt: Receipt, settings: Settings) -> Completion:
-    """What the model writes. Raises as soon as that is not the receipt's tokens."""
+    """Generate the answer again, and raise at the first token that differs from the receipt's."""
     inputs, tokenizer, claimed = engine.inputs, engine.target.tokenizer, receipt.token_ids
     inputs.token_ids(claimed, "the answer")
     if isinstance(receipt.prompt, InfillPrompt):

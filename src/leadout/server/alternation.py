@@ -29,7 +29,7 @@ def alternating(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def with_two_roles(turns: Sequence[Turn]) -> list[Turn]:
-    """No system role, and one result at a time."""
+    """For templates that have no system role and take one tool result at a time."""
     return _merged([*map(_system_as_user, turns)], {("user", "user"), ("tool", "tool")})
 
 

@@ -47,7 +47,8 @@ class Answer:
         self._echo: Echo | None = None
 
     def delta(self, update: AnswerUpdate) -> Delta:
-        """The last one may wait for a check of the schema, and raises SchemaError if that fails."""
+        """The last delta blocks while the answer is validated against its schema, and raises
+        SchemaError if it does not fit."""
         chunk, completion, output = update.chunk, update.completion, self.sequence.output
         parts = [Part("text", chunk.text)]
         if self._chat:

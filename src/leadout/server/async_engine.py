@@ -85,7 +85,7 @@ class AsyncEngine:
 
 
 class Reservation:
-    """Runs one HTTP request's answers, and gives their chunks in the order of generation."""
+    """Runs one HTTP request's answers, and yields their chunks as they are generated."""
 
     def __init__(self, owner: AsyncEngine) -> None:
         self._engine, self._wake, self._metrics = owner.engine, owner.wake, owner.metrics

@@ -11,7 +11,8 @@ from leadout.logits import TokenLogprob
 
 @dataclass(frozen=True)
 class Part:
-    """More of an answer. The text of a "call" is a tool's name, and its "arguments" follow."""
+    """A streamed piece of an answer. A "call" part holds a tool's name, and "arguments" parts
+    follow it."""
 
     kind: Literal["thought", "text", "call", "arguments"]
     text: str
@@ -52,7 +53,7 @@ class Delta:
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
-    """All of one answer's deltas as one."""
+    """Merge one answer's deltas into a single delta."""
     return replace(
         deltas[0],
         parts=[part for delta in deltas for part in delta.parts],

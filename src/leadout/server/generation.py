@@ -22,7 +22,7 @@ from leadout.text.markers import Escaper
 
 
 class Generator:
-    """Any thread may use it."""
+    """Turns requests into sequences. It is thread-safe."""
 
     def __init__(self, engine: LLMEngine, chat_format: ChatFormat, defaults: Defaults) -> None:
         self._inputs, self._tokenizer = engine.inputs, engine.target.tokenizer

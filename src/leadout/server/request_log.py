@@ -67,7 +67,8 @@ class Summary:
 
 class LogRequests:
     def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:
-        """`paths` are the routes. Any other path is a client's text."""
+        """`paths` are the known routes. Any other path could hold a user's text, so it is not
+        logged in full."""
         self._app, self._paths = app, paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

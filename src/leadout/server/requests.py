@@ -26,7 +26,7 @@ class Function:
     strict: bool = False
 
     def described(self) -> dict[str, Any]:
-        """As templates expect a tool."""
+        """The tool in the form that chat templates expect."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         fields = {"name": self.name, "description": self.description or ""}
         return {"type": "function", "function": fields | {"parameters": parameters}}

@@ -20,7 +20,8 @@ GRACE_SECONDS = 2  # after the drain, to send an error to the clients that are l
 
 
 def listen(access: Access) -> socket.socket:
-    """It is separate from `run` so that a port in use is found before a model is loaded."""
+    """Bind the port. This is separate from `run`, so that a port in use fails before the model
+    loads."""
     try:
         family, _, _, _, address = socket.getaddrinfo(
             access.host, access.port, type=socket.SOCK_STREAM

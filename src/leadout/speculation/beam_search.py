@@ -40,7 +40,7 @@ class BeamSearch(Verifier):
         self.hits: list[bool] = []
 
     def verify(self, scores: Scores) -> Verdict:
-        """Commits nothing until the search is over."""
+        """Advance the beams. No token is committed until the search is over."""
         tree, levels, self.hits = scores.tree, 0, []
         while True:
             had_drafts = any(tree.was_queried(tree.find(beam.path)) for beam in self.beams)

@@ -13,7 +13,7 @@ from leadout.speculation.verifiers import ChainVerifier, TreeVerifier, Verifier
 
 
 class Speculator:
-    """Serves one engine. Any thread may use it."""
+    """Creates the speculation state of one engine's sequences. It is thread-safe."""
 
     def __init__(self, target: Model, drafters: Sequence[DeclaredDrafter]) -> None:
         self.drafters, self._tree_rows = drafters, abilities(target).tree_rows

@@ -83,9 +83,9 @@ class PlannedChain:
 
 @dataclass(frozen=True)
 class PlannedTree:
-    """Spends the pass's cheap rows where acceptance is likeliest: on alternatives where the
-    drafters are unsure, and on depth where they are sure. Lookup and recycling vote on every node,
-    so each continues the other's drafts, and those of a head."""
+    """Grows the tree likeliest node first: it branches where the drafters are unsure, and deepens
+    where they are sure. Lookup and recycling are queried at every node, so they can extend any
+    drafter's tokens."""
 
     drafters: Sequence[int]  # those that take queries
     constraint: Grammar | None

@@ -124,7 +124,7 @@ class ChainVerifier(Verifier):
         return certain
 
     def _checked(self, result: object, drafts: Path) -> list[int]:
-        """The rule may be a user's."""
+        """Validate a rule's result, since the rule may be a user's function."""
         tokens = list(result) if isinstance(result, Iterable) else []
         if not tokens or tokens[:-1] != list(drafts[: len(tokens) - 1]):
             raise LeadoutError("a rule must return the drafts that it accepts, then one more token")

@@ -40,7 +40,7 @@ class ChatPrompt:
 
 @dataclass(frozen=True)
 class _MarkerSets:
-    """A vocabulary's markers, as one template uses them."""
+    """A vocabulary's marker tokens, grouped by how one template uses them."""
 
     every: frozenset[str]
     control: frozenset[str]  # the others, such as Gemma's <table>, are ordinary words to the model

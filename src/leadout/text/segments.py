@@ -22,7 +22,7 @@ _MARKER = re.compile(r"<[^<>\s]{1,60}>|\[[A-Z_/]{1,60}\]")
 
 
 class SegmentCache:
-    """Any thread may use it. The least recently used segments make room for new ones."""
+    """A thread-safe LRU cache of the token ids of prompt segments."""
 
     def __init__(self, parts: TokenizerParts) -> None:
         self._parts, self._thread = parts, threading.local()

@@ -10,7 +10,8 @@ LEADS = ("", "\n", "0")
 
 
 class Speller:
-    """`Tokenizer.encode` may add a space, normalize, or read markers. This does none of that."""
+    """Tokenizes bytes exactly. Unlike `Tokenizer.encode`, it adds no space, does not normalize, and
+    treats markers as text."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, reserved: Set[int] = frozenset()) -> None:
         """Uses the ordinary tokens below `size` that are not `reserved`."""

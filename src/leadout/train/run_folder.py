@@ -82,7 +82,7 @@ class RunFolder:
 
 @contextmanager
 def lock_run_folder(out: Path) -> Iterator[None]:
-    """Make the folder, or take one that an earlier run made, and keep other runs out."""
+    """Create the folder, or reuse an earlier run's, and lock it against other runs."""
     work = out / "training"
     try:
         if out.exists() and not (work / "lock").exists() and any(p != work for p in out.iterdir()):

@@ -115,7 +115,8 @@ def _branched(call: Caller, windows: Windows, cache: SlotCache) -> torch.Tensor:
 
 
 def _interleaved(call: Caller, encoded: Any) -> torch.Tensor:
-    """Some models keep their state in their layers, where two sequences would share it."""
+    """Test two sequences in turn, since some models keep state in their layers, which the two would
+    share."""
     cache, other = (ReplayCache(call, encoded, keeps_state=True) for _ in range(2))
     cache.score(TEXT[:-1], 1)
     other.score([STRAY, STRAY], 1)

@@ -150,8 +150,9 @@ def _identified(
 def _continuing(
     job: Job, begun: JobId, checkpoint: Checkpoint, rows: Sequence[Prompt | BadRow]
 ) -> Job | None:
-    """The job that resumes those results, if this command wrote them. The backends round
-    differently, so it keeps its original backend even if `auto` would now choose the other."""
+    """The job that resumes the results with the id `begun`, or None if they are another job's. It
+    keeps its original backend, whatever `auto` would now choose, since backends round
+    differently."""
     job, asked = replace(job, model_digest=checkpoint.digest), job.loading.backend
     for candidate in map(job.on, ("native", "torch") if asked == "auto" else (asked,)):
         if begun.format_version == 1:

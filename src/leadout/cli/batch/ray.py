@@ -23,14 +23,14 @@ from leadout.integrations.ray import (
 # A shard is this many full batches. Larger shards would keep a worker's passes fuller, but lose
 # more work if it dies.
 BATCHES_PER_SHARD = 4
-# For one worker or shard. A row that always kills its worker must end the run.
+# Retries of one worker or shard, so that a row which always kills its worker ends the run.
 RESTARTS = 5
 
 
 def results_from_workers(
     job: Job, rows: Sequence[NumberedRow], workers: int, address: str | None
 ) -> Generator[Result, None, None]:
-    """In order. Ray restarts a worker that dies, and has its shard answered again."""
+    """Yields the results in order. Ray restarts a worker that dies, and retries its shard."""
     threads = share_of_cores(job.loading.threads, workers, address)
     needs = worker_needs(threads, job.loading.device)
     job = replace(
@@ -94,7 +94,7 @@ def _configure(job: Job) -> None:
     context.issue_detectors_config.detectors = []
     context.max_consecutive_actor_init_deaths = RESTARTS
     context.enable_progress_bars = context.print_on_execution_start = False
-    # We still need that argument, to limit restarts.
+    # Ray deprecates `ray_remote_args`, but we need it to limit restarts.
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     if callable(rule := job.settings.rule) and not rule.__module__.startswith("leadout."):

@@ -37,7 +37,7 @@ def as_begun(
 
 
 def _hashes(job: Job, model: dict[str, Any], rows: Sequence[Prompt | BadRow]) -> Iterator[str]:
-    """One for each kind of device that the job may have begun on."""
+    """The job's version 1 hash, for each kind of device that it may have begun on."""
     names = "raw", "system", "chat_template", "template_kwargs", "tools"
     framing = _text("Framing", {name: getattr(job.framing, name) for name in names})
     prompts = hashlib.sha256()

@@ -32,7 +32,7 @@ class Keyboard:
         self._editor = LineEditor(commands) if can_draw else None
 
     def entries(self) -> Iterator[Entry]:
-        """One for each line or paste that is not blank, or for the lines between two fences."""
+        """Yields an entry for each non-blank line or paste, and for each fenced block of lines."""
         while True:
             try:
                 entry = _unfenced(self._editor.message()) if self._editor else self._read_entry()

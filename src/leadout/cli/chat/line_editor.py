@@ -22,7 +22,7 @@ HISTORY_FILE = "chat-history-v1"  # prompt_toolkit's format has no version of it
 
 
 class LineEditor:
-    """It draws on stderr, so that stdout holds only answers."""
+    """Reads messages. It draws on stderr, so that stdout holds only answers."""
 
     def __init__(self, commands: Iterable[str]) -> None:
         self._output = create_output(sys.stderr)

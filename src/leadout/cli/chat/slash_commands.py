@@ -15,7 +15,7 @@ from leadout.cli.chat.settings import SETTABLE, changed_values, describe, with_v
 from leadout.cli.output.terminal import note
 from leadout.errors import LeadoutError
 
-# For each: its argument, and what it does.
+# Each command's argument and description, for /help.
 COMMANDS = {
     "/help": ("", "list these commands"),
     "/retry": ("", "answer the last message again"),

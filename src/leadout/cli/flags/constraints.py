@@ -24,7 +24,7 @@ def file_or_text(name: str, what: str) -> Parameter:
 
 
 def _text(name: str, argument: str) -> str:
-    """Checked as far as it can be before the model is loaded."""
+    """The constraint's text, validated as far as is possible before the model is loaded."""
     flag = f"--{name.replace('_', '-')}"
     if not _names_file(name, argument):
         as_lark(name, text := typed_text(argument, flag))
@@ -40,14 +40,14 @@ def _text(name: str, argument: str) -> str:
         as_lark(name, text)
     except LeadoutError as error:
         raise LeadoutError(f"{display_name(path)}: {error}") from None
-    # A file's name is a valid regex too.
+    # A file's name is a valid regex too, so say which reading was taken.
     if name == "regex":
         note(f"the regex is read from {display_name(path)}")
     return text
 
 
 def _names_file(name: str, argument: str) -> bool:
-    # Unlike Path's, these do not raise for a text that is too long to be a name.
+    # Unlike Path.exists, os.path.exists does not raise for a text that is too long to be a name.
     if os.path.exists(argument) and not os.path.isdir(argument):  # noqa: PTH110, PTH112
         return True
     if name == "regex":

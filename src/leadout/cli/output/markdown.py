@@ -28,7 +28,7 @@ _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
 
 
 class _CodeBlock(markdown.CodeBlock):
-    """Without padding or a background, so that it can be copied."""
+    """A code block without padding or a background, so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         code = str(self.text).rstrip()

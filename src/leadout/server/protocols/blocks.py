@@ -25,7 +25,7 @@ class Block:
 
 
 class Blocks:
-    """For one answer."""
+    """Groups one answer's parts into blocks of thought, text and tool calls."""
 
     def __init__(self) -> None:
         self._open: Block | None = None

@@ -16,7 +16,7 @@ MEDIA = ("image", "audio", "video", "file", "document")  # as the types of parts
 
 
 class Source(Echoed):
-    """Of Anthropic's images and documents."""
+    """The `source` of an image or a document, in Anthropic's protocol."""
 
     type: str = ""
     data: str = ""
@@ -55,7 +55,7 @@ class Part(Echoed):
 
     @property
     def medium(self) -> str | None:
-        """What it is, if it holds something other than text."""
+        """The kind of media in this part, such as an image, or None for text."""
         return next((m for m in MEDIA if m in self.type and self.readable is None), None)
 
     def shown(self) -> str:

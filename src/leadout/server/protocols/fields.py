@@ -74,7 +74,7 @@ class Fields(BaseModel):
 
 
 class Echoed(Fields):
-    """Part of the history. Clients send replies back with notes of their own attached."""
+    """An earlier reply that a client sends back as history, often with extra fields of its own."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -31,7 +31,7 @@ class Served:
 
 
 class Reply(ABC):
-    """Made from one body. It renders the answers either whole, or as the events of a stream."""
+    """Renders one request's answers, either whole or as the events of a stream."""
 
     request: Request
     streams: bool

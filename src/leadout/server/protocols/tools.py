@@ -36,7 +36,8 @@ class Tool(Fields):
         return full_name(self.namespace, self.name or self.type)
 
     def members(self) -> Iterator["Tool"]:
-        """Itself, or the tools in it if it is a namespace. The first of those describes it."""
+        """This tool, or a namespace's tools. The first of those carries the namespace's
+        description."""
         if self.type != "namespace":
             yield self
         for index, tool in enumerate(self.tools or () if self.type == "namespace" else ()):

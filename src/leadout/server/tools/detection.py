@@ -35,7 +35,7 @@ log = logging.getLogger("leadout")
 
 
 def form_of(tokenizer: Tokenizer, chat_template: str | None) -> ToolForm:
-    """It also tells the operator what it has found."""
+    """Detect the template's tool-call format, and log it."""
     tools = [Function("probe", parameters={"type": "object", "properties": {}}).described()]
     call = tool_call("a12345678", "probe", {"a": 1})
     messages: list[dict[str, Any]] = [

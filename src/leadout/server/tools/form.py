@@ -28,7 +28,7 @@ class ToolForm(ABC):
         return list(turns)
 
     def read_answer(self, reader: AnswerReader) -> Waiting[None]:
-        """All that follows the thought."""
+        """Parse everything that follows the thought."""
         scanner = reader.scanner
         openings = (self.opening, *self.other_openings) if reader.offer else ()
         while marker := (yield from scanner.until(openings, reader.text, bool(openings))):
@@ -39,7 +39,7 @@ class ToolForm(ABC):
 
     @abstractmethod
     def read_calls(self, reader: AnswerReader) -> Waiting[None]:
-        """What follows one opening marker."""
+        """Parse the calls that follow one opening marker."""
 
     @abstractmethod
     def grammar(self, rules: Rules, offer: Offer) -> str:

@@ -116,7 +116,7 @@ class Generic(JsonForm):
 
 
 class Qwen(JsonForm):
-    """Each call has markers of its own. Hermes began it, and Granite 4 shares it."""
+    """The Hermes format, in which each call has its own markers. Qwen and Granite 4 use it."""
 
     name, opening, closing = "Qwen", "<tool_call>", "</tool_call>"
 

@@ -86,7 +86,7 @@ class AnswerReader:
             self._release()
 
     def copy_arguments(self) -> Waiting[None]:
-        """The object that comes next."""
+        """Read the next object in the text as the call's arguments."""
         yield from self.scanner.skip_space()
         if not (yield from self.scanner.peek("{")):
             raise Malformed

@@ -72,7 +72,7 @@ def has_item(scanner: Scanner, closing: str, count: int) -> Waiting[bool]:
 
 
 def read_key(scanner: Scanner) -> Waiting[str]:
-    """With its colon."""
+    """Read an object's key and the colon after it."""
     if (yield from scanner.peek(*QUOTES)):
         key = yield from read_string(scanner)
     elif not (key := (yield from scanner.run(_BARE_KEY)).strip()):

@@ -186,7 +186,7 @@ class StreamOptions(Fields):
 
 
 class Body(SamplingFields):
-    """What both routes take."""
+    """The fields that Chat Completions and Completions share."""
 
     n: int = Field(1, ge=1, le=limits.MAX_N)
     stop: Stop | Stops = Field([])

@@ -25,7 +25,7 @@ class _Entry:
 
 
 class ResponseStore:
-    """Any thread may use it. The least recently used responses make room for new ones."""
+    """A thread-safe LRU store of responses, for `previous_response_id`."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
