@@ -68,7 +68,8 @@ def test_a_prediction_file_is_drafted_from(command, tiny_flags, tmp_path):
 
 
 @pytest.mark.parametrize("line", ["run Hi", "chat", "batch -", "bench --limit 1", "plan --limit 1"])
-def test_a_flag_with_nothing_to_act_on_gets_a_note(command, tiny_flags, line):
+def test_a_flag_with_nothing_to_act_on_gets_a_note(command, tiny_flags, line, monkeypatch):
+    monkeypatch.setattr("leadout.kernels.bandwidth.PROBE_BYTES", 0)
     flags = "--max-tokens", 4, "--draft", "lookup", "--draft-weights", "int4", "--top-k", 5
     notes = command(*line.split(), *tiny_flags, *flags, stdin=b"Hi\n").err
     assert "draft_weights has nothing to act on" in notes
