@@ -17,6 +17,7 @@ MAX_DRAFT_LENGTH = 64
 MAX_BATCH = 1024
 MAX_BEAMS = 32
 MAX_THREADS = 1024
+MEGABYTE = 10**6
 
 T = TypeVar("T", "Settings", "LoadSettings")
 
@@ -36,8 +37,10 @@ class LoadSettings:
     backend
         What runs the model: native, torch, or auto for torch only where native cannot.
     device
-        cpu, cuda or cuda:1, or another of torch's, such as mps. By default an NVIDIA GPU if the
-        model fits, and otherwise the CPU.
+        cpu, cuda or cuda:1, or another of torch's, such as mps. By default, an NVIDIA GPU takes as
+        much of the model as fits, if that is faster.
+    gpu_memory
+        The most megabytes to allocate on an NVIDIA GPU. By default, all that are free.
     threads
         By default, the least of the CPU affinity, the cgroup quota and the performance cores.
     context
@@ -49,6 +52,7 @@ class LoadSettings:
     cache: str = "f16"
     backend: str = "auto"
     device: str | None = None
+    gpu_memory: int | None = None
     threads: int | None = None
     context: int | None = None
 
@@ -59,6 +63,7 @@ class LoadSettings:
         _one_of(self, "backend", ("auto", "native", "torch"))
         if not isinstance(self.device, str | None):
             _refuse(self, "device", "a name such as cuda, mps or cpu")
+        _whole(self, "gpu_memory", 1, 1 << 30, optional=True)
         _whole(self, "threads", 1, MAX_THREADS, optional=True)
         _whole(self, "context", 2, 1 << 24, optional=True)
 

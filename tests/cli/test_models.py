@@ -51,10 +51,10 @@ def test_every_store_is_listed_with_what_runs_and_drafts(command, hub, tmp_path)
     assert listed["models"][-1]["bytes"] == gguf.stat().st_size
     assert [(item["model"], item["weights"]) for item in listed["packed"]] == [("me/big", "int8")]
     outcome = command("models")
-    assert "natively  me/small (not fetched)" in outcome.out
+    assert "natively  CPU, 512 tokens  me/small (not fetched)" in outcome.out
     assert "leadout models pull me/partial" in outcome.err
     write_llama(hub("me/small"))
-    assert "natively  me/small\n" in command("models").out
+    assert "natively  CPU, 512 tokens  me/small\n" in command("models").out
     assert "me/small" in leadout.load("me/big-GGUF:F32", threads=1).draft
 
 

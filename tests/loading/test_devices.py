@@ -50,7 +50,7 @@ def test_the_default_takes_the_gpu_checks_it_once_and_says_so(
         ({"driver_version": 12040}, "CUDA 12.4.* upgrade it to 580"),
         ({"capability": 75}, "capability 7.5.* use backend=torch"),
         ({"devices": 0}, "sees no GPU"),
-        ({"memory": 1000}, "of GPU memory.* choose a model of under"),
+        ({"memory": 1000}, "of GPU memory.* ask for a shorter context"),
     ],
     ids=str,
 )

@@ -84,7 +84,7 @@ def bench(
     chosen, drafter = choose_prompts(prompts, column=column, limit=limit), resolve_draft(draft)
 
     start = time.perf_counter()
-    target, loader = load_target(model, loading)
+    target, loader = load_target(model, loading, draft=drafter)
     require_rollback(target)
     drafts = loader.load(drafter)
     load_seconds = time.perf_counter() - start

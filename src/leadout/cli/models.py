@@ -34,7 +34,7 @@ def list_models(as_json: bool) -> None:
         write(json.dumps(lists, default=str) + "\n")
         return
     if models:
-        write(_table([("MODEL", "SIZE", "RUNS", "DRAFTER"), *map(_model_row, models)]))
+        write(_table([("MODEL", "SIZE", "RUNS", "FITS", "DRAFTER"), *map(_model_row, models)]))
     else:
         note(f"there are no models on disk; `leadout models pull` fetches {DEFAULT_MODEL}")
     if packed:
@@ -106,7 +106,10 @@ def _model_row(model: StoredModel) -> tuple[str, ...]:
     drafter = {"native": "recycling and lookup", "torch": "lookup"}.get(model.runs, "-")
     if model.drafter:
         drafter = model.drafter + " (not fetched)" * (not model.drafter_on_disk)
-    return model.name, format_bytes(model.bytes), _RUNS[model.runs], drafter
+    fits = "no" if model.runs == "native" else "-"
+    if model.fit:
+        fits = f"{model.fit.device}, {model.fit.context:,} tokens"
+    return model.name, format_bytes(model.bytes), _RUNS[model.runs], fits, drafter
 
 
 def _packed_row(packed: PackedWeights) -> tuple[str, ...]:

@@ -35,11 +35,12 @@ def start_up(
     """Load both, and name the draft on stderr. With `name_model`, name the model before it."""
     # The imports ran before any timer could start, so the thread's CPU time stands in for them.
     imports, start = time.thread_time(), time.perf_counter()
-    target, drafts = load_target(model, loading)
+    draft = None if draft == "auto" and not settings.speculate else draft
+    target, drafts = load_target(model, loading, draft=draft)
     loaded = time.perf_counter()
     if name_model:
         note(f"model: {_described(target)}")
-    llm = LLM(target, drafts.load(None if draft == "auto" and not settings.speculate else draft))
+    llm = LLM(target, drafts.load(draft))
     seconds = {"imports": imports, "model": loaded - start, "draft": time.perf_counter() - loaded}
     note(f"draft: {llm.draft}" if settings.speculate else "plain decoding, with no draft")
     if settings.lossy:

@@ -21,10 +21,9 @@ from leadout.engine.sequence import Sequence
 from leadout.errors import LeadoutError
 from leadout.machine import format_bytes
 from leadout.model import abilities
-from leadout.settings import BatchLimits
+from leadout.settings import MEGABYTE, BatchLimits
 from leadout.speculation.drafters.protocol import DeclaredDrafter
 
-MEGABYTE = 10**6
 FREE_SHARE = 0.7  # of the free memory, which all the caches may take together
 CHECK_TOKENS = 32  # a decoding sequence's memory is counted again after this many
 

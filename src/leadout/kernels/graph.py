@@ -105,10 +105,12 @@ class Graph:
     def scored_rows(self, x: Value) -> Value:
         return self._add(ops.Select, Value(x.width, scored=True), (x,))
 
-    def finish(self, *results: Value) -> Pass:
+    def computation(self, *results: Value) -> ops.Computation:
         operations, narrowed = _on_needed_rows(self._operations, results)
-        computation = ops.Computation(self.layout, operations, [*self._given], narrowed)
-        return self._device.compile(computation)
+        return ops.Computation(self.layout, operations, [*self._given], narrowed)
+
+    def finish(self, *results: Value) -> Pass:
+        return self._device.compile(self.computation(*results))
 
     def _add(
         self, kind: type[Operation], out: Value, inputs: tuple[Value, ...], *settings: Any

@@ -4,9 +4,9 @@ The arithmetic of each operation is frozen, down to the order of its sums. Every
 the bits of tests/kernels/reference.py, which spells it out.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ class DeviceMatrix(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+
+Replacer = Callable[[DeviceMatrix], DeviceMatrix]
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,13 @@ class Operation:
         """Of the matrices that it reads for one row."""
         return 0
 
+    @property
+    def matrices(self) -> Sequence[DeviceMatrix]:
+        return ()
+
+    def with_matrices(self, replaced: Replacer) -> Self:
+        return self
+
 
 @dataclass(frozen=True, eq=False)
 class Embed(Operation):
@@ -87,6 +97,13 @@ class Embed(Operation):
 
     table: DeviceMatrix
     by_position: bool
+
+    @property
+    def matrices(self) -> Sequence[DeviceMatrix]:
+        return [self.table]
+
+    def with_matrices(self, replaced: Replacer) -> Self:
+        return replace(self, table=replaced(self.table))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +127,13 @@ class Multiply(Operation):
     @property
     def weight_bytes(self) -> int:
         return _bytes(self.layers)
+
+    @property
+    def matrices(self) -> Sequence[DeviceMatrix]:
+        return [layer.matrix for layer in self.layers]
+
+    def with_matrices(self, replaced: Replacer) -> Self:
+        return replace(self, layers=_replaced(self.layers, replaced))
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +219,14 @@ class MixExperts(Operation):
     def weight_bytes(self) -> int:
         return self.experts.per_row * _bytes(self.experts.layers[0])
 
+    @property
+    def matrices(self) -> Sequence[DeviceMatrix]:
+        return [layer.matrix for layers in self.experts.layers for layer in layers]
+
+    def with_matrices(self, replaced: Replacer) -> Self:
+        layers = [_replaced(each, replaced) for each in self.experts.layers]
+        return replace(self, experts=replace(self.experts, layers=layers))
+
 
 @dataclass(frozen=True, eq=False)
 class Recur(Operation):
@@ -232,6 +264,10 @@ class Computation:
         embeds = (each for each in self.operations if isinstance(each, Embed))
         rows = (each.table.outputs for each in embeds if each.by_position == by_position)
         return min(rows, default=2**31 - 1)
+
+
+def _replaced(layers: Iterable[Linear], replaced: Replacer) -> list[Linear]:
+    return [Linear(replaced(layer.matrix), layer.bias) for layer in layers]
 
 
 def _bytes(layers: Iterable[Linear]) -> int:

@@ -4,20 +4,29 @@ import logging
 import os
 import platform
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from leadout.backends.native.model import CACHE_FORMATS, NativeModel, read_architecture
-from leadout.cache.paged import cache_bytes
+from leadout.backends.native.model import NativeModel
+from leadout.backends.native.survey import UnloadedMatrix, survey
+from leadout.backends.native.weights import estimate_bytes
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.gguf_checkpoint import GgufCheckpoint
 from leadout.errors import GpuError, LeadoutError, OutOfMemoryError
-from leadout.kernels import CacheLayout, CpuDevice, Device, cuda
+from leadout.kernels import CpuDevice, Device, cuda
+from leadout.loading.gpu_room import cache_room, drafter_room
 from leadout.loading.memory import require_memory
-from leadout.settings import LoadSettings
+from leadout.machine import format_bytes
+from leadout.model import Abilities
+from leadout.settings import MEGABYTE, LoadSettings
 
-# A model fits a GPU if the cache of a conversation this long does too, unless a context is given.
-USUAL_CONTEXT = 8192
+if TYPE_CHECKING:
+    from leadout.kernels.cuda.device import GpuDevice
+
+# Padding makes weights larger on a GPU. A model that fits with this much to spare needs no survey.
+PADDING = 1.5
 
 log = logging.getLogger("leadout")
 
@@ -42,29 +51,84 @@ def tries_gpu(settings: LoadSettings) -> bool:
     return (cuda.mode() == "emulate" or visible_gpu() == "nvidia") and cuda.is_installed()
 
 
-def load_target(checkpoint: Checkpoint, settings: LoadSettings, cpu: CpuDevice) -> NativeModel:
-    """By default on a GPU, if there is one that holds the model and gives the CPU's bits."""
-    weights, cache, context = settings.weights, settings.cache, settings.context
-    load = partial(NativeModel, checkpoint, weights=weights, cache=cache, context=context)
-
-    def on_gpu() -> NativeModel:
-        gpu = cuda.open_gpu(cpu, cuda_index(settings.device) or 0)
-        require_memory(checkpoint, weights, "weights", gpu, _cache_bytes(checkpoint, settings))
-        model = load(gpu, self_check=True)
-        log.info("running on %s, %s", gpu.name, gpu.driver.card.name)
-        return model
-
+def load_target(
+    checkpoint: Checkpoint, settings: LoadSettings, cpu: CpuDevice, draft: object
+) -> NativeModel:
+    """By default, as much of it goes to a GPU as fits there beside the draft, if that is faster
+    and the GPU gives the CPU's bits."""
     if tries_gpu(settings):
         try:
-            return on_gpu()
+            return _on_gpu(checkpoint, settings, cpu, draft)
         except (GpuError, OutOfMemoryError) as error:
             if settings.device:
                 raise type(error)(f"{error}, or use device=cpu") from error
             log.warning("running on the CPU: %s", str(error))  # the error holds the GPU's memory
-        require_memory(checkpoint, weights, "weights")
+        require_memory(checkpoint, settings.weights, "weights")
     elif settings.device is None:
         _mention_gpu(checkpoint, settings)
-    return load(cpu)
+    return _target_on(checkpoint, settings, cpu)
+
+
+def _target_on(
+    checkpoint: Checkpoint, settings: LoadSettings, device: Device, on_host: Collection[int] = ()
+) -> NativeModel:
+    return NativeModel(
+        checkpoint,
+        device,
+        weights=settings.weights,
+        cache=settings.cache,
+        context=settings.context,
+        self_check=device.name != "cpu",
+        on_host=on_host,
+    )
+
+
+def _on_gpu(
+    checkpoint: Checkpoint, settings: LoadSettings, cpu: CpuDevice, draft: object
+) -> NativeModel:
+    cap = settings.gpu_memory and settings.gpu_memory * MEGABYTE
+    gpu = cuda.open_gpu(cpu, cuda_index(settings.device) or 0, cap)
+    free = gpu.free_memory()
+    if (cache := cache_room(checkpoint, settings, free)) > free:
+        raise OutOfMemoryError(
+            f"the cache of {checkpoint.name} needs {format_bytes(cache)} of GPU memory, but "
+            f"{format_bytes(free)} is available; ask for a shorter context"
+        )
+    room = max(free - cache - drafter_room(checkpoint, draft, settings, free), 0)
+    if estimate_bytes(checkpoint, settings.weights) * PADDING <= room:
+        model, where = _target_on(checkpoint, settings, gpu), ""
+    else:
+        require_memory(checkpoint, settings.weights, "weights", elsewhere=room)
+        model, where = _split(checkpoint, settings, cpu, gpu, room)
+    log.info("running on %s, %s%s", gpu.name, gpu.driver.card.name, where)
+    return model
+
+
+def _split(
+    checkpoint: Checkpoint, settings: LoadSettings, cpu: CpuDevice, gpu: "GpuDevice", room: int
+) -> tuple[NativeModel, str]:
+    """The model with `room` bytes of it on the GPU, and words that say what went where."""
+    from leadout.kernels.cuda import placement, speeds
+    from leadout.kernels.cuda.host_weights import Streamer
+
+    placed = placement.place(survey(checkpoint, settings.weights, cpu), room)
+    if not placed.left:
+        return _target_on(checkpoint, settings, gpu), ""
+    measured = speeds.measure(gpu)
+    if not (settings.device or placed.beats_cpu(measured)):
+        raise OutOfMemoryError(
+            f"only {format_bytes(room)} of {checkpoint.name} would fit the GPU, which is too "
+            "little to be faster; device=cuda uses it anyway"
+        )
+    if placed.staging_bytes:
+        gpu.streamer = Streamer(gpu.allocate, placed.staging_bytes)
+    numbers = {cast(UnloadedMatrix, matrix).number for matrix in placed.on_host}
+    model = _target_on(checkpoint, settings, gpu, numbers)
+    if gpu.streamer:  # until now it streamed for few rows too, so that the self-check covered that
+        gpu.streamer.rows = placed.streamed_rows(measured)
+    streams = gpu.streamer and gpu.streamer.rows <= placement.STREAMED_ROWS
+    model.prefill_rows = placement.STREAMED_ROWS if streams else Abilities.prefill_rows
+    return model, f": {placed}"
 
 
 def load_draft(
@@ -80,19 +144,12 @@ def load_draft(
     )
     if device is not cpu:
         try:
-            cache = _cache_bytes(checkpoint, settings)
-            require_memory(checkpoint, weights, "draft_weights", device, cache)
+            require_memory(checkpoint, weights, "draft_weights", device)
             return load(device)
         except OutOfMemoryError as error:
             log.warning("drafting on the CPU: %s", str(error))
     require_memory(checkpoint, weights, "draft_weights")
     return load(cpu)
-
-
-def _cache_bytes(checkpoint: Checkpoint, settings: LoadSettings) -> int:
-    plan = read_architecture(checkpoint)
-    tokens = min(settings.context or USUAL_CONTEXT, plan.context_length)
-    return cache_bytes(CacheLayout(plan.layer_states, CACHE_FORMATS[settings.cache]), tokens)
 
 
 def _mention_gpu(checkpoint: Checkpoint, settings: LoadSettings) -> None:

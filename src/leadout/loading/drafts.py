@@ -125,7 +125,7 @@ class DraftLoader:
 
         sizes = target.parameters, target.weight_bytes
         for candidate in candidates(target.config, *sizes, native, may_download):
-            if candidate.is_general and devices.names_gpu(target.device):
+            if candidate.is_general and self._is_all_on_gpu:
                 continue  # there, recycling's wide trees are nearly free, and this draft is not
             try:
                 return self._from_candidate(candidate, target, may_download)
@@ -256,6 +256,11 @@ class DraftLoader:
         return ShortlistedModel(
             headless, self._trimming.output_layer(model.kernels, model.output_layer)
         )
+
+    @property
+    def _is_all_on_gpu(self) -> bool:
+        model = self.target and self.target.loaded.model
+        return isinstance(model, NativeModel) and model.device != "cpu" and not model.is_split
 
     @property
     def _trimming(self) -> Trimming:

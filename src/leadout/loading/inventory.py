@@ -13,9 +13,12 @@ from leadout.checkpoints.heads import is_head
 from leadout.checkpoints.hub import NotCachedError
 from leadout.checkpoints.locate import cached_models
 from leadout.checkpoints.ollama import find_ollama_model, installed_ollama_models
-from leadout.errors import LeadoutError
+from leadout.errors import GpuError, LeadoutError, OutOfMemoryError
+from leadout.kernels import cuda, open_cpu
 from leadout.loading.automatic import OWN_HEAD, candidates
 from leadout.loading.backends import is_native
+from leadout.loading.devices import tries_gpu
+from leadout.loading.gpu_room import Fit, fit_of
 from leadout.settings import LoadSettings
 
 # How transformers names the classes that write text.
@@ -31,6 +34,7 @@ class StoredModel:
     problem: str | None = None  # why it does not run
     drafter: str | None = None  # what draft="auto" adds to lookup
     drafter_on_disk: bool = False
+    fit: Fit | None = None  # of a native model, unless it is too large
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,11 @@ class PackedWeights:
 
 def take_inventory() -> tuple[list[StoredModel], list[PackedWeights]]:
     """It reads only configs and headers, and never uses the network."""
-    models = []
+    models, gpu_free = [], _free_on_gpu()
     for model in _on_disk():
         try:
             checkpoint = open_checkpoint(model.name, download=False)
-            models.append(_judged(model, checkpoint))
+            models.append(_judged(model, checkpoint, gpu_free))
         except LeadoutError as error:
             is_partial = isinstance(error, NotCachedError)
             problem = f"not all of it is there; run `leadout models pull {model.name}`"
@@ -78,6 +82,13 @@ def packed_weights() -> Iterator[PackedWeights]:
             )
 
 
+def _free_on_gpu() -> int | None:
+    with suppress(GpuError, OutOfMemoryError):
+        if tries_gpu(LoadSettings()):
+            return cuda.open_gpu(open_cpu(1)).free_memory()
+    return None
+
+
 def _is_on_disk(drafter: str | None, usable: set[str]) -> bool:
     """A side file is named by its path or as repo:file, and is found only if it is there."""
     name = drafter or ""
@@ -94,11 +105,13 @@ def _on_disk() -> Iterator[StoredModel]:
         yield StoredModel(f"ollama:{reference}", "ollama", size)
 
 
-def _judged(model: StoredModel, checkpoint: Checkpoint) -> StoredModel:
+def _judged(model: StoredModel, checkpoint: Checkpoint, gpu_free: int | None) -> StoredModel:
     if is_head(checkpoint):
         return replace(model, runs="head")
     if is_native(checkpoint, LoadSettings()):
-        return replace(model, runs="native", drafter=drafter_of(checkpoint))
+        return replace(
+            model, runs="native", drafter=drafter_of(checkpoint), fit=fit_of(checkpoint, gpu_free)
+        )
     # Only transformers can tell for sure, and it takes seconds to import.
     classes = checkpoint.config.get("architectures")
     if isinstance(classes, list) and not any(str(name).endswith(_GENERATORS) for name in classes):

@@ -56,24 +56,29 @@ def load(
     `draft` is "auto", "lookup", None, a model, a head, an n-gram table, or your own Drafter.
     `tokenizer` is a transformers tokenizer, or the id or folder of a model that has the same
     tokens. A Model of your own needs it.
-    The settings are weights, draft_weights, cache, backend, device, threads and context.
+    The settings are weights, draft_weights, cache, backend, device, gpu_memory, threads and
+    context.
     """
     checked = from_keywords(LoadSettings, settings)
-    target, loader = load_target(model, checked, tokenizer)
+    target, loader = load_target(model, checked, tokenizer, draft)
     drafts = loader.load(draft)
     log.info("draft: %s", drafts.description)
     return LLM(target, drafts)
 
 
 def load_target(
-    model: ModelChoice, settings: LoadSettings, tokenizer: TokenizerChoice = None
+    model: ModelChoice,
+    settings: LoadSettings,
+    tokenizer: TokenizerChoice = None,
+    draft: DraftChoice = "auto",
 ) -> tuple[Target, DraftLoader]:
-    """The target alone, and the means to load any number of drafts for it."""
+    """The target alone, and the means to load any number of drafts for it. On a GPU, it leaves
+    room for `draft`."""
     given, cpu = _given_tokenizer(tokenizer), open_cpu(settings.threads)
     text = given.tokenizer if given else None
     facts: TargetFacts | None = None
     if isinstance(model, str | os.PathLike):
-        target, facts = _from_checkpoint(model, given, settings, cpu)
+        target, facts = _from_checkpoint(model, given, settings, cpu, draft)
     elif backends.is_transformers(model, "PreTrainedModel"):
         target, facts = _from_module(model, text, settings)
     elif isinstance(model, Model):
@@ -83,6 +88,8 @@ def load_target(
             f"model cannot be a {type(model).__name__}; "
             "pass a hub id, a path, a transformers model or a leadout.Model"
         )
+    if settings.gpu_memory and not (abilities(target.model).native and devices.tries_gpu(settings)):
+        log.warning("gpu_memory has nothing to act on, as leadout's kernels use no GPU here")
     if not abilities(target.model).rolls_back:
         log.warning("%s keeps a state that cannot roll back, so it decodes plainly", target.name)
     return target, DraftLoader(facts, target.tokenizer, settings, cpu)
@@ -93,6 +100,7 @@ def _from_checkpoint(
     given: _ChosenTokenizer | None,
     settings: LoadSettings,
     cpu: CpuDevice,
+    draft: DraftChoice,
 ) -> tuple[Target, TargetFacts]:
     checkpoint = open_checkpoint(name, with_tokenizer=given is None)
     if is_head(checkpoint):
@@ -106,7 +114,7 @@ def _from_checkpoint(
         plan = read_architecture(checkpoint)
         has_encoder = plan.has_encoder
         rules = _rules(checkpoint.name, text, plan.vocab_size, has_encoder, *configs)
-        native = devices.load_target(checkpoint, settings, cpu)
+        native = devices.load_target(checkpoint, settings, cpu, draft)
         model, device = native, native.device
     else:
         backends.set_torch_threads(settings.threads)
@@ -173,7 +181,7 @@ def _from_module(
 def _from_own(model: Model, text: Tokenizer | None, settings: LoadSettings) -> Target:
     if text is None:
         raise LeadoutError("a model of your own needs tokenizer=, a model's id or folder")
-    for option in ("weights", "cache", "context", "backend", "device"):
+    for option in ("weights", "cache", "context", "backend", "device", "gpu_memory"):
         if getattr(settings, option) != getattr(LoadSettings, option):
             raise LeadoutError(f"{option} is up to your own model; leave it out")
     name = type(model).__name__

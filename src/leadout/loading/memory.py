@@ -15,10 +15,12 @@ def require_memory(
     weights: str | None,
     option: str,
     gpu: Device | None = None,
-    cache: int = 0,
+    elsewhere: int = 0,
 ) -> None:
-    """In the host's memory, or in a GPU's with a cache of so many bytes."""
-    besides, available = (cache, gpu.free_memory()) if gpu else (WORKING_BYTES, available_memory())
+    """In the host's memory, or in that of `gpu`. Another device holds `elsewhere` bytes of it."""
+    besides, available = (
+        (0, gpu.free_memory()) if gpu else (WORKING_BYTES, available_memory() + elsewhere)
+    )
 
     def need(choice: str | None) -> int:
         return estimate_bytes(checkpoint, choice) + besides
@@ -30,8 +32,6 @@ def require_memory(
         for choice in WEIGHTS
         if need(choice) <= available and not checkpoint.is_quantized
     ]
-    if gpu and need(weights) - cache < available:
-        fits.append("ask for a shorter context")
     advice = fits[0] if fits else _smaller(available - besides)
     raise _too_large(
         checkpoint.name, need(weights), available, advice, "GPU memory" if gpu else "memory"

@@ -159,7 +159,7 @@ class _Verifier:
             loading = replace(
                 self._loading, backend="native", weights=formats.weights, cache=formats.cache
             )
-            target, loader = load_target(self._model, loading)
+            target, loader = load_target(self._model, loading, draft=None)
             if target.digest != self._digest:
                 raise LeadoutError(f"{target.name} changed while it was loading; try again")
             self._engine = engine_of(LLM(target, loader.load(None)))

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from leadout import __version__
-from leadout.engine.cache_manager import MEGABYTE, PrefixReuse
+from leadout.engine.cache_manager import PrefixReuse
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
 from leadout.errors import LeadoutError
@@ -36,6 +36,7 @@ from leadout.server.refusals import Refusal, log
 from leadout.server.request_log import LogRequests
 from leadout.server.routes import add_protocols
 from leadout.server.settings import PREFIX_STORE_MEGABYTES, Access, ServerSettings
+from leadout.settings import MEGABYTE
 from leadout.speculation.drafters.protocol import Drafts
 
 MIN_CONTEXT = 32  # tokens; a chat's template alone may take this many
@@ -43,7 +44,7 @@ MIN_CONTEXT = 32  # tokens; a chat's template alone may take this many
 
 def create_app(settings: ServerSettings) -> FastAPI:
     """Load the model, and serve it."""
-    target, loader = load_target(settings.model, settings.loading)
+    target, loader = load_target(settings.model, settings.loading, draft=settings.draft)
     log.info("%s", model_line(target))
     drafts = loader.load(settings.draft)
     log.info("draft: %s", drafts.description)

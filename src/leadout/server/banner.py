@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from leadout.engine.cache_manager import MEGABYTE
 from leadout.engine.inputs import Target
 from leadout.engine.llm_engine import LLMEngine
 from leadout.machine import format_bytes
 from leadout.model import describe
 from leadout.server.defaults import Defaults
+from leadout.settings import MEGABYTE
 
 
 def model_line(target: Target) -> str:

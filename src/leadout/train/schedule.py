@@ -7,7 +7,7 @@ import random
 import shutil
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,9 @@ def run_schedule(job: TrainingJob, out: Path, minutes: float, progress: Progress
     backends.set_torch_threads(job.loading.threads)
     if job.draft:
         require_room(job.draft, device)
-    target, loader = load_target(job.model.name, job.loading)
+    # By default the student has the GPU to itself.
+    loading = replace(job.loading, device=job.loading.device or "cpu")
+    target, loader = load_target(job.model.name, loading, draft=None)
     if isinstance(job.source, str) and target.rules.decoder_start is not None:
         raise LeadoutError("an encoder-decoder cannot score a text by itself; give --prompts")
     columns = [] if job.draft else tappable(target).tap(usual_layers(tappable(target).layers))

@@ -11,10 +11,11 @@ from leadout.errors import GpuError
 from leadout.kernels import Format
 from leadout.kernels.cuda import tiles
 from leadout.kernels.cuda.compiler import compile_afresh
-from leadout.kernels.cuda.device import move_kernel, repack_kernel
+from leadout.kernels.cuda.device import move_kernel
 from leadout.kernels.cuda.launches import attention, products, recurrence, rows
 from leadout.kernels.cuda.ranking import RANK
 from leadout.kernels.cuda.sources import Kernel
+from leadout.kernels.cuda.weights import repack_kernel
 
 # By compute capability, the most shared memory that a block may have.
 SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227, 120: 99}

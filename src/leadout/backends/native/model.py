@@ -1,6 +1,6 @@
 """A checkpoint, running on the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -43,8 +43,10 @@ class NativeModel(BackendModel):
         cache: str = "f16",
         context: int | None = None,
         self_check: bool = False,
+        on_host: Collection[int] = (),
     ) -> None:
-        """With `self_check`, it raises GpuError unless the device gives the CPU's bits."""
+        """With `self_check`, it raises GpuError unless the device gives the CPU's bits.
+        See Weights for `on_host`."""
         plan = read_architecture(checkpoint)
         if context and plan.fixed_context and context > plan.context_length:
             raise LeadoutError(
@@ -55,7 +57,8 @@ class NativeModel(BackendModel):
         self.vocab_size = plan.vocab_size
         self.context_length = context or plan.context_length
         self.layout = CacheLayout(plan.layer_states, CACHE_FORMATS[cache])
-        loaded = Weights(checkpoint, device, weights, keep_quantized)
+        loaded = Weights(checkpoint, device, weights, keep_quantized, on_host)
+        self.is_split = bool(on_host)
         samples = loaded.samples = Samples() if self_check else None
         self._graph, encoder = Graph(device, self.layout), Graph(device, self.layout)
         self._recorded = plan.record(loaded, self._graph, encoder)

@@ -48,22 +48,7 @@ class Samples:
             host, held = self._pairs[kind][uses[kind] % len(self._pairs[kind])]
             return host if on_host else held
 
-        def sampled(layers: Sequence[ops.Linear]) -> list[ops.Linear]:
-            return [replace(layer, matrix=sample(layer.matrix)) for layer in layers]
-
-        def changed(operation: Operation) -> Operation:
-            match operation:
-                case ops.Embed():
-                    return replace(operation, table=sample(operation.table))
-                case ops.Multiply():
-                    return replace(operation, layers=sampled(operation.layers))
-                case ops.MixExperts(experts=experts):
-                    return replace(
-                        operation, experts=replace(experts, layers=[*map(sampled, experts.layers)])
-                    )
-            return operation
-
-        return [*map(changed, operations)]
+        return [operation.with_matrices(sample) for operation in operations]
 
 
 def check(recorded: Pass, samples: Samples) -> None:
@@ -142,7 +127,7 @@ def _described(part: Any) -> Hashable:
 
 
 def _kind(matrix: DeviceMatrix) -> Hashable:
-    return matrix.format.name, matrix.outputs, matrix.inputs
+    return matrix.format.name, matrix.outputs, matrix.inputs, type(matrix).__name__
 
 
 def _replay(device: Device, computation: Computation) -> Iterator[Floats]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import MappingProxyType
 
 import numpy as np
@@ -43,12 +43,18 @@ class Weights:
     samples: Samples | None = None  # set it to collect some for a GPU's self-check
 
     def __init__(
-        self, checkpoint: Checkpoint, device: Device, weights: str | None, keep_quantized: bool
+        self,
+        checkpoint: Checkpoint,
+        device: Device,
+        weights: str | None,
+        keep_quantized: bool,
+        on_host: Collection[int] = (),
     ) -> None:
-        """With `keep_quantized`, tensors that are quantized already are exempt from `weights`."""
-        self.checkpoint, self._device = checkpoint, device
+        """With `keep_quantized`, tensors that are quantized already are exempt from `weights`.
+        `on_host` numbers the matrices that a GPU does not get, in the order of loading."""
+        self.checkpoint, self._device, self._on_host = checkpoint, device, on_host
         # The host's copy of a matrix that goes to a GPU is freed at once, so it shares no memory.
-        self._arena = Arena(packs=device.name == "cpu")
+        self._arenas, self._count = (Arena(packs=False), Arena()), 0
         self._weights, self._keep_quantized = weights, keep_quantized
         conversion.announce(checkpoint)
         converts = "converted" if conversion.added_bytes(checkpoint) else None
@@ -94,9 +100,9 @@ class Weights:
         """`exact` is for a small layer that must not be quantized here, such as a router."""
         tensor = self.tensor(f"{name}.weight", outputs, inputs)
         if exact and tensor.type in FLOAT_BYTES:
-            matrix = Matrix(self._arena, Format[tensor.type], outputs, inputs)
-            self._fill(matrix, tensor, tensor.data.__getitem__)
-            self._bytes[tensor.type] += matrix.nbytes
+            matrix = self._matrix(
+                tensor, Format[tensor.type], (outputs, inputs), tensor.data.__getitem__, ""
+            )
         else:
             matrix = self.pack_on_host(tensor)
         return Linear(self._hold(matrix), self.vector(f"{name}.bias", outputs) if bias else ())
@@ -113,7 +119,9 @@ class Weights:
             def read(rows: slice) -> NDArray[np.uint8]:
                 return np.ascontiguousarray(columns[index, rows]).view(np.uint8)
 
-            return self._matrix(tensor, f"columns {index}", (outputs, inputs), read, is_table=False)
+            return self._matrix(
+                tensor, self._format(tensor, False), (outputs, inputs), read, f"columns {index}"
+            )
 
         return [Linear(self._hold(part(index)), bias.tolist()) for index, bias in enumerate(biases)]
 
@@ -148,7 +156,9 @@ class Weights:
             def read(part: slice, /) -> NDArray[np.uint8]:
                 return tensor.data[order[part]]
 
-        return self._matrix(tensor, label, (len(rows), tensor.shape[-1]), read, is_table)
+        return self._matrix(
+            tensor, self._format(tensor, is_table), (len(rows), tensor.shape[-1]), read, label
+        )
 
     def finish(self) -> None:
         # A file that was replaced during loading would give the weights of neither model.
@@ -157,11 +167,12 @@ class Weights:
         if self._store:
             self._store.save()
         # These hold on to the host's matrices.
-        self._store, self._arena, self.samples = None, Arena(), None
+        self._store, self._arenas, self.samples = None, (Arena(), Arena()), None
         self._progress.clear()
 
     def _hold(self, matrix: Matrix) -> DeviceMatrix:
-        held = self._device.hold(matrix)
+        held = matrix if self._count in self._on_host else self._device.hold(matrix)
+        self._count += 1
         if self.samples:
             self.samples.add(matrix, held)
         return held
@@ -169,21 +180,21 @@ class Weights:
     def _matrix(
         self,
         tensor: StoredTensor,
-        part: str,
+        held: Format,
         shape: tuple[int, int],
         read: ReadRows,
-        is_table: bool,
+        part: str,
     ) -> Matrix:
         """`part` tells the matrices that are cut from one tensor apart in the packed store."""
-        held = self._format(tensor, is_table)
+        arena = self._arenas[self._device.name == "cpu" or self._count in self._on_host]
         # What is only copied loads as fast from its own file.
         store = self._store if held.name != tensor.type else None
         key = f"{tensor.name} {tensor.shape} {part}"
-        matrix = store.restore(key, self._arena, held, *shape) if store else None
+        matrix = store.restore(key, arena, held, *shape) if store else None
         if matrix:
             self._progress.advance(stored_size(tensor.type, shape) or 0)
         else:
-            matrix = Matrix(self._arena, held, *shape)
+            matrix = Matrix(arena, held, *shape)
             self._fill(matrix, tensor, read)
         if store:
             store.add(key, held, matrix)

@@ -82,7 +82,7 @@ class RowAnswerer:
 
     def __init__(self, job: Job) -> None:
         draft = resolve_draft(job.draft)
-        target, loader = load_target(job.model, job.loading)
+        target, loader = load_target(job.model, job.loading, draft=draft)
         # The model's files were replaced, or this node has a different copy.
         if target.digest != job.model_digest:
             raise LeadoutError(

@@ -30,7 +30,7 @@ class CpuPass:
         operations, results = computation.operations, computation.results
         last_use = {value: each for each in operations for value in (*each.outputs, *each.inputs)}
         self._program = program = Program(device.cpu, computation.layout.shapes)
-        registers = {value: program.add_register(value.width, False) for value in computation.given}
+        registers = {v: program.add_register(v.width, v.scored) for v in computation.given}
         free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for operation in operations:
             for value in operation.outputs:

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from leadout.kernels.cuda.device import GpuDevice
     from leadout.kernels.cuda.driver import Driver
 
-NVRTC = "nvidia-cuda-nvrtc"
 MODES = ("emulate", "overlap")
 
 
@@ -26,19 +25,22 @@ def is_installed() -> bool:
     from importlib.metadata import PackageNotFoundError, version
 
     try:
-        return all(version(name).startswith("13.") for name in ("cuda-bindings", NVRTC))
+        return all(
+            version(name).startswith("13.") for name in ("cuda-bindings", "nvidia-cuda-nvrtc")
+        )
     except PackageNotFoundError:
         return False
 
 
-def open_gpu(cpu: Cpu, index: int = 0) -> "GpuDevice":
-    """Raises GpuError if there is no such GPU, or if it or its driver is too old."""
+def open_gpu(cpu: Cpu, index: int = 0, cap: int | None = None) -> "GpuDevice":
+    """`cap` is the most bytes to allocate. Raises GpuError if there is no such GPU, or if it or its
+    driver is too old."""
     if not is_installed():
         raise missing_extra("device=cuda", "cuda")
     from leadout.kernels.cuda.device import GpuDevice
 
     name = f"cuda:{index}" if index else "cuda"
-    return GpuDevice(name, open_driver(index, mode()), cpu, mode() == "emulate")
+    return GpuDevice(name, open_driver(index, mode()), cpu, mode() == "emulate", cap)
 
 
 @functools.cache  # kernels stay loaded for the next model

@@ -2,17 +2,15 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from leadout.errors import OutOfMemoryError
-from leadout.kernels._native import PAGE_SLOTS, CacheShape, Cpu, Format, Matrix, Pages, run_bytes
-from leadout.kernels.cuda import NVRTC
+from leadout.kernels._native import PAGE_SLOTS, CacheShape, Cpu, Matrix, Pages
 from leadout.kernels.cuda.driver import Driver, Resource
 from leadout.kernels.cuda.executor import GpuPass
-from leadout.kernels.cuda.frame import GpuMatrix, blocks_in, runs_in
+from leadout.kernels.cuda.host_weights import Streamer
 from leadout.kernels.cuda.memory import GpuPool, Region, Slabs
 from leadout.kernels.cuda.sources import (
     SHARED,
@@ -20,74 +18,89 @@ from leadout.kernels.cuda.sources import (
     Kernel,
     Launch,
     digest_of,
-    format_name,
     struct,
 )
 from leadout.kernels.cuda.tiles import is_integer
+from leadout.kernels.cuda.weights import GpuMatrix, gpu_bytes, repack
 from leadout.kernels.operations import Computation
+from leadout.machine import format_bytes
 
 MOVES_PER_LAUNCH = 32
 # Left free for activations, attention's scores and the driver's own needs, such as graphs.
-WORKING_BYTES, WORKING_SHARE = 768 << 20, 8
+WORKING_BYTES, WORKING_SHARE = 768 << 20, 2
 
 
-@dataclass
-class _Pools:
-    """Whoever allocates can reclaim the pools' spare pages, without keeping the pools alive."""
+class _Allocator:
+    """Keeps a device's allocations under its cap, and reclaims spare pages before it gives up."""
 
-    driver: Driver
-    by_size: "weakref.WeakValueDictionary[int, GpuPool]"
+    def __init__(self, driver: Driver, cap: int | None) -> None:
+        self._driver, self._cap = driver, cap
+        self._sizes = weakref.WeakKeyDictionary[Resource, int]()
+        self.pools = weakref.WeakValueDictionary[int, GpuPool]()  # which refer to this object
+
+    def memory(self) -> tuple[int, int]:
+        """The free bytes, and all."""
+        free, total = self._driver.memory()
+        if self._cap is None:
+            return free, total
+        return min(free, self._cap - sum(self._sizes.values())), min(total, self._cap)
 
     def allocate(self, size: int) -> Resource:
-        try:
-            return self.driver.allocate(size)
-        except OutOfMemoryError:
-            for pool in self.by_size.values():
-                pool.trim()
-            return self.driver.allocate(size)
+        with self._driver:
+            try:
+                return self._allocate(size)
+            except OutOfMemoryError:
+                for pool in self.pools.values():
+                    pool.trim()
+                return self._allocate(size)
+
+    def _allocate(self, size: int) -> Resource:
+        if self._cap is not None and size > (free := self.memory()[0]):
+            raise OutOfMemoryError(
+                f"the GPU needs {format_bytes(size)} more, but {format_bytes(free)} is free under "
+                "gpu_memory; raise that, or use fewer tokens"
+            )
+        self._sizes[allocation := self._driver.allocate(size)] = size
+        return allocation
 
 
 class GpuDevice:
     """It holds one target and its drafters. Their memory is freed with them."""
 
-    def __init__(self, name: str, driver: Driver, cpu: Cpu, emulated: bool) -> None:
+    def __init__(
+        self, name: str, driver: Driver, cpu: Cpu, emulated: bool, cap: int | None
+    ) -> None:
+        """It allocates at most `cap` bytes."""
         self.name, self.driver, self.cpu, self.emulated = name, driver, cpu, emulated
-        self._pools = _Pools(driver, weakref.WeakValueDictionary())
+        self._allocator = _Allocator(driver, cap)
         self.pools: list[GpuPool] = []
-        self.allocate = self._pools.allocate
+        self.streamer: Streamer | None = None  # for weights that stay on the host
         # Pages have slabs of their own, which can be freed while the weights stay.
-        self._constants, self._pages = (Slabs(self.allocate, not emulated) for _ in range(2))
+        self._constants, self._pages = (
+            Slabs(self._allocator.allocate, not emulated) for _ in range(2)
+        )
 
     @property
     def identity(self) -> str:
         code = Path(__file__).parent
         kernels = digest_of(SOURCE, SHARED, code, code / "launches")
-        return f"{self.driver.card.identity} {self.driver.overlap} {version(NVRTC)} {kernels}"
+        modes = self.driver.overlap, bool(self.streamer)
+        return f"{self.driver.card.identity} {modes} {version('nvidia-cuda-nvrtc')} {kernels}"
+
+    def allocate(self, size: int) -> Resource:
+        return self._allocator.allocate(size)
 
     def hold(self, matrix: Matrix) -> GpuMatrix:
-        """Float weights lie as on the CPU. A kernel puts integer ones in its own order."""
-        held, panels, blocks = matrix.format, blocks_in(matrix.outputs), blocks_in(matrix.inputs)
-        size = (
-            panels * runs_in(matrix.inputs) * run_bytes(held) if is_integer(held) else matrix.nbytes
-        )
         with self.driver as driver:
-            region = self._constants.take(size)
-            if is_integer(held):
+            region = self._constants.take(gpu_bytes(matrix))
+            if is_integer(matrix.format):
                 staging = self.allocate(matrix.nbytes)
                 driver.write(staging.handle, matrix.view())
-                arguments = struct(
-                    "RepackArguments",
-                    to=region.address,
-                    panels=panels,
-                    blocks=blocks,
-                    packed=staging.handle,
-                )
-                halves = 2 * panels * runs_in(matrix.inputs)
-                driver.launch([Launch(repack_kernel(held), arguments, (-(-halves // 4),))])
+                repack(driver, [matrix], staging.handle, region.address)
             else:
                 driver.write(region.address, matrix.view())
             driver.wait()  # with overlapping launches, a product may read its weights at any time
-        return GpuMatrix(held, matrix.outputs, matrix.inputs, region)
+        return GpuMatrix(matrix.format, matrix.outputs, matrix.inputs, region)
 
     def upload(self, data: bytes) -> Region:
         with self.driver as driver:
@@ -96,9 +109,9 @@ class GpuDevice:
         return region
 
     def pool(self, page_bytes: int) -> GpuPool:
-        if (pool := self._pools.by_size.get(page_bytes)) is None:
+        if (pool := self._allocator.pools.get(page_bytes)) is None:
             pool = GpuPool(page_bytes, self.driver, self._pages)
-            self._pools.by_size[page_bytes] = pool
+            self._allocator.pools[page_bytes] = pool
             self.pools.append(pool)
         return pool
 
@@ -123,17 +136,13 @@ class GpuDevice:
             )
 
     def compile(self, computation: Computation) -> GpuPass:
-        return GpuPass(self, computation)
+        return GpuPass(self, computation, self.streamer)
 
     def free_memory(self) -> int:
-        with self.driver as driver:
-            free, total = driver.memory()
+        with self.driver:
+            free, total = self._allocator.memory()
         spare = sum(pool.spare_bytes for pool in self.pools)
         return max(free + spare - min(WORKING_BYTES, total // WORKING_SHARE), 0)
-
-
-def repack_kernel(held: Format) -> Kernel:
-    return Kernel("tables.cu", f"repack<{format_name(held)}>", "RepackArguments", 128)
 
 
 def move_kernel(element_bytes: int) -> Kernel:

@@ -1,11 +1,11 @@
-"""The only code that talks to NVIDIA's driver: memory, launches and graphs, on one stream."""
+"""The only code that talks to NVIDIA's driver: memory, launches and graphs."""
 
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -54,7 +54,10 @@ class Driver:
         self._abandoned: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._functions: dict[Kernel, Any] = {}
         with self:
-            self._stream = _call(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._stream, self._ahead = (_call(cu.cuStreamCreate(flags)) for _ in range(2))
+            untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self._written, self._read = (_call(cu.cuEventCreate(untimed)) for _ in range(2))
 
     def __enter__(self) -> Self:
         self._lock.acquire()
@@ -106,6 +109,29 @@ class Driver:
         size = len(data) if isinstance(data, bytes) else data.nbytes
         _call(cu.cuMemcpyHtoDAsync(address, data, size, self._stream))
 
+    @contextmanager
+    def written_ahead(self, copies: Iterable[tuple[int, NDArray[Any]]]) -> Iterator[None]:
+        """Write arrays to addresses while earlier launches still run. Only launches inside this
+        block may read them, and the next such block may write the same addresses."""
+        _call(cu.cuStreamWaitEvent(self._ahead, self._read, 0))
+        try:
+            for address, data in copies:
+                _call(cu.cuMemcpyHtoDAsync(address, data, data.nbytes, self._ahead))
+        finally:  # also after Ctrl-C, so that `wait` covers every copy
+            _call(cu.cuEventRecord(self._written, self._ahead))
+            _call(cu.cuStreamWaitEvent(self._stream, self._written, 0))
+        try:
+            yield
+        finally:
+            _call(cu.cuEventRecord(self._read, self._stream))
+
+    def pin(self, address: int, size: int, owner: object) -> Resource | None:
+        """Keep the host's memory in place for faster copies, if the system allows it. A copy may
+        then still read it after `write` has returned."""
+        if cu.cuMemHostRegister(address, size, 0)[0]:
+            return None
+        return Resource(self, (address, owner), lambda held: cu.cuMemHostUnregister(held[0]))
+
     def read(self, address: int, into: NDArray[Any]) -> None:
         _call(cu.cuMemcpyDtoHAsync(into, address, into.nbytes, self._stream))
         self.wait()
@@ -131,11 +157,12 @@ class Driver:
             _call(cu.cuFuncSetAttribute(function, limit, self.card.shared_bytes))
             self._functions[kernel] = function
 
-    def launch(self, launches: Sequence[Launch]) -> None:
+    def launch(self, launches: Sequence[Launch], overlap: bool = True) -> None:
+        """Turn `overlap` off if the weights have only just been written."""
         self.load(launch.kernel for launch in launches)
         config = cu.CUlaunchConfig()
         config.blockDimY, config.blockDimZ, config.hStream = 1, 1, self._stream
-        if self.overlap:
+        if overlap and self.overlap:
             attribute = cu.CUlaunchAttribute()
             attribute.id = (
                 cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -5,33 +5,31 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from leadout.kernels import operations as ops
 from leadout.kernels._native import KernelSpan, PassNeeds, flatten
 from leadout.kernels.cuda.driver import Resource
-from leadout.kernels.cuda.frame import BLOCK, Frame, Memory, PassShape, blocks_in
-from leadout.kernels.cuda.fusion import Steps, fuse
+from leadout.kernels.cuda.frame import BLOCK, AttentionKind, Frame, Memory, PassShape, blocks_in
+from leadout.kernels.cuda.fusion import Pause, Steps, fuse
+from leadout.kernels.cuda.host_weights import HostWork, Streamer, StreamIn, with_host_work
 from leadout.kernels.cuda.launches import launches_of
 from leadout.kernels.cuda.launches.attention import attention_kind
-from leadout.kernels.cuda.memory import Region
+from leadout.kernels.cuda.memory import Gpu, Region
 from leadout.kernels.cuda.ranking import RANK, GpuRows
 from leadout.kernels.cuda.sources import Kernel, Launch
 from leadout.kernels.operations import Computation, Floats, Value
 
-if TYPE_CHECKING:
-    from leadout.kernels.cuda.device import GpuDevice
-
 KEPT_SHAPES = 128
+TABLE_BYTES = 64 << 10  # the tables grow by this much at a time, which records all graphs anew
 USUAL_ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512
 
 
 class Workspace:
     """One pass's memory besides its weights. A buffer grows to fit the largest shape so far."""
 
-    def __init__(self, device: "GpuDevice") -> None:
+    def __init__(self, device: Gpu) -> None:
         self._device = device
         self._buffers: dict[Hashable, Region] = {}
         self._tables: dict[Hashable, Region] = {}
@@ -76,78 +74,91 @@ class NoMemory:
 
 
 @dataclass
-class _Recording:
-    frame: Frame
-    launches: Sequence[Launch]
+class _Stretch:
+    """Launches with no work for the host among them, and what the host does after them."""
+
+    launches: list[Launch]
+    pause: Pause | None = None
     has_run: bool = False
     graph: Resource | None = None
 
 
-class GpuPass:
-    def __init__(self, device: "GpuDevice", computation: Computation) -> None:
-        self.device, self.computation = device, computation
-        self._steps = fuse(computation)
+class _Launcher:
+    """Keeps the launches for each shape of one list of operations."""
+
+    def __init__(
+        self, device: Gpu, computation: Computation, kinds: Sequence[AttentionKind]
+    ) -> None:
+        self._card, self._layout, self._kinds = device.driver.card, computation.layout, kinds
+        self._steps = fuse(with_host_work(computation, device))
         self._registers = _assign_registers(self._steps, computation)
+        self._workspace, self._moves = Workspace(device), 0
+        self._by_shape: OrderedDict[tuple[int, ...], tuple[Frame, list[_Stretch]]] = OrderedDict()
+
+    def frame(self, numbers: Sequence[int], memory: Memory, tables: int) -> Frame:
+        shape = PassShape.of(numbers, self._kinds)
+        return Frame(shape, self._card, self._layout, self._steps, self._registers, memory, tables)
+
+    def prepare(self, numbers: tuple[int, ...], table_bytes: int) -> tuple[Frame, list[_Stretch]]:
+        """Allocates all that a pass of this shape needs."""
+        workspace, by_shape = self._workspace, self._by_shape
+        tables = workspace.buffer("tables", table_bytes + -table_bytes % TABLE_BYTES)
+        while self._moves != workspace.moves or numbers not in by_shape:
+            if self._moves != workspace.moves:
+                by_shape.clear()
+                self._moves = workspace.moves
+            frame, stretches = self.frame(numbers, workspace, tables), [_Stretch([])]
+            for value in self._steps.as_floats:  # also those that only the host touches
+                frame.floats(value)
+            for each in launches_of(frame):
+                if isinstance(each, Launch):
+                    stretches[-1].launches.append(each)
+                else:
+                    stretches[-1].pause = each
+                    stretches.append(_Stretch([]))
+            by_shape[numbers] = frame, stretches
+            if len(by_shape) > KEPT_SHAPES:
+                by_shape.popitem(last=False)
+        by_shape.move_to_end(numbers)
+        return by_shape[numbers]
+
+
+class GpuPass:
+    def __init__(self, device: Gpu, computation: Computation, streamer: Streamer | None) -> None:
+        self.device, self.computation, self._streamer = device, computation, streamer
         operations, layout = computation.operations, computation.layout
         attends = (each for each in operations if isinstance(each, ops.Attend))
         self._kinds = [*dict.fromkeys(attention_kind(layout, each) for each in attends)]
         tokens, positions = map(computation.table_rows, (False, True))
         stores = any(isinstance(each, ops.Store) for each in operations)
         self._needs = PassNeeds(tokens, positions, stores, self._kinds)
-        self._workspace, self._moves = Workspace(device), 0
+        self._launcher = _Launcher(device, computation, self._kinds)
+        streamed = streamer and streamer.streamed(computation, device)
+        self._streaming = streamed and _Launcher(device, streamed, self._kinds)
         self._ranking_memory = Workspace(device)
-        self._recordings: OrderedDict[tuple[int, ...], _Recording] = OrderedDict()
-        self._resident: Callable[[], GpuRows | None] = lambda: (
-            None
-        )  # the last pass's, if still held
+        self._last_logits = weakref.WeakSet[GpuRows]()  # for as long as the engine holds them
         if not device.emulated:  # compiling takes seconds, which no answer should wait for
             with device.driver as driver:
                 driver.load(self.usual_kernels())
 
     def run(self, spans: Sequence[KernelSpan], *given: Floats) -> list[Floats]:
-        with self.device.driver:
-            frame = self._start(spans, *given)
-            return [self._fetch(frame, value) for value in self.computation.results]
+        with self.device.driver as driver:
+            frame = self._queue(spans, given)
+            results = [self._fetch(frame, value) for value in self.computation.results]
+            driver.wait()
+        return results
 
     def run_resident(self, spans: Sequence[KernelSpan]) -> tuple[GpuRows, list[Floats]]:
         logits, *others = self.computation.results
         with self.device.driver as driver:
-            frame = self._start(spans)
+            frame = self._queue(spans, ())
             if not (count := frame.rows(logits)):
                 driver.wait()  # nothing else would, and the caller times the pass
             rows = GpuRows(
                 self.device, self._ranking_memory, frame.floats(logits), count, logits.width
             )
-            self._resident = weakref.ref(rows)
+            self._last_logits.add(rows)
             return rows, [self._fetch(frame, value) for value in others]
-
-    def _start(self, spans: Sequence[KernelSpan], *given: Floats) -> Frame:
-        """Queue the pass. Its results stay at the frame's addresses until the next one."""
-        tables, numbers = flatten(spans, self.computation.layout.shapes, self._needs)
-        with self.device.driver as driver:
-            if resident := self._resident():
-                resident.move_aside()
-            self._resident = lambda: None
-            recording = self._recording((*numbers,), len(tables))
-            frame = recording.frame
-            driver.write(frame.tables, tables)
-            for value, rows in zip(self.computation.given, given, strict=True):
-                if rows.shape != (frame.rows(value), value.width):
-                    raise ValueError("an input has the wrong shape")
-                driver.write(frame.floats(value), _padded(rows))
-            if recording.has_run and recording.launches:
-                recording.graph = recording.graph or driver.record(recording.launches)
-                driver.replay(recording.graph)
-            else:
-                driver.launch(recording.launches)
-                recording.has_run = True
-        return frame
-
-    def _fetch(self, frame: Frame, value: Value) -> Floats:
-        rows = np.empty((frame.rows(value), blocks_in(value.width) * BLOCK), np.float32)
-        with self.device.driver as driver:
-            driver.read(frame.floats(value), rows) if len(rows) else driver.wait()
-        return np.ascontiguousarray(rows[:, : value.width])
 
     def usual_launches(self, rows: int, scored: int, slots: int = 1024) -> list[Launch]:
         """Those of one sequence's pass, with no addresses."""
@@ -156,31 +167,54 @@ class GpuPass:
         )
         groups = size, -(-rows // size), scored_size, -(-scored // scored_size)
         numbers = rows, scored, *groups, 1, rows, 1, *[slots] * len(self._kinds)
-        return [*launches_of(self._frame(numbers, NoMemory(), 0))]
+        listed = launches_of(self._launcher_for(rows).frame(numbers, NoMemory(), 0))
+        return [each for each in listed if isinstance(each, Launch)]
 
     def usual_kernels(self) -> set[Kernel]:
         launches = (self.usual_launches(rows, rows if rows <= 64 else 1) for rows in USUAL_ROWS)
         return {RANK, *(launch.kernel for each in launches for launch in each)}
 
-    def _frame(self, numbers: Sequence[int], memory: Memory, tables: int) -> Frame:
-        shape, card = PassShape.of(numbers, self._kinds), self.device.driver.card
-        return Frame(
-            shape, card, self.computation.layout, self._steps, self._registers, memory, tables
-        )
+    def _launcher_for(self, rows: int) -> _Launcher:
+        streams = self._streamer and rows >= self._streamer.rows
+        return (streams and self._streaming) or self._launcher
 
-    def _recording(self, numbers: tuple[int, ...], table_bytes: int) -> _Recording:
-        workspace, recordings = self._workspace, self._recordings
-        tables = workspace.buffer("tables", table_bytes + -table_bytes % (64 << 10))
-        while self._moves != workspace.moves or numbers not in recordings:
-            if self._moves != workspace.moves:
-                recordings.clear()
-                self._moves = workspace.moves
-            frame = self._frame(numbers, workspace, tables)
-            recordings[numbers] = _Recording(frame, [*launches_of(frame)])
-            if len(recordings) > KEPT_SHAPES:
-                recordings.popitem(last=False)
-        recordings.move_to_end(numbers)
-        return recordings[numbers]
+    def _queue(self, spans: Sequence[KernelSpan], given: Sequence[Floats]) -> Frame:
+        """The pass's results will be at the frame's addresses, until the next pass."""
+        tables, numbers = flatten(spans, self.computation.layout.shapes, self._needs)
+        while self._last_logits:
+            self._last_logits.pop().move_aside()
+        driver, launcher = self.device.driver, self._launcher_for(numbers[0])
+        frame, stretches = launcher.prepare((*numbers,), len(tables))
+        driver.write(frame.tables, tables)
+        self._send(frame, self.computation.given, given)
+        for stretch in stretches:
+            if launcher is self._streaming:
+                driver.launch(stretch.launches, overlap=False)
+            elif stretch.has_run and stretch.launches:
+                stretch.graph = stretch.graph or driver.record(stretch.launches)
+                driver.replay(stretch.graph)
+            else:
+                driver.launch(stretch.launches)
+                stretch.has_run = True
+            if isinstance(pause := stretch.pause, HostWork):
+                inputs = (self._fetch(frame, value) for value in pause.inputs)
+                self._send(frame, pause.outputs, pause.recorded.run(spans, *inputs))
+            elif isinstance(pause, StreamIn) and self._streamer:
+                self._streamer.bring(pause, self.device)
+        return frame
+
+    def _send(self, frame: Frame, values: Sequence[Value], arrays: Sequence[Floats]) -> None:
+        for value, rows in zip(values, arrays, strict=True):
+            if rows.shape != (frame.rows(value), value.width):
+                raise ValueError("an input has the wrong shape")
+            if len(rows):
+                self.device.driver.write(frame.floats(value), _padded(rows))
+
+    def _fetch(self, frame: Frame, value: Value) -> Floats:
+        rows = np.empty((frame.rows(value), blocks_in(value.width) * BLOCK), np.float32)
+        if len(rows):
+            self.device.driver.read(frame.floats(value), rows)
+        return np.ascontiguousarray(rows[:, : value.width])
 
 
 def _assign_registers(steps: Steps, computation: Computation) -> dict[Value, int]:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from leadout.kernels._native import Format, Sees
+from leadout.kernels._native import Sees
 from leadout.kernels.cuda.driver import Card
 from leadout.kernels.cuda.fusion import Ending, Steps
-from leadout.kernels.cuda.memory import Region
 from leadout.kernels.cuda.sources import struct
 from leadout.kernels.layer_state import CacheLayout
 from leadout.kernels.operations import Value
@@ -18,18 +17,6 @@ QUANTIZED_RUN_BYTES = 384
 NO_ACTIVATION = -1
 
 AttentionKind = tuple[bool, int, Sees, int]  # on scored rows or all; cache shape; what; window
-
-
-@dataclass(frozen=True)
-class GpuMatrix:
-    format: Format
-    outputs: int
-    inputs: int
-    region: Region
-
-    @property
-    def nbytes(self) -> int:
-        return self.region.size
 
 
 @dataclass(frozen=True)

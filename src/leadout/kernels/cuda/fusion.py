@@ -16,6 +16,10 @@ from leadout.kernels.operations import Computation, Norm, Operation, Value
 MAX_HEAD_JOBS = 4
 
 
+class Pause(Operation):
+    """Work for the host between two launches. See host_weights.py."""
+
+
 @dataclass(frozen=True)
 class Ending:
     """What a kernel does to a result before it writes it as `value`. See source/ending.h."""
@@ -115,7 +119,7 @@ def writes_blocks(operation: Operation, computation: Computation) -> bool:
     """Whether its kernel has whole blocks of results in a warp, as an ending needs."""
     if isinstance(operation, ops.Attend):
         return computation.layout.attention(operation.layer)[0].head_size % PAGE_SLOTS == 0
-    return not isinstance(operation, ops.Recur)
+    return not isinstance(operation, ops.Recur | Pause)
 
 
 def _first_layers(operation: Operation) -> Sequence[ops.Linear]:

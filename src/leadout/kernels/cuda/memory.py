@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from leadout.errors import OutOfMemoryError
 from leadout.kernels.cuda.driver import Driver, Resource
-from leadout.kernels.device import Bytes, Page, Pool
+from leadout.kernels.device import Bytes, Device, Page, Pool
 
 ALIGNMENT = 256
 GRANULE = 2 << 20  # the driver rounds a large allocation up to this
@@ -105,3 +106,14 @@ class GpuPool(Pool):
 
     def _release(self, number: int) -> None:
         self._spare.append(number)
+
+
+class Gpu(Device, Protocol):
+    """What passes need of their device."""
+
+    driver: Driver
+    emulated: bool
+
+    def allocate(self, size: int) -> Resource: ...
+
+    def upload(self, data: bytes) -> Region: ...

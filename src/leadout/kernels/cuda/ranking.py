@@ -1,17 +1,14 @@
 """A pass's logits while they stay on the GPU. See source/ranking.cu."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from leadout.kernels.cuda.frame import Memory, float_bytes
+from leadout.kernels.cuda.memory import Gpu
 from leadout.kernels.cuda.sources import Kernel, Launch, struct
 from leadout.kernels.device import Page, RankRequest
 from leadout.kernels.operations import Floats
-
-if TYPE_CHECKING:
-    from leadout.kernels.cuda.device import GpuDevice
 
 RANK = Kernel("ranking.cu", "rank", "RankArguments", 1024)
 SHARED_BYTES = 40 << 10
@@ -20,9 +17,7 @@ _ANSWER = np.dtype([("id", np.int32), ("score", np.float32)])
 
 
 class GpuRows:
-    def __init__(
-        self, device: "GpuDevice", memory: Memory, address: int, rows: int, width: int
-    ) -> None:
+    def __init__(self, device: Gpu, memory: Memory, address: int, rows: int, width: int) -> None:
         self._device, self._memory, self._address = device, memory, address
         self._rows, self._width = rows, width
         self._copy: Page | None = None

@@ -37,7 +37,16 @@ SETTINGS = (
     "fails",
     "flips_bits",
 )
-COUNTS = "used", "most_used", "launches", "graph_launches", "waits", "bytes_to_host"
+COUNTS = (
+    "used",
+    "most_used",
+    "launches",
+    "graph_launches",
+    "waits",
+    "bytes_to_host",
+    "bytes_to_gpu",
+    "pinned",
+)
 
 
 class Card(ctypes.Structure):

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -23,6 +24,7 @@ struct Card {
   int64_t shared_bytes = 99 << 10, memory = int64_t{8} << 30;
   int64_t fails = 0, flips_bits = 0;
   int64_t used = 0, most_used = 0, launches = 0, graph_launches = 0, waits = 0, bytes_to_host = 0;
+  int64_t bytes_to_gpu = 0, pinned = 0;
 };
 extern "C" {
 Card emulated_card;
@@ -41,6 +43,7 @@ enum Result {
   kInvalidContext = 201,
   kNotFound = 500,
   kIllegalAddress = 700,
+  kAlreadyPinned = 712,
   kLaunchFailed = 719,
   kNotWhileCapturing = 900
 };
@@ -48,8 +51,15 @@ enum Result {
 using Work = std::vector<std::function<Result()>>;
 
 struct Stream {
-  Work queued;
+  std::deque<std::function<Result()>> queued;
+  size_t started = 0;  // of all the work that it has ever been given
   std::unique_ptr<Work> captured;
+};
+
+struct Event {
+  Stream* stream = nullptr;
+  size_t place = 0;  // in that stream's work
+  int64_t launches = 0;
 };
 
 struct Function {
@@ -66,6 +76,7 @@ struct LaunchConfig {
 Card& card = emulated_card;
 std::mutex calls;
 std::map<uintptr_t, Guarded*> allocations;
+std::map<uintptr_t, uintptr_t> pinned;  // the ends of ranges, by their starts
 thread_local int contexts;
 
 // Runs one call of the API, which needs a context on the calling thread.
@@ -83,16 +94,26 @@ bool is_allocated(const void* start, size_t bytes) {
 }
 
 Result enqueue(Stream* stream, std::function<Result()> work) {
-  (stream->captured ? *stream->captured : stream->queued).push_back(std::move(work));
+  stream->captured ? stream->captured->push_back(std::move(work))
+                   : stream->queued.push_back(std::move(work));
   return kSuccess;
+}
+
+// A failure drops the rest of the stream's work.
+Result run_until(Stream* stream, size_t place) {
+  Result result = kSuccess;
+  while (!stream->queued.empty() && (result || stream->started < place)) {
+    auto work = std::move(stream->queued.front());
+    stream->queued.pop_front(), ++stream->started;
+    if (!result) result = work();
+  }
+  return result;
 }
 
 Result finish(Stream* stream) {
   if (stream->captured) return kNotWhileCapturing;
   card.waits += !stream->queued.empty();
-  for (auto& work : std::exchange(stream->queued, {}))
-    if (Result result = work()) return result;
-  return kSuccess;
+  return run_until(stream, SIZE_MAX);
 }
 
 }  // namespace
@@ -168,6 +189,7 @@ Result cuMemcpyHtoDAsync(uint8_t* to, const uint8_t* from, size_t bytes, Stream*
   return in_context([&] {
     if (stream->captured) return kNotWhileCapturing;
     if (!is_allocated(to, bytes)) return kInvalidValue;
+    card.bytes_to_gpu += bytes;
     return enqueue(stream, [to, staged = std::vector(from, from + bytes)] {
       return std::ranges::copy(staged, to), kSuccess;
     });
@@ -259,18 +281,44 @@ Result cuGraphLaunch(Work* executable, Stream* stream) {
 Result cuGraphDestroy(Work* graph) { return delete graph, kSuccess; }
 Result cuGraphExecDestroy(Work* executable) { return delete executable, kSuccess; }
 
-// An event holds the number of launches before it, and each is said to take a millisecond.
-Result cuEventCreate(int64_t** event, unsigned) { return *event = new int64_t, kSuccess; }
-Result cuEventRecord(int64_t* event, Stream* stream) {
+Result cuEventCreate(Event** event, unsigned) { return *event = new Event, kSuccess; }
+Result cuEventDestroy(Event* event) { return delete event, kSuccess; }
+
+Result cuEventRecord(Event* event, Stream* stream) {
   return in_context([&] {
-    return stream->captured ? kNotWhileCapturing
-                            : enqueue(stream, [=] { return *event = card.launches, kSuccess; });
+    if (stream->captured) return kNotWhileCapturing;
+    event->stream = stream, event->place = stream->started + stream->queued.size() + 1;
+    return enqueue(stream, [=] { return event->launches = card.launches, kSuccess; });
   });
 }
-Result cuEventElapsedTime(float* time, int64_t* start, int64_t* end) {
-  return *time = float(*end - *start), kSuccess;
+
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return in_context([&] {
+    return enqueue(stream, [then = *event] {
+      return then.stream ? run_until(then.stream, then.place) : kSuccess;
+    });
+  });
 }
-Result cuEventDestroy(int64_t* event) { return delete event, kSuccess; }
+
+// Each launch is said to take a millisecond.
+Result cuEventElapsedTime(float* time, Event* start, Event* end) {
+  return *time = float(end->launches - start->launches), kSuccess;
+}
+
+Result cuMemHostRegister(uintptr_t address, size_t bytes, unsigned) {
+  return in_context([&] {
+    auto after = pinned.lower_bound(address + bytes);
+    if (after != pinned.begin() && std::prev(after)->second > address) return kAlreadyPinned;
+    return pinned[address] = address + bytes, card.pinned += bytes, kSuccess;
+  });
+}
+
+Result cuMemHostUnregister(uintptr_t address) {
+  return in_context([&] {
+    auto entry = pinned.extract(address);
+    return entry ? card.pinned -= entry.mapped() - address, kSuccess : kInvalidValue;
+  });
+}
 
 // The bindings find every other function through this one.
 Result cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int*) {

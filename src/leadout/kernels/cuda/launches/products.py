@@ -12,7 +12,6 @@ from leadout.kernels._native import Activation, Format
 from leadout.kernels.cuda.frame import (
     NO_ACTIVATION,
     Frame,
-    GpuMatrix,
     blocks_in,
     ceil_div,
     float_bytes,
@@ -22,6 +21,7 @@ from leadout.kernels.cuda.fusion import Ending
 from leadout.kernels.cuda.launches.rows import Elementwise, elementwise_launch
 from leadout.kernels.cuda.sources import Kernel, Launch, format_name, struct
 from leadout.kernels.cuda.tiles import Tile, choose_tile, is_integer, tiles_for
+from leadout.kernels.cuda.weights import GpuMatrix
 from leadout.kernels.operations import Linear
 
 PRODUCTS_PER_LAUNCH = 4

@@ -5,9 +5,10 @@ from typing import Any, cast
 
 from leadout.kernels import operations as ops
 from leadout.kernels._native import Format
-from leadout.kernels.cuda.frame import BLOCK, Frame, GpuMatrix, blocks_in, ceil_div
+from leadout.kernels.cuda.frame import BLOCK, Frame, blocks_in, ceil_div
 from leadout.kernels.cuda.fusion import Ending
 from leadout.kernels.cuda.sources import Kernel, Launch, format_name, struct
+from leadout.kernels.cuda.weights import GpuMatrix
 
 WARPS, NORM_WARPS, NORM_CHUNK = 4, 8, 8192
 ELEMENTWISE = Kernel("rows.cu", "elementwise", "ElementwiseArguments", 32 * WARPS)
