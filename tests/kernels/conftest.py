@@ -1,6 +1,7 @@
 import pytest
 
 from leadout.kernels import INSTRUCTION_SETS, CpuDevice, open_cpu
+from leadout.kernels.cuda import open_gpu
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -11,10 +12,10 @@ def cpu(request, monkeypatch):
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "emulator"])
-def device(request, monkeypatch):
+def device(request):
     """Each instruction set, and the CUDA kernels on the emulator. scripts/test-gpu runs the same
     cases on a real GPU."""
     if request.param != "emulator":
         return CpuDevice(request.param, 1)
-    monkeypatch.setenv("LEADOUT_CUDA", "emulate")
-    return pytest.importorskip("leadout.kernels.cuda").open_gpu(open_cpu(1))
+    request.getfixturevalue("emulated_gpu")
+    return open_gpu(open_cpu(1))

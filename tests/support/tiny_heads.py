@@ -231,6 +231,24 @@ def write_assistant(folder, target, clustered=True, **changes):
     return folder
 
 
+def write_every_head(root, deep, qwen, gemma):
+    """By the kind of head, a target and its draft. `deep` is a Llama of eight layers."""
+    write_head(root / "eagle3")
+    write_block_head(root / "dflash")
+    write_block_head(root / "dspark", "DeepSpec")
+    # With few candidates, a random head would hardly ever draft an accepted token.
+    wide = BLOCK_LAYOUTS["DFlash2"]["dflash_config"] | {"selector_top_k": 250}
+    write_block_head(root / "dflash2", "DFlash2", dflash_config=wide)
+    return {
+        "MTP": (qwen, "auto"),
+        "assistant": (gemma, write_assistant(root / "assistant", gemma)),
+        "EAGLE-3": (deep, root / "eagle3"),
+        "DFlash": (deep, root / "dflash"),
+        "DFlash2": (deep, root / "dflash2"),
+        "DSpark": (deep, root / "dspark"),
+    }
+
+
 def move_mtp_head(folder, name="mtp.safetensors"):
     """Takes the head out of a Qwen3.5's weights, and puts it in a side file."""
     tensors = {k: v.copy() for k, v in load_file(folder / "model.safetensors").items()}
