@@ -1,6 +1,8 @@
 """The public surface as a set of one-line facts, so that an addition passes and a removal fails.
 
-`python -m tests.released.surface` adds today's facts to the files in surface/. It drops none.
+`python -m tests.released.surface` adds today's facts to the files in surface/. It drops none, and
+adds only the library's names and the flags that occur in the docs' code. Read the diff, since a
+common word can occur there by chance.
 """
 
 import dataclasses
@@ -21,8 +23,11 @@ from tests.support.serving import serving
 from tests.support.tiny_models import write_llama
 
 RECORDED = Path(__file__).with_name("surface")
-# Users get these from leadout and never construct them.
-NOT_CONSTRUCTED = ("LLM", "Stream", "LeadoutError", "Model", "Cache", "Drafter", "Rule")
+ROOT = Path(__file__).parents[2]
+# Users get the other classes from leadout, and never construct them.
+CONSTRUCTED = ("Draft", "Noise")
+# Only transformers passes the other arguments.
+DOCUMENTED_ARGUMENTS = {"custom_generate": ("draft_length",)}
 PUBLIC_DUNDERS = ("__call__", "__iter__", "__next__", "__bool__")
 PLAIN = (bool, int, float, str, type(None))
 
@@ -43,7 +48,7 @@ def library(folder):
 def _members(kind):
     name = kind.__name__
     yield from (f"{name} is a {base.__name__}" for base in kind.__mro__ if base is Exception)
-    if name not in NOT_CONSTRUCTED:
+    if name in CONSTRUCTED:
         yield from _arguments(name, kind)
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     for member in {*dir(kind), *(field.name for field in fields)} - {*dir(Exception)}:
@@ -54,9 +59,11 @@ def _members(kind):
 
 
 def _arguments(name, function):
-    required = []
+    required, only = [], DOCUMENTED_ARGUMENTS.get(name)
     for position, argument in enumerate(inspect.signature(function).parameters.values()):
         if argument.name.startswith("_") or argument.name == "self":
+            continue
+        if only and argument.name not in only:
             continue
         if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             yield f"{name} takes {argument.kind.description} arguments"
@@ -71,7 +78,7 @@ def _arguments(name, function):
 
 
 def flags(folder):
-    commands = ["run", "chat", "batch", "serve", "bench", "plan"]
+    commands = ["run", "chat", "batch", "verify", "serve", "bench", "plan", "models pull"]
     for command in (*commands, "train ngram", "train distill", "train head"):
         _, apps, _ = dispatch._app().parse_commands(command.split())
         required = []
@@ -170,8 +177,27 @@ def recorded(name):
     return set(path.read_text("utf-8").splitlines()) if path.exists() else set()
 
 
+def code_in_docs():
+    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    text = "".join(page.read_text("utf-8") for page in pages)
+    return "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
+
+
+def is_documented(fact, code):
+    """Whether the docs' `code` has the flag, or the member and the argument, that a fact names."""
+    if flag := re.match(r"[a-z ]+?(?<! takes) (--[\w-]+)", fact):
+        return re.search(rf"{flag[1]}(?![\w-])", code) is not None
+    subject = re.match(r"(?:the settings of |\w+\.)*(\w+)(?: takes (?!variadic)(\w+))?", fact)
+    names = set(subject.groups()) - {None, *PUBLIC_DUNDERS}
+    return all(re.search(rf"\b{name}\b", code) for name in names)
+
+
 if __name__ == "__main__":
+    code = code_in_docs()
     for name, part in PARTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            facts = sorted(recorded(name) | {*part(Path(folder))})
+            today = {*part(Path(folder))}
+        if part in (library, flags):
+            today = {fact for fact in today if is_documented(fact, code)}
+        facts = sorted(recorded(name) | today)
         (RECORDED / f"{name}.txt").write_text("\n".join(facts) + "\n", "utf-8")
