@@ -36,6 +36,12 @@ def test_a_regex_or_grammar_is_a_file_or_the_text(command, tiny_flags, tmp_path,
     assert command("chat", *tiny_flags, flag, "rule.txt", stdin=b"hi\n").out == out
 
 
+@pytest.mark.parametrize("saved", [" a \n  \n", "\t\n a ", "```regex\n a \n```\n"])
+def test_a_fence_and_blank_lines_are_no_part_of_a_regex(command, tiny_flags, tmp_path, saved):
+    (tmp_path / "rule.txt").write_text(saved)
+    assert command("run", "hi", *tiny_flags, "--regex", "rule.txt").out == " a "
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -113,7 +113,7 @@ def test_json_holds_the_completion_for_the_given_settings(run, llm):
 
 def test_template_flags_reach_the_template(run, llm, tmp_path):
     (tmp_path / "t").write_text("{{ messages[0].content }}|{{ tools[0].name }}|{{ mood }}")
-    (tmp_path / "tools").write_text('[{"name": "add"}]')
+    (tmp_path / "tools").write_text('```json\n[{"name": "add"}]\n```\n')
     flags = ["--chat-template", tmp_path / "t", "--tools", tmp_path / "tools"]
     outcome = run("hello", "--system", "be", "--template-kwargs", '{"mood": "calm"}', *flags)
     assert outcome.out == llm.generate("be|add|calm", max_tokens=24).text

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from leadout.cli.output.terminal import note, typed_text
 from leadout.constraints.syntax import MAX_CHARS, as_lark
 from leadout.errors import LeadoutError
-from leadout.files.text_files import display_name, read_text
+from leadout.files.text_files import display_name, read_text, unfenced
 
 _RULE = re.compile(r"\bstart\s*:|::=")
 _FILE_NAME = re.compile(r"[\w./~-]+\.(txt|re|regexp?)")
@@ -31,8 +31,8 @@ def _text(name: str, argument: str) -> str:
         return text
     path = Path(argument)
     try:
-        text = read_text(path, limit=4 * MAX_CHARS).strip("\n")
-        if not text.strip():
+        text = _without_blank_ends(unfenced(read_text(path, limit=4 * MAX_CHARS)))
+        if not text:
             raise LeadoutError(f"{display_name(path)} is empty; name another file")
     except LeadoutError as error:
         raise LeadoutError(f"{flag}: {error}") from None
@@ -44,6 +44,13 @@ def _text(name: str, argument: str) -> str:
     if name == "regex":
         note(f"the regex is read from {display_name(path)}")
     return text
+
+
+def _without_blank_ends(text: str) -> str:
+    """Blank lines would become part of a regex. Spaces on the regex's own line are kept."""
+    lines = text.split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
 def _names_file(name: str, argument: str) -> bool:

@@ -15,7 +15,7 @@ from leadout.engine.inputs import InputProcessor, Messages
 from leadout.engine.sequence import Sequence
 from leadout.engine.streams import Progress, Stream
 from leadout.errors import LeadoutError
-from leadout.files import read_text
+from leadout.files.text_files import read_text, unfenced
 from leadout.llm import LLM
 from leadout.settings import Settings
 from leadout.text import Tokenizer
@@ -165,7 +165,7 @@ def _variables(text: str) -> dict[str, Any]:
 
 
 def _tools(path: Path) -> list[dict[str, Any]]:
-    tools = _json(read_text(path, limit=MAX_TEXT_BYTES), str(path))
+    tools = _json(unfenced(read_text(path, limit=MAX_TEXT_BYTES)), str(path))
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise LeadoutError(f"{path} must hold a JSON list of objects, each a function's schema")
     return tools
@@ -175,4 +175,4 @@ def _json(text: str, what: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise LeadoutError(f"{what} is not valid JSON ({error}); mend it") from None
+        raise LeadoutError(f"{what} is not valid JSON ({error}); correct it") from None
