@@ -8,21 +8,43 @@ namespace {
 
 constexpr float kInfinity = __builtin_huge_valf();
 
-// To the nearest integer, ties to even, for magnitudes below 2^22.
-LEADOUT_INLINE Floats nearest(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+// Adding this to a magnitude below 2^22 rounds it to an integer, which lies in the sum's low bits.
+constexpr float kRounder = 0x1.8p23f;
 
-// Zero below e^-60. Such terms change no sum, and their products would be slow subnormals.
-LEADOUT_INLINE Floats exp(Floats x) {
-  Floats clamped = smaller(larger(x, splat(-61)), splat(88));
-  Floats twos = nearest(clamped * 1.44269504f);
-  Floats rest = fma(twos, splat(-0.693145752f), clamped);  // ln 2 in two parts
-  rest = fma(twos, splat(-1.42860677e-6f), rest);
-  Floats series = splat(1.0f / 5040);
+// To the nearest integer, ties to even.
+LEADOUT_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
+
+// In place, for values up to 88 or NaN. The result is zero below e^-60: such terms change no sum,
+// and their products would be slow subnormals. The vectors advance together, because each step
+// waits for the one before.
+template <int kCount>
+LEADOUT_INLINE void exp_each(Floats (&x)[kCount]) {
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-#pragma GCC unroll 7
-  for (float term : kTerms) series = fma(series, rest, splat(term));
-  Floats result = series * Floats((to_ints(twos) + 127) << 23);
-  return x < -60 ? Floats{} : result;
+  Floats rest[kCount], rounded[kCount], series[kCount];
+  LEADOUT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    Floats clamped = larger(x[i], splat(-61));
+    rounded[i] = clamped * 1.44269504f + kRounder;
+    Floats twos = rounded[i] - kRounder;
+    rest[i] = fma(twos, splat(-0.693145752f), clamped);  // ln 2 in two parts
+    rest[i] = fma(twos, splat(-1.42860677e-6f), rest[i]);
+    series[i] = splat(1.0f / 5040);
+  }
+  LEADOUT_UNROLL
+  for (float term : kTerms) {
+    LEADOUT_UNROLL
+    for (int i = 0; i < kCount; ++i) series[i] = fma(series[i], rest[i], splat(term));
+  }
+  // The result is a normal number, so adding to its exponent multiplies it exactly.
+  LEADOUT_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    x[i] = x[i] < -60 ? Floats{} : Floats(Words(series[i]) + (Words(rounded[i]) << 23));
+}
+
+LEADOUT_INLINE Floats exp(Floats x) {
+  Floats one[] = {smaller(splat(88), x)};
+  exp_each(one);
+  return one[0];
 }
 
 // Abramowitz and Stegun 7.1.26, good to 1.5e-7.
@@ -50,12 +72,16 @@ LEADOUT_INLINE Halves to_halves(Floats x) {
 struct LaneSum {
   Floats lanes[kPanelVectors] = {};
 
-  LEADOUT_INLINE float total() const {
+  LEADOUT_INLINE float total() const { return total(lanes); }
+
+  LEADOUT_INLINE static float total(const void* lanes) {
     float parts[kBlock];
     __builtin_memcpy(parts, lanes, sizeof parts);
-#pragma GCC unroll 5
-    for (int half = kBlock / 2; half > 0; half /= 2)
+    LEADOUT_UNROLL
+    for (int half = kBlock / 2; half > 0; half /= 2) {
+      LEADOUT_UNROLL
       for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+    }
     return parts[0];
   }
 };

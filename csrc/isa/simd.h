@@ -37,6 +37,8 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 
+LEADOUT_INLINE constexpr int greatest(int a, int b) { return a > b ? a : b; }
+
 template <class T>
 LEADOUT_INLINE T load(const void* from) {
   T value;
@@ -60,13 +62,42 @@ LEADOUT_INLINE void with_count(int count, Visitor visit) {
 #define LEADOUT_BODY __attribute__((always_inline))
 #define LEADOUT_UNROLL _Pragma("GCC unroll 32")
 
+// Calls visit<0>() to visit<kCount - 1>(). GCC unrolls a loop only after it has decided which
+// arrays become registers, so an array that a loop indexes may get a second copy on the stack.
+template <int kCount, class Visitor>
+LEADOUT_INLINE void for_each_index(const Visitor& visit) {
+  if constexpr (kCount > 1) for_each_index<kCount - 1>(visit);
+  visit.template operator()<kCount - 1>();
+}
+
+alignas(64) constexpr float kZeros[kBlock] = {};
+
 // Subtracting zero keeps the sign of -0.0, and compiles to nothing.
 LEADOUT_INLINE Floats splat(float value) { return value - Floats{}; }
 LEADOUT_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 LEADOUT_INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints); }
-LEADOUT_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-LEADOUT_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 LEADOUT_INLINE Floats magnitude(Floats a) { return Floats(Words(a) & 0x7fffffffu); }
+
+// A NaN in either gives `b`. x86 has instructions for exactly that, but GCC compares and blends.
+LEADOUT_INLINE Floats larger(Floats a, Floats b) {
+#if defined(LEADOUT_AVX512)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(LEADOUT_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+LEADOUT_INLINE Floats smaller(Floats a, Floats b) {
+#if defined(LEADOUT_AVX512)
+  return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(LEADOUT_AVX2)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
 
 LEADOUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(LEADOUT_AVX512)
