@@ -47,14 +47,17 @@ inline void run_attention(Cpu& cpu, Scratch& scratch, const Batch& batch, const 
       pieces.push_back({first, std::min(first + split.rows, span.last), pages});
   }
   attention.heads_together = split.heads;
-  size_t floats = attention_scratch(split.rows * split.heads, cache.head_size, most_slots);
+  auto attend = cache.is_q8() ? cpu.kernels.attend_q8 : cpu.kernels.attend;
+  int together = split.rows * split.heads;
+  size_t floats = cache.is_q8() ? q8_attention_scratch(together, cache.head_size, most_slots)
+                                : attention_scratch(together, cache.head_size, most_slots);
   floats += -floats % kBlock;
   float* memory = scratch.floats(cpu.pool.size() * floats);
   int count = int(pieces.size());
   cpu.pool.run(attention.query_heads / split.heads * count, [&](int task, int thread) {
     auto [first, last, pages] = pieces[task % count];
-    cpu.kernels.attend(attention, task / count * split.heads, queries, out, pages, places, first,
-                       last, memory + thread * floats);
+    attend(attention, task / count * split.heads, queries, out, pages, places, first, last,
+           memory + thread * floats);
   });
 }
 

@@ -30,6 +30,20 @@ void move_slot(const CacheShape& cache, uint8_t* from_head, int from, uint8_t* t
                  kBlock * sizeof(Element));
 }
 
+void move_q8_slot(const CacheShape& cache, uint8_t* from_head, int from, uint8_t* to_head, int to) {
+  Q8Head head = cache.q8();
+  for (bool of_value : {false, true})
+    std::memmove(to_head + head.scale(of_value, to), from_head + head.scale(of_value, from), 4);
+  for (int first = 0; first < head.blocks * kBlock; first += kBlock) {
+    uint8_t *source = from_head + head.code(false, from, first),
+            *target = to_head + head.code(false, to, first);
+    for (int i = 0; i < kBlock; i += 4) std::memmove(target + i * kBlock, source + i * kBlock, 4);
+    source = from_head + head.code(true, from, first),
+    target = to_head + head.code(true, to, first);
+    for (int i = 0; i < kBlock; ++i) target[4 * i] = source[4 * i];
+  }
+}
+
 }  // namespace
 
 Batch::Batch(const std::vector<Span>& spans, const StateShapes& shapes) {
@@ -111,7 +125,9 @@ void move_slots(Cpu& cpu, const CacheShape& cache, const Pages& pages, const std
   for (int slot : from)
     if (slot < 0 || size_t(slot / kBlock - pages.first) >= addresses.size())
       throw std::invalid_argument("a slot lies outside the cache");
-  auto move = cache.element_bytes == 2 ? move_slot<uint16_t> : move_slot<float>;
+  auto move = cache.is_q8()              ? move_q8_slot
+              : cache.element_bytes == 2 ? move_slot<uint16_t>
+                                         : move_slot<float>;
   cpu.pool.run(cache.layers, [&](int layer, int) {
     for (int head = 0; head < cache.heads; ++head) {
       size_t offset = cache.keys_offset(layer, head);

@@ -96,7 +96,7 @@ void bind_storage(nb::module_& module) {
       .def("__init__",
            [](CacheShape* self, int layers, int heads, int head_size, int element_bytes) {
              if (layers < 1 || heads < 1 || head_size < 1 || head_size > kMaxHeadSize ||
-                 (element_bytes != 2 && element_bytes != 4))
+                 (element_bytes != 1 && element_bytes != 2 && element_bytes != 4))
                throw std::invalid_argument("no cache can have this shape");
              new (self) CacheShape{layers, heads, head_size, element_bytes};
            })

@@ -53,6 +53,9 @@ struct KernelSet {
                 const Place*, int first, int last);
   void (*attend)(const Attention&, int first_query_head, Rows queries, Rows out, PageTable,
                  const Place*, int first, int last, float* scratch);
+  // The same for the 8-bit cache.
+  decltype(store) store_q8;
+  decltype(attend) attend_q8;
 
   // From the inputs of a token and of those before it, oldest first, to what `recur` reads.
   void (*prepare_delta)(const DeltaNet&, const float* const* inputs, float* out);
@@ -69,6 +72,13 @@ struct KernelSet {
 };
 
 constexpr int kMaxHeadSize = 512;
+
+// In floats. Each query has kQ8QueryFloats, 14 bytes for each dimension, and its scores.
+constexpr int kQ8QueryFloats = 256;
+LEADOUT_INLINE constexpr size_t q8_attention_scratch(int queries, int head_size, int slots) {
+  return size_t(queries) *
+         (kQ8QueryFloats + blocks_in(head_size) * kBlock * 14 / 4 + blocks_in(slots) * kBlock);
+}
 
 LEADOUT_INLINE constexpr size_t attention_scratch(int queries, int head_size, int slots) {
   return (size_t(queries + 1) * (blocks_in(slots) + 2 * blocks_in(head_size)) * kBlock) + queries;

@@ -238,13 +238,14 @@ void Program::rotate(Register out, Register in, int head_size, Vector frequencie
 void Program::store(Register keys, Register values, CacheLayer where) {
   CacheShape cache = cache_of(where);
   expect(keys, cache.heads * cache.head_size, false), expect_alike(values, keys);
+  auto store = cache.is_q8() ? kernels_.store_q8 : kernels_.store;
   steps_.push_back([=, this](const Batch& batch) {
     require(batch.has_pages, "a span has no pages to store in");
     cpu_->share(cache.heads, 16 * floats_in(rows(keys)), [&](int first, int last) {
       for (int head = first; head < last; ++head)
         for (const RowSet::Stretch& span : batch.all.stretches)
-          kernels_.store(cache, where.layer, head, rows(keys), rows(values),
-                         span.pages[where.group], batch.all.own.data(), span.first, span.last);
+          store(cache, where.layer, head, rows(keys), rows(values), span.pages[where.group],
+                batch.all.own.data(), span.first, span.last);
     });
   });
 }

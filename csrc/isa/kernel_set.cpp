@@ -3,6 +3,7 @@
 #include "../kernel_set.h"
 
 #include "attention.h"
+#include "attention_q8.h"
 #include "delta_net.h"
 #include "limits.h"
 #include "quantize.h"
@@ -35,6 +36,8 @@ extern const KernelSet kernels{
     rotate,
     store_keys,
     attend,
+    store_q8,
+    attend_q8,
     prepare_delta,
     recur,
     maximum,

@@ -33,7 +33,8 @@ class LoadSettings:
     draft_weights
         The same for a draft model, or stored. By default int8, or int4 beside a 4-bit model.
     cache
-        The format of keys and values: f16, or f32 to compare with another implementation.
+        The format of keys and values: f16, q8 for half the memory and more speed in a long context,
+        or f32 to compare with another implementation.
     backend
         What runs the model: native, torch, or auto for torch only where native cannot.
     device
@@ -59,13 +60,18 @@ class LoadSettings:
     def __post_init__(self) -> None:
         _one_of(self, "weights", (None, *WEIGHTS))
         _one_of(self, "draft_weights", (None, *WEIGHTS, "stored"))
-        _one_of(self, "cache", ("f16", "f32"))
+        _one_of(self, "cache", ("f16", "q8", "f32"))
         _one_of(self, "backend", ("auto", "native", "torch"))
         if not isinstance(self.device, str | None):
             _refuse(self, "device", "a name such as cuda, mps or cpu")
         _whole(self, "gpu_memory", 1, 1 << 30, optional=True)
         _whole(self, "threads", 1, MAX_THREADS, optional=True)
         _whole(self, "context", 2, 1 << 24, optional=True)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether it asks for a format that only the native backend has."""
+        return self.weights is not None or self.cache == "q8"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,7 +119,8 @@ def test_a_draft_models_excerpt_of_a_long_prompt_is_found(kind, length, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["EAGLE-3", "DFlash", "assistant", "MTP"])
-def test_a_head_drafts_from_the_stored_states(kind, tmp_path):
+@pytest.mark.parametrize("cache", ["f16", "q8"])
+def test_a_head_drafts_from_the_stored_states(kind, cache, tmp_path):
     model, draft = tmp_path / "model", tmp_path / "head"
     if kind == "MTP":
         draft = write_qwen3_5(model) and "auto"
@@ -128,10 +129,10 @@ def test_a_head_drafts_from_the_stored_states(kind, tmp_path):
     else:
         write_llama(model, num_hidden_layers=8)
         (write_head if kind == "EAGLE-3" else write_block_head)(draft)
-    ask(start(model, tmp_path / "store"))  # these files have no hidden states
-    cold, again = (
-        ask(start(model, tmp_path / "store", draft), draft_length=2, rule="rejection") for _ in "ab"
-    )
+    restart = partial(start, model, tmp_path / "store", cache=cache)
+    plain = ask(restart())  # these files have no hidden states
+    cold, again = (ask(restart(draft), draft_length=2, rule="rejection") for _ in "ab")
+    assert outcome(ask(restart(draft), draft_length=2)) == outcome(plain)
     assert (cold.stats.cached_tokens, again.stats.cached_tokens) == (0, 256)
     assert outcome(again) == outcome(cold)
     assert again.stats.drafted == cold.stats.drafted > 0
@@ -143,6 +144,7 @@ def test_entries_are_keyed_on_contents_formats_and_salt(tmp_path):
     assert cached(start(shutil.copytree(model, tmp_path / "copy"), store)) == 256
     assert cached(start(model, store, weights="int8")) == 0
     assert cached(start(model, store, cache="f32")) == 0
+    assert [cached(start(model, store, cache="q8")) for _ in "ab"] == [0, 256]
     assert [cached(start(model, store), salt=salt) for salt in ("a", "", "a")] == [0, 0, 256]
     assert cached(start(write_llama(tmp_path / "rope", rope_theta=123.0), store)) == 0
 

@@ -258,6 +258,17 @@ def stored_values(rig, cache):
     rig.run_rows(graph.finish(*results), with_edges(rig, 5, 45))
 
 
+def largest_q8_sums(rig):
+    """Every code is as large as it can be, over more slots than a sum in 32 bits could take."""
+    graph = rig.graph(Attention(1, 32), cache="q8")
+    x, cache = graph.given(32), rig.cache()
+    graph.store(x, x, 0)
+    recorded = graph.finish(graph.attend(graph.scored_rows(x), 0, 1))
+    given = np.zeros((1100, 32), F32)
+    given[:, 0] = -3  # whose transform is flat
+    rig.run(recorded, rig.chain(cache, 1100, 2), given=[given])
+
+
 def source_attention(rig, size, window=0, cache="f16"):
     """An encoder, whose tokens all see each other. Then rows that attend to it from another cache,
     and rows that take no slots, as a head's."""
@@ -287,11 +298,11 @@ def recurrence(rig, script, kind, tiled=False):
     script(rig, graph.finish(delta_net(rig, graph, inputs, 1, kind, tiled)))
 
 
-def layers(rig, script, kind, width, tapped=False):
+def layers(rig, script, kind, width, tapped=False, cache="f16"):
     """Operations in the orders that models have them, which a device may fuse. With `tapped`, the
     values between them are results too, and so must survive the fusion."""
     states = Attention(2, 24), Attention(1, 40, 9), Shared(0), Recurrent(1, 2, 8, 16, 4)
-    graph, between = rig.graph(*states), []
+    graph, between = rig.graph(*states, cache=cache), []
 
     def project(x, *widths):
         own = kind if x.width == width else "Q8_0"
@@ -364,7 +375,7 @@ def any_order(rig, seed):
         rig.run(recorded, rig.chain(rig.cache(), rows, scored))
 
 
-def cache_pages(rig):
+def cache_pages(rig, held="f16"):
     """Its results are the bytes that a prefix store would write. The reference has no pages, so
     this case compares a device with the CPU."""
 
@@ -376,7 +387,7 @@ def cache_pages(rig):
         for index, data in enumerate([*cache.page(0), *cache.page(1), *cache.snapshot(37)]):
             rig.results.append((f"page {index}", data.copy().view(F32)[None]))
 
-    layers(rig, script, "Q8_0", 77)
+    layers(rig, script, "Q8_0", 77, cache=held)
 
 
 def _cases():
@@ -415,6 +426,9 @@ def _cases():
             "plain": {"size": 32},
             "window": {"size": 13, "heads": (1, 3), "window": 21, "sinks": True},
             "bias": {"size": 40, "heads": (2, 2), "cache": "f32", "reach": 5},
+            "q8": {"size": 64, "cache": "q8"},
+            "q8-window": {"size": 13, "heads": (1, 3), "window": 21, "sinks": True, "cache": "q8"},
+            "q8-bias": {"size": 70, "heads": (2, 2), "cache": "q8", "reach": 5},
         }.items():
             yield (
                 f"attention-{name}-{script.__name__}",
@@ -424,16 +438,20 @@ def _cases():
         yield f"recurrence-{script.__name__}", odd
     for size, own in {1: (3, 3), 64: (1, 9), 96: (2, 14), 128: (2, 8), 257: (1, 2)}.items():
         yield f"attention-{size}", partial(attention, script=decode, size=size, heads=own)
+        options = {"size": size, "heads": own, "cache": "q8"}
+        yield f"attention-q8-{size}", partial(attention, script=decode, **options)
     for window in (3, 32, 129):
         options = {"size": 8, "window": window, "reach": 2, "sinks": True}
         yield f"attention-window-{window}", partial(attention, script=long_context, **options)
     yield "attention-33-heads", partial(attention, script=decode, size=8, heads=(1, 33))
-    for cache in ("f16", "f32"):
+    for cache in ("q8", "f16", "f32"):
         options = {"size": 512, "heads": (1, 2), "cache": cache}
         yield f"attention-512-{cache}", partial(attention, script=decode, **options)
         yield f"stored_values-{cache}", partial(stored_values, cache=cache)
     yield "source", partial(source_attention, size=20)
     yield "source-window", partial(source_attention, size=33, window=8, cache="f32")
+    yield "source-q8", partial(source_attention, size=33, window=8, cache="q8")
+    yield "largest_q8_sums", largest_q8_sums
     for name, kind in {
         "one-tap": Recurrent(1, 1, 1, 1, 1),
         "eight-taps": Recurrent(2, 6, 33, 8, 8),
@@ -446,6 +464,7 @@ def _cases():
     yield "layers-Q4_K", partial(layers, script=decode, kind="Q4_K", width=256)
     yield "layers-Q4_0-batches", partial(layers, script=batches, kind="Q4_0", width=45)
     yield "layers-Q8_0-tapped", partial(layers, script=decode, kind="Q8_0", width=77, tapped=True)
+    yield "layers-q8", partial(layers, script=decode, kind="Q8_0", width=77, cache="q8")
     yield "layers-BF16", partial(layers, script=decode, kind="BF16", width=45)
     for seed in range(12):
         yield f"any_order-{seed}", partial(any_order, seed=seed)

@@ -32,7 +32,7 @@ class Check {
         for (Format stored : {Format::F32, Format::BF16, Format::F16}) multiply(stored, format, 77);
     }
     for (Format format : {Format::BF16, Format::Q4_K}) multiply(format, format, 256, {170});
-    for (int element_bytes : {2, 4})
+    for (int element_bytes : {1, 2, 4})
       for (int head_size : {6, 32, 70}) attend({2, 2, head_size, element_bytes});
     for (bool clamped : {false, true}) mix_experts(clamped);
     for (RecurrentShape shape : {RecurrentShape{2, 2, 6, 14, 38, 4}, {1, 1, 1, 64, 32, 1}})

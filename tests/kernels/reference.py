@@ -273,6 +273,61 @@ def mix_experts(x, logits, experts):
     return mixed
 
 
+# The 8-bit cache. Every sum over dimensions or positions is of integers, and so has no order.
+
+LARGEST_WIDE_CODE = 127 * 256  # of a weight. It splits into two signed bytes
+
+
+def hadamard(x):
+    """Transforms the last axis in pieces, whose size is the largest power of two that divides it.
+    Returns that size too, by which a second transform would multiply the original."""
+    size, half = x.shape[-1] & -x.shape[-1], 1
+    while half < size:
+        a, b = np.split(x.reshape(-1, 2 * half), 2, axis=1)
+        x, half = np.hstack([a + b, a - b]).reshape(x.shape), 2 * half
+    return x, size
+
+
+def quantize_heads(x):
+    """The codes of each head's transform, their one scale, and the transform's size."""
+    padded = blocks_of(np.clip(x, -65504, 65504)).reshape(*x.shape[:-1], -1)
+    mixed, size = hadamard(padded)
+    peaks = np.abs(mixed).max(axis=-1, keepdims=True)
+    inverses = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks > 1e-30)
+    return np.rint(mixed * inverses), peaks / 127, size
+
+
+def to_q8(heads):
+    """Each key or value as its codes, followed by its scale."""
+    codes, scales, size = quantize_heads(heads)
+    return np.concatenate([codes, scales / size], axis=-1)
+
+
+def score_q8(keys, queries):
+    codes, scales, _ = quantize_heads(queries)
+    dots = (np.int64(keys[..., :-1]) * np.int64(codes)).sum(axis=-1)
+    return F32(dots) * (keys[..., -1] * scales[..., 0])
+
+
+def mix_q8(scores, peak, sinks, values, positions):
+    """`scores` is [head, position], and `values` is [head, position, codes and scale].
+
+    A weight times its value's scale becomes a code. The largest such product is estimated with a
+    logarithm that is read from the scale's bits, and gets a code near 30,000.
+    """
+    scales, ln_2 = np.ascontiguousarray(values[..., -1]), F32(math.log(2))
+    logs = fma(scales.view(np.int32), ln_2 / 2**23, -127 * ln_2)
+    unit = exp((scores + logs).max(axis=1, keepdims=True) - peak) / 30000
+    inverse = np.divide(1, unit, out=np.zeros_like(unit), where=unit > 0)
+
+    weights = exp(scores - peak)
+    dither = F32(positions * 0x9E3779B9 % 2**32 >> 8) / 2**24  # in [0, 1), added before flooring
+    codes = np.int64(np.minimum(fma(weights * scales, inverse, dither), LARGEST_WIDE_CODE))
+    sums = (codes[..., None] * np.int64(values[..., :-1])).sum(axis=1)
+    total = F32(np.int64(fma(weights, 2**26, dither)).sum(axis=1, keepdims=True)) / 2**26
+    return hadamard(F32(sums))[0] * (unit / (total + exp(sinks - peak)))
+
+
 # Operations on a sequence
 
 
@@ -295,24 +350,28 @@ class Slot:
         return path[::-1]
 
 
-def attend(queries, slot, source, op, kind, place):
+def attend(queries, slot, source, op, layout):
     """For one row, as [head, dimension]. Neighboring query heads share a key head."""
+    (kind, place), heads = layout.attention(op.layer), len(queries)
     first = max(slot.position + 1 - kind.window, 0) if kind.window else 0
     seen = (slot.path() if op.sees == Sees.ANCESTORS else source)[first:]
-    heads = len(queries)
-    cached = np.array([each.kept[place] for each in seen]).repeat(heads // kind.heads, axis=2)
-    keys, values = cached[:, 0], cached[:, 1]  # [position, head, dimension]
+    positions = first + np.arange(len(seen))
+    cached = np.array([each.kept[place.group, place.layer] for each in seen])
+    cached = cached.repeat(heads // kind.heads, axis=2)
+    keys, values = cached.transpose(1, 2, 0, 3)  # [head, position, dimension]
 
-    scores = dot(keys, queries * F32(op.scale)).T  # [head, position]
+    scores = (score_q8 if layout.is_q8 else dot)(keys, queries[:, None] * F32(op.scale))
     if len(op.bias):
         bias = F32(op.bias).reshape(heads, -1)
-        reach, distances = bias.shape[1] // 2, first + np.arange(len(seen)) - slot.position
-        scores = scores + bias[:, reach + np.clip(distances, -reach, reach)]
+        reach = bias.shape[1] // 2
+        scores = scores + bias[:, reach + np.clip(positions - slot.position, -reach, reach)]
     sinks = F32(op.sinks if len(op.sinks) else [-np.inf] * heads)[:, None]
     peak = np.maximum(scores.max(axis=1, keepdims=True), sinks)
+    if layout.is_q8:
+        return mix_q8(scores, peak, sinks, values, positions)[:, : kind.head_size]
     weights = exp(scores - peak)
     total = lane_sum(weights) + exp(sinks - peak)  # lane 0 has the first position that is seen
-    return dot(values.transpose(1, 2, 0), weights[:, None]) / total + ZERO
+    return dot(values.transpose(0, 2, 1), weights[:, None]) / total + ZERO
 
 
 def recur(channels, decays, step_sizes, slot, op, kind):
@@ -397,12 +456,12 @@ def evaluate(op, inputs, all_rows, layout):
             kind, place = layout.attention(op.layer)
             pairs = np.stack([heads_of(each, kind.head_size) for each in inputs], axis=1)
             for row, pair in zip(rows, pairs, strict=True):
-                narrow = layout.groups[kind].element_bytes == 2
-                row.slot.kept[place.group, place.layer] = to_f16(pair) if narrow else pair
+                stored = {1: to_q8, 2: to_f16, 4: F32}[layout.element_bytes](pair)
+                row.slot.kept[place.group, place.layer] = stored
         case ops.Attend():
-            kind, place = layout.attention(op.layer)
+            kind, _ = layout.attention(op.layer)
             yield [
-                attend(queries, row.slot, row.source, op, kind, (place.group, place.layer))
+                attend(queries, row.slot, row.source, op, layout)
                 for queries, row in zip(heads_of(x, kind.head_size), rows, strict=True)
             ]
         case ops.Recur():

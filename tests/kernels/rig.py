@@ -83,7 +83,7 @@ class Rig:
         return Norm(self.vector(width), 1e-5, self.vector(width) if centered else (), centered)
 
     def graph(self, *layers, cache="f16"):
-        self.layout = CacheLayout(layers, {"f16": 2, "f32": 4}[cache])
+        self.layout = CacheLayout(layers, {"q8": 1, "f16": 2, "f32": 4}[cache])
         return Graph(self.device, self.layout)
 
     def cache(self):

@@ -2,7 +2,7 @@
 
 import re
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 import gguf
 import numpy as np
@@ -40,9 +40,11 @@ def test_a_device_gives_the_references_bits(name, device):
     assert first_difference(results_of(CASES[name], device), expected(name)) is None
 
 
-def test_a_caches_pages_have_the_same_bytes_on_every_device(device):
-    on_cpu = results_of(cache_pages, CpuDevice("portable", 2))
-    assert first_difference(results_of(cache_pages, device), on_cpu) is None
+@pytest.mark.parametrize("held", ["f16", "q8"])
+def test_a_caches_pages_have_the_same_bytes_on_every_device(device, held):
+    case = partial(cache_pages, held=held)
+    on_cpu = results_of(case, CpuDevice("portable", 2))
+    assert first_difference(results_of(case, device), on_cpu) is None
 
 
 def test_the_cases_use_every_operation():

@@ -82,6 +82,7 @@ def test_models_and_a_tokenizer_in_memory_are_taken_as_they_are(neox):
     [
         ("gpt_neox", {"backend": "native"}),
         ("weights=int8", {"weights": "int8"}),
+        ("cache=q8 needs the native", {"cache": "q8"}),
         ("draft_weights=int4", {"draft_weights": "int4"}),
         ("device 'cuda:99'", {"device": "cuda:99"}),
         ("device 'toaster'", {"device": "toaster"}),
@@ -99,6 +100,7 @@ def test_an_option_that_the_backend_cannot_honour_is_refused(neox, cause, option
     [
         ("backend=native", lambda model: model, {"backend": "native"}),
         ("weights=int4", lambda model: model, {"weights": "int4"}),
+        ("cache=q8 needs the native", lambda model: model, {"cache": "q8"}),
         ("context is 600", lambda model: model, {"context": 600}),
         ("cache=f32", lambda model: model.bfloat16(), {"cache": "f32"}),
         (r"eval\(\)", lambda model: model.train(), {}),

@@ -116,7 +116,7 @@ def test_without_the_extra_a_gpu_is_mentioned_and_what_needs_it_names_it(
     monkeypatch.setattr(devices, "visible_gpu", lambda: "nvidia")
     assert device_of(tiny_llama) == "cpu"
     assert "pip install '.[cuda]'" in caplog.text
-    for settings in {"backend": "native"}, {"weights": "int8"}:
+    for settings in {"backend": "native"}, {"weights": "int8"}, {"cache": "q8"}:
         with pytest.raises(LeadoutError, match=r"pip install '.\[cuda\]'"):
             device_of(tiny_llama, device="cuda", **settings)
 

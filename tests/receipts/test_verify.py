@@ -184,7 +184,7 @@ def test_a_model_that_is_not_native_neither_writes_nor_checks_a_receipt(llm, tin
 
 
 def test_a_named_model_is_loaded_in_each_receipts_formats(llm, result, tiny_llama, tmp_path):
-    quantized = leadout.load(tiny_llama, None, weights="int4", cache="f32", threads=1)
+    quantized = leadout.load(tiny_llama, None, weights="int4", cache="q8", threads=1)
     out = quantized.generate(PROMPT, max_tokens=20, **SAMPLED)
     assert out.token_ids != result["token_ids"]
     assert leadout.verify([result, out], write_llama(tmp_path / "copy"), threads=1)

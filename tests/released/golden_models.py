@@ -112,6 +112,10 @@ CASES = {
         for name, write in ARCHITECTURES.items()
     },
     **{f"gguf-{kind}": {kind: partial(_gguf, kind)} for kind in GGUF_FACTORS},
+    "cache-q8": {
+        name: partial(_safetensors, ARCHITECTURES[name], "BF16", {"cache": "q8"})
+        for name in ("llama", "gemma3", "gemma4", "gpt_oss", "qwen3_5", "t5")
+    },
 }
 
 

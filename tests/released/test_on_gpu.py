@@ -18,6 +18,7 @@ IN_CI = {
     ("gemma4", "bf16"),
     ("gpt_oss", "bf16"),
     ("t5", "bf16"),
+    ("cache-q8", "gpt_oss"),
 }
 
 
@@ -48,7 +49,7 @@ def test_the_bits_are_the_released_ones(name, key, tmp_path, emulated_gpu):
     "name", quick_or_slow([(n,) for n in stored_prefixes.CASES], {("recurrent",)})
 )
 def test_a_gpu_reads_and_writes_the_cpus_prefix_store(name, tmp_path, emulated_gpu, monkeypatch):
-    monkeypatch.setattr("leadout.engine.prefix_store.PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("leadout.cache.stored_threads.PATIENCE_SECONDS", 60)
     model, options = stored_prefixes.CASES[name](tmp_path)
     store = shutil.copytree(stored_prefixes.STORES / name, tmp_path / "store")
     warm = stored_prefixes.answer(start(model, store, device="cuda", **options))

@@ -43,7 +43,7 @@ class CacheLayout:
     layers have one shape."""
 
     def __init__(self, layers: Sequence[LayerState] = (), element_bytes: int = 2) -> None:
-        self.element_bytes = element_bytes
+        self.element_bytes, self.is_q8 = element_bytes, element_bytes == 1
         counts: Counter[Attention] = Counter()
         self._attention: dict[int, tuple[Attention, CacheLayer]] = {}
         self._recurrent: dict[int, tuple[Recurrent, int]] = {}

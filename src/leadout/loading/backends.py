@@ -38,7 +38,7 @@ def choose_backend(checkpoint: Checkpoint, settings: LoadSettings) -> str:
         return "native"
     else:
         reason = f"device={device}"
-        needs_native = settings.backend == "native" or is_gguf or settings.weights
+        needs_native = settings.backend == "native" or is_gguf or settings.quantizes
         if cuda_index(device) is not None and (needs_native or not find_spec("torch")):
             raise missing_extra(reason, "cuda")
         if settings.backend == "native":
@@ -55,7 +55,7 @@ def choose_backend(checkpoint: Checkpoint, settings: LoadSettings) -> str:
     from leadout.backends.torch.opening import model_class
 
     model_class(checkpoint)
-    refuse_weights(settings)
+    refuse_quantizing(settings)
     return "torch"
 
 
@@ -75,7 +75,11 @@ def require_torch(what: str) -> None:
         raise missing_extra(what, "torch")
 
 
-def refuse_weights(settings: LoadSettings) -> None:
+def refuse_quantizing(settings: LoadSettings) -> None:
+    if settings.cache == "q8":
+        raise LeadoutError(
+            "cache=q8 needs the native backend, and this model runs on torch; leave it out"
+        )
     if settings.weights:
         raise LeadoutError(
             f"weights={settings.weights} needs the native backend, and this model runs on torch; "

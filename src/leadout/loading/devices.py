@@ -155,7 +155,7 @@ def load_draft(
 def _mention_gpu(checkpoint: Checkpoint, settings: LoadSettings) -> None:
     """Says how to use a GPU that the kernels cannot try."""
     suits_torch = settings.backend == "auto" and not (
-        settings.weights or isinstance(checkpoint, GgufCheckpoint)
+        settings.quantizes or isinstance(checkpoint, GgufCheckpoint)
     )
     if (kind := visible_gpu()) == "nvidia":
         log.warning(

@@ -151,7 +151,7 @@ def _from_module(
         raise LeadoutError(
             "backend=native cannot run a transformers model; pass its id or folder instead"
         )
-    backends.refuse_weights(settings)
+    backends.refuse_quantizing(settings)
     in_memory.require_as_asked(module, settings.device, float32=settings.cache == "f32")
     name, device = in_memory.name_of(module), str(module.device)
     if (text := text or in_memory.own_tokenizer(module)) is None:

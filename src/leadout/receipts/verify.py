@@ -190,4 +190,6 @@ def _shaping(receipt: Receipt) -> dict[str, Any]:
         shown["end_ids"] = sorted(receipt.prompt.end)
     if receipt.formats.weights:
         shown["weights"] = receipt.formats.weights
+    if receipt.formats.cache != "f16":
+        shown["cache"] = receipt.formats.cache
     return shown

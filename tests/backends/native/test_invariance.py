@@ -35,10 +35,11 @@ FORMATS = {
     "F16": ("F16", {}),
     "int8": ("BF16", {"weights": "int8"}),
     "int4": ("F32", {"weights": "int4"}),
+    "q8": ("BF16", {"cache": "q8"}),
 }
 CASES = [f"{model}-{kind}" for model in ("llama", "gpt2", "t5") for kind in FORMATS]
 CASES += ["gemma3-F32", "gemma3-int8", "mistral-BF16", "qwen3_5-int8", "gemma4-BF16"]
-CASES += ["gpt_oss-int4"]
+CASES += ["gpt_oss-int4", "gpt_oss-q8", "gemma4-q8", "mistral-q8"]
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -12,7 +12,7 @@ from leadout.kernels import Format
 from leadout.kernels.cuda import tiles
 from leadout.kernels.cuda.compiler import compile_afresh
 from leadout.kernels.cuda.device import move_kernel
-from leadout.kernels.cuda.launches import attention, products, recurrence, rows
+from leadout.kernels.cuda.launches import attention, attention_q8, products, recurrence, rows
 from leadout.kernels.cuda.ranking import RANK
 from leadout.kernels.cuda.sources import Kernel
 from leadout.kernels.cuda.weights import repack_kernel
@@ -45,6 +45,9 @@ def every_kernel():
     for element_bytes in 2, 4:
         yield from (kernel for kernel, _ in attention_kernels(element_bytes, 128, 99 << 10))
         yield move_kernel(element_bytes)
+    yield from map(attention_q8.sum_kernel, range(1, attention_q8.MOST_BLOCKS + 1))
+    yield from (attention_q8.QUANTIZE_QUERIES, attention_q8.FIND_PEAKS, attention_q8.FINISH_HEADS)
+    yield move_kernel(1)
 
 
 # What a dense model in Q4_K_M spends its time in. CI compiles these for every generation.
@@ -60,6 +63,7 @@ OTHERS = [
     *(rows.embed_kernel(Format.Q2_K), repack_kernel(Format.Q5_K), move_kernel(2)),
     *(rows.ELEMENTWISE, rows.NORMALIZE, attention.FIND_TURNS, attention.PREPARE_HEADS, RANK),
     *(products.ROUTE, recurrence.PREPARE_STEPS, recurrence.recur_kernel(128)),
+    attention_q8.sum_kernel(4),
 ]
 
 
@@ -78,7 +82,8 @@ def test_a_kernel_compiles_cleanly(kernel, capability):
     assert binary.startswith(b"\x7fELF")
     assert "warning" not in log
     assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], log
-    if kernel.file in ("products.cu", "attention.cu"):  # an array on the stack is as slow
+    if kernel.file in ("products.cu", "attention.cu", "attention_q8.cu"):
+        # An array on the stack is as slow as a spill.
         assert " 0 bytes stack frame" in log
 
 

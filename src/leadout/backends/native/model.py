@@ -20,7 +20,7 @@ from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pa
 from leadout.logits import Logits
 from leadout.model import BackendModel, Span
 
-CACHE_FORMATS = MappingProxyType({"f16": 2, "f32": 4})
+CACHE_FORMATS = MappingProxyType({"q8": 1, "f16": 2, "f32": 4})
 GPU_PREFILL_ROWS = 512  # enough to give every processor of a large GPU whole tiles
 
 

@@ -69,6 +69,8 @@ DEVICE int warp_max(int value) { return int(*emulator::exchange(emulator::Meetin
 DEVICE int warp_sum(int value) { return int(*emulator::exchange(emulator::Meeting::Sum, value)); }
 
 DEVICE int atomic_add(int* to, int value) { return (*to += value) - value; }
+DEVICE void atomic_add(int64_t* to, int64_t value) { *to += value; }
+DEVICE void atomic_max(int* to, int value) { *to = max(*to, value); }
 
 DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint64_t bytes = uint64_t(high) << 32 | low;
@@ -82,6 +84,12 @@ DEVICE void multiply_32(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32
   const uint32_t* dots =
       emulator::exchange(emulator::Meeting::Multiply, a[0], a[1], a[2], a[3], b0, b1);
   for (int i = 0; i < 4; ++i) d[i] = start + int(dots[i]);
+}
+
+DEVICE void accumulate_32(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  int dots[4];
+  multiply_32(dots, a, b0, b1, 0);
+  for (int i = 0; i < 4; ++i) d[i] += dots[i];
 }
 
 // Its fragments are the first halves of the larger instruction's.

@@ -9,6 +9,7 @@ from leadout.kernels import operations as ops
 from leadout.kernels._native import Sees
 from leadout.kernels.cuda.frame import BLOCK, AttentionKind, Frame, blocks_in, ceil_div
 from leadout.kernels.cuda.fusion import Ending, Heads
+from leadout.kernels.cuda.launches import attention_q8
 from leadout.kernels.cuda.sources import Kernel, Launch, struct
 from leadout.kernels.layer_state import CacheLayout
 
@@ -77,7 +78,9 @@ def prepare_heads(frame: Frame, step: Heads) -> Iterator[Launch]:
         warps += rows * heads
     if jobs:
         arguments = struct("HeadArguments", count=len(jobs), jobs=tuple(jobs))
-        yield Launch(PREPARE_HEADS, arguments, (ceil_div(warps, WARPS),))
+        largest = max(job.head_size for job in step.jobs)
+        shared = WARPS * attention_q8.head_bytes(largest) if frame.layout.is_q8 else 0
+        yield Launch(PREPARE_HEADS, arguments, (ceil_div(warps, WARPS),), shared)
 
 
 def attend(frame: Frame, operation: ops.Attend, ending: Ending) -> Iterator[Launch]:
@@ -91,18 +94,6 @@ def attend(frame: Frame, operation: ops.Attend, ending: Ending) -> Iterator[Laun
     slots, group_rows = (
         shape.slots[attention_kind(frame.layout, operation)],
         shape.group_rows[scored],
-    )
-    together = group_rows * heads // kind.heads  # the queries of a group that share a key
-    group_bytes = 4 * slots * group_rows * heads
-    most = max(min(SCORE_BYTES // group_bytes, MOST_GRID_ROWS // ceil_div(together, WARPS)), 1)
-    groups = ceil_div(shape.groups[scored], ceil_div(shape.groups[scored], most))  # at a time
-
-    cache = AttentionKernels(
-        frame.layout.groups[kind].element_bytes, blocks, frame.card.shared_bytes
-    )
-    score, score_queries, score_bytes = cache.score(together)
-    mix, mix_queries, mix_blocks, mix_bytes = cache.mix(
-        together, groups * kind.heads, frame.card.processors
     )
     bias = np.array(operation.bias, np.float32).tobytes
     arguments = partial(
@@ -121,9 +112,28 @@ def attend(frame: Frame, operation: ops.Attend, ending: Ending) -> Iterator[Laun
         reach=len(operation.bias) // heads // 2,
         sinks=memory.constant(operation.sinks),
         slots=slots,
+        ending=frame.ending(ending, quantizes=kind.head_size % BLOCK == 0),
+    )
+    if frame.layout.is_q8:
+        yield from attention_q8.attend(frame, arguments())
+        return
+
+    together = group_rows * heads // kind.heads  # the queries of a group that share a key
+    group_bytes = 4 * slots * group_rows * heads
+    most = max(min(SCORE_BYTES // group_bytes, MOST_GRID_ROWS // ceil_div(together, WARPS)), 1)
+    groups = ceil_div(shape.groups[scored], ceil_div(shape.groups[scored], most))  # at a time
+
+    cache = AttentionKernels(
+        frame.layout.groups[kind].element_bytes, blocks, frame.card.shared_bytes
+    )
+    score, score_queries, score_bytes = cache.score(together)
+    mix, mix_queries, mix_blocks, mix_bytes = cache.mix(
+        together, groups * kind.heads, frame.card.processors
+    )
+    arguments = partial(
+        arguments,
         scores=memory.buffer("scores", groups * group_bytes),
         peaks=memory.buffer("peaks", groups * group_bytes // CHUNK),
-        ending=frame.ending(ending, quantizes=kind.head_size % BLOCK == 0),
     )
     for first in range(0, shape.groups[scored], groups):
         own, count = arguments(first_group=first), min(groups, shape.groups[scored] - first)

@@ -196,6 +196,16 @@ struct AttentionArguments {
   Ending ending;
 };
 
+// The 8-bit cache's kernels hand their results to each other in these buffers.
+struct Q8AttentionArguments {
+  AttentionArguments attention;
+  int shares;       // into which a context is split
+  int least_pages;  // in a share
+  void* queries;    // a Q8Query for each head of each row
+  uint8_t* codes;   // [query][dimension]
+  int64_t* sums;    // [query][dimension]
+};
+
 struct RecurrentArguments {
   const PassTables* tables;
   int layer;

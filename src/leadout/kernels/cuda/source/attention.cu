@@ -4,7 +4,7 @@
 //
 // A thread block has four warps, and takes one head of the cache for `4 * kQueries` queries of a
 // group of rows. The grid's y is groups by parts of a group, and its z is the cache's heads.
-#include "cache.h"
+#include "attention.h"
 #include "float_weights.h"
 #include "pipeline.h"
 
@@ -41,38 +41,14 @@ struct Queries {
     return (size_t(group) * a.cache.heads + blockIdx.z) * a.group_rows * sharing + first + n;
   }
 
-  DEVICE View view(int of_row) const {
-    const RowEntry& e = entry_of(a.rows, of_row);
-    if (a.sees_source) return View({e.slot, e.position, e.source_length, 0, nullptr}, a.window);
-    return View(
-        {e.slot, e.position, e.prefix, e.branch_length, a.rows.tables->template at<int>(e.branch)},
-        a.window);
-  }
-
-  DEVICE HeadPages pages() const {
-    const RowEntry& e = entry_of(a.rows, rows.first);
-    return HeadPages(a.rows.tables, a.sees_source ? e.source_pages : e.pages, a.cache,
-                     int(blockIdx.z));
-  }
+  DEVICE View view(int of_row) const { return view_of(a, of_row); }
+  DEVICE HeadPages pages() const { return pages_of(a, rows.first, int(blockIdx.z)); }
 
   // Each warp copies one page of a chunk. The last page stands in for any after it.
   DEVICE int own_page(int chunk) const {
     return min(first_page + kChunkPages * chunk + warp(), last_page);
   }
 };
-
-// The position of a slot that the row sees, or else -1.
-DEVICE int position_of(const View& view, int slot) {
-  int run_end = view.first_position + view.run_length;
-  if (slot >= view.first_position && slot < run_end) return slot;
-  int low = 0, high = view.branch_length;
-  while (low < high) {
-    int middle = (low + high) / 2;
-    if (view.branch[middle] == slot) return run_end + middle;
-    view.branch[middle] < slot ? low = middle + 1 : high = middle;
-  }
-  return -1;
-}
 
 // The grid's x is chunks of slots. A lane owns one slot of each page, and each score is one chain.
 template <Format kFormat, int kQueries, int kStages>
@@ -126,11 +102,8 @@ DEVICE void score(const AttentionArguments& a) {
     for (int p = 0; p < kChunkPages; ++p) {
       int position = position_of(view, first_slot + p * kBlock + W::column());
       float value = sums[p][n];
-      if (a.bias && position >= 0) {
-        int distance = position - entry_of(a.rows, queries.row(n)).position;
-        value += a.bias[queries.head(n) * (2 * a.reach + 1) + a.reach +
-                        max(-a.reach, min(distance, a.reach))];
-      }
+      if (a.bias && position >= 0)
+        value += bias_of(a, queries.head(n), position - entry_of(a.rows, queries.row(n)).position);
       if (position >= 0) peak = max(peak, ordered(value));
       scores[p * kBlock] = position >= 0 ? value : as_float(kUnseen);
     }
@@ -227,19 +200,10 @@ DEVICE void mix(const AttentionArguments& a) {
   sync_warp();
 #pragma unroll 1
   for (int i = 0; i < kQueries * kBlocks && queries.exists(i / kBlocks); ++i) {
-    int n = i / kBlocks, column = (first_block + i % kBlocks) * kBlock,
-        start = queries.head(n) * size;
-    if (i % kBlocks >= blocks) continue;
-    float value = results[i * kBlock + lane()];
-    if (size % kBlock == 0) {
-      finish(a.ending, queries.row(n), (start + column) / kBlock, lane(), value);
-      continue;
-    }
-    // Such heads do not line up with blocks, so the host asks for nothing but floats.
-    int width = a.heads * size, padded = a.ending.blocks * kBlock;
-    float* out = a.ending.floats + size_t(queries.row(n)) * padded;
-    if (column + lane() < size) out[start + column + lane()] = value;
-    if (start + column == 0 && width + lane() < padded) out[width + lane()] = 0;
+    int n = i / kBlocks;
+    if (i % kBlocks < blocks)
+      write_result(a, queries.row(n), queries.head(n), first_block + i % kBlocks,
+                   results[i * kBlock + lane()]);
   }
 }
 

@@ -21,6 +21,10 @@ DEVICE float from_lane_xor(float value, int mask) { return __shfl_xor_sync(~0u, 
 DEVICE int warp_max(int value) { return __reduce_max_sync(~0u, value); }
 DEVICE int warp_sum(int value) { return __reduce_add_sync(~0u, value); }
 DEVICE int atomic_add(int* to, int value) { return atomicAdd(to, value); }
+DEVICE void atomic_add(int64_t* to, int64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
+}
+DEVICE void atomic_max(int* to, int value) { atomicMax(to, value); }
 DEVICE int count_bits(uint32_t word) { return __popc(word); }
 DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
@@ -44,7 +48,15 @@ DEVICE void multiply_32(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(start));
 }
 
-// The same for 16 x 16 by 16 x 8.
+// The same, but it adds the product to d.
+DEVICE void accumulate_32(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// multiply_32 for 16 x 16 by 16 x 8.
 DEVICE void multiply_16(int (&d)[4], uint32_t a0, uint32_t a1, uint32_t b, int start) {
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
       "{%7,%7,%7,%7};"

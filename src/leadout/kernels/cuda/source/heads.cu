@@ -1,5 +1,6 @@
 // What happens to heads before attention: norms, rotary positions and storing.
 #include "cache.h"
+#include "hadamard.h"
 #include "shared/scalar_math.h"
 
 namespace leadout {
@@ -11,6 +12,17 @@ DEVICE void find_turns(const TurnArguments& a) {
   float* turns = a.turns + size_t(blockIdx.x) * 2 * a.pairs;
   for (int i = int(threadIdx.x); i < a.pairs; i += int(blockDim.x))
     cosine_and_sine(position * a.frequencies[i], turns[i], turns[a.pairs + i]);
+}
+
+// `page` is the head's part of the slot's page.
+template <class Value>
+DEVICE void store_q8(uint8_t* page, int slot, bool of_value, int size, Value value) {
+  Q8Head head{blocks_in(size)};
+  float scale = quantize_head(
+      size, value, [&](int i, int code) { page[head.code(of_value, slot, i)] = uint8_t(code); });
+  if (lane() == 0)
+    *reinterpret_cast<float*>(page + head.scale(of_value, slot)) =
+        scale / float(head.hadamard_size());
 }
 
 // A warp takes one head of one row.
@@ -46,6 +58,9 @@ DEVICE void prepare_heads(const HeadArguments& a) {
   uint8_t* cache = nullptr;
   if (!job.out) {
     HeadPages pages(job.rows.tables, entry.pages, job.cache, head);
+    if (job.cache.element_bytes == 1)
+      return store_q8(pages.page(entry.slot / kBlock) + pages.keys, entry.slot % kBlock,
+                      job.is_values, size, rotated);
     cache = pages.page(entry.slot / kBlock) + (job.is_values ? pages.values : pages.keys);
   } else if (head == 0 && width + lane() < padded) {
     job.out[start + width + lane()] = 0;
@@ -87,6 +102,28 @@ DEVICE void move_slots(const MoveArguments& a) {
       const SlotMove& move = a.moves[n];
       reinterpret_cast<Element*>(move.to_page)[at(move.to)] =
           reinterpret_cast<const Element*>(move.from_page)[at(move.from)];
+    }
+  }
+}
+
+// The same for the 8-bit cache, where the threads of the first dimension move the scales too.
+template <>
+DEVICE void move_slots<uint8_t>(const MoveArguments& a) {
+  wait_for_previous_kernel();
+  Q8Head head{blocks_in(a.head_size)};
+  int padded = head.blocks * kBlock;
+  size_t start = size_t(blockIdx.x) * 2 * head.half_bytes();
+  for (int i = int(threadIdx.x); i < 2 * padded; i += int(blockDim.x)) {
+    bool of_value = i >= padded;
+    int dimension = i - of_value * padded;
+    for (int n = 0; n < a.count; ++n) {
+      const SlotMove& move = a.moves[n];
+      const uint8_t* from = move.from_page + start;
+      uint8_t* to = move.to_page + start;
+      to[head.code(of_value, move.to, dimension)] = from[head.code(of_value, move.from, dimension)];
+      if (dimension == 0)
+        *reinterpret_cast<float*>(to + head.scale(of_value, move.to)) =
+            load<float>(from + head.scale(of_value, move.from));
     }
   }
 }
