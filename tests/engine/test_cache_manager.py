@@ -111,6 +111,13 @@ def test_a_place_where_conversations_diverged_is_remembered(start):
     assert cached(ask(engine, [*shared, *words(50, 4), END, 9])) == 416
 
 
+@pytest.mark.parametrize("kind", ["dense"])
+def test_the_log_says_that_scoring_read_a_cached_prompt_again(start):
+    engine, prompt = start(), [*words(200, 0), END, 9]
+    ask(engine, prompt)
+    assert "reread_prompt_logprobs=" in logged(ask(engine, prompt, prompt_logprobs=0))
+
+
 @pytest.mark.parametrize("kind", ["recurrent"])
 def test_snapshots_stay_within_the_prefix_memory(start):
     def states(**limits):
