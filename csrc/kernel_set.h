@@ -80,8 +80,10 @@ LEADOUT_INLINE constexpr size_t q8_attention_scratch(int queries, int head_size,
          (kQ8QueryFloats + blocks_in(head_size) * kBlock * 14 / 4 + blocks_in(slots) * kBlock);
 }
 
+// In floats. Each query has itself, its result, its scores, and what isa/softmax.h keeps for it.
 LEADOUT_INLINE constexpr size_t attention_scratch(int queries, int head_size, int slots) {
-  return (size_t(queries + 1) * (blocks_in(slots) + 2 * blocks_in(head_size)) * kBlock) + queries;
+  size_t pages = blocks_in(slots);
+  return queries * ((2 * blocks_in(head_size) + pages + 1) * kBlock + 2 * pages + 1);
 }
 
 }  // namespace leadout

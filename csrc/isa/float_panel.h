@@ -13,7 +13,8 @@ struct FloatPanel {
   int inputs;
   const float* in;  // [block][row][kBlock]
   size_t in_block_stride;
-  float* sums;  // [row][kBlock], added to
+  float* sums;         // [row][kBlock]
+  const float* start;  // [kBlock]: what every row's sums start from, or null to add to `sums`
 };
 
 // Outputs j and j + 16 of one input, a vector of each.
@@ -49,43 +50,52 @@ template <Format kFormat, int kRows, class Prefetcher>
                                   int pace) {
   constexpr int kPairs = pairs_for(kRows), kLine = layout_of(kFormat).bits * kBlock / 8;
   float* out = panel.sums + row * kBlock + j;
-  Floats sums[kRows][2 * kPairs];
-  auto offset = [](int r, int v) { return r * kBlock + v / 2 * kLanes + v % 2 * 16; };
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2 * kPairs; ++i)
-    sums[i % kRows][i / kRows] = load<Floats>(out + offset(i % kRows, i / kRows));
+  constexpr int kVectors = 2 * kPairs, kAtOnce = pairs_take_turns(kRows) ? 2 : kVectors;
+  Floats sums[kRows * kVectors];
+  auto offset = [](int cell, int row_stride) LEADOUT_BODY {
+    int v = cell % kVectors;
+    return cell / kVectors * row_stride + v / 2 * kLanes + v % 2 * 16;
+  };
+  auto start_from = [&](const float* from, int row_stride) LEADOUT_BODY {
+    for_each_index<kRows * kVectors>([&]<int kCell>() LEADOUT_BODY {
+      sums[kCell] = load<Floats>(from + offset(kCell, row_stride));
+    });
+  };
+  panel.start ? start_from(panel.start + j, 0) : start_from(out, kBlock);
 
   Prefetcher prefetcher = shared;
   const uint8_t* line = panel.weights;
   const float* block = panel.in + row * kBlock;
-  for (int left = panel.inputs; left > 0; left -= kBlock, block += panel.in_block_stride) {
+  // These loops run at least once. If they are written with `for`, GCC spills a large tile's sums.
+  int left = panel.inputs;
+  do {
     auto ahead = prefetcher.lines(kBlock * kLine, pace);
     prefetcher.position += pace * (kBlock * kLine / 64);
-    const float* end = block + least(left, kBlock);
-#pragma GCC unroll 2
-    for (const float* in = block; in < end; ++in, line += kLine) {
+    const float *in = block, *end = block + least(left, kBlock);
+    auto add_input = [&]() LEADOUT_BODY {
       for (int i = 0; i < kLine; i += 64) ahead.fetch();
-      constexpr int kAtOnce = pairs_take_turns(kRows) ? 1 : kPairs;
-      LEADOUT_UNROLL
-      for (int first = 0; first < kPairs; first += kAtOnce) {
-        Floats weights[2 * kAtOnce];
-        LEADOUT_UNROLL
-        for (int p = 0; p < kAtOnce; ++p)
-          load_pair<kFormat>(line, j + (first + p) * kLanes, weights[2 * p], weights[2 * p + 1]);
-        LEADOUT_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          Floats x = splat(in[r * kBlock]), *own = sums[r] + 2 * first;
-          LEADOUT_UNROLL
-          for (int v = 0; v < 2 * kAtOnce; ++v) own[v] = fma(weights[v], x, own[v]);
-        }
-        if (kAtOnce < kPairs) asm volatile("" ::: "memory");  // so that the inputs are not kept
-      }
-    }
-  }
+      for_each_index<kVectors / kAtOnce>([&]<int kTurn>() LEADOUT_BODY {
+        Floats weights[kAtOnce];
+        for_each_index<kAtOnce / 2>([&]<int kPair>() LEADOUT_BODY {
+          load_pair<kFormat>(line, j + (kTurn + kPair) * kLanes, weights[2 * kPair],
+                             weights[2 * kPair + 1]);
+        });
+        for_each_index<kRows * kAtOnce>([&]<int kIndex>() LEADOUT_BODY {
+          constexpr int kRow = kIndex / kAtOnce, kVector = kIndex % kAtOnce;
+          Floats& sum = sums[kRow * kVectors + kTurn * kAtOnce + kVector];
+          sum = accumulate(sum, weights[kVector], splat(in[kRow * kBlock]));
+        });
+        if (kAtOnce < kVectors) asm volatile("" ::: "memory");  // so that the inputs are not kept
+      });
+      line += kLine;
+      return ++in < end;
+    };
+    while (add_input() && add_input()) continue;  // two at a time is up to 7% faster on AVX2
+    block += panel.in_block_stride;
+  } while ((left -= kBlock) > 0);
   shared = prefetcher;
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2 * kPairs; ++i)
-    store(out + offset(i % kRows, i / kRows), sums[i % kRows][i / kRows]);
+  for_each_index<kRows * kVectors>(
+      [&]<int kCell>() LEADOUT_BODY { store(out + offset(kCell, kBlock), sums[kCell]); });
 }
 
 template <Format kFormat, class Prefetcher>

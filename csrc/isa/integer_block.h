@@ -1,6 +1,7 @@
 // The codes and scales of one block of integer weights, a vector of outputs at a time.
 #pragma once
 
+#include "../shared/levels.h"
 #include "../shared/planes.h"
 #include "simd.h"
 
@@ -17,18 +18,12 @@ LEADOUT_INLINE constexpr bool has_signed_codes([[maybe_unused]] Layout layout) {
 #endif
 }
 
-// ggml's levels for IQ4_NL and IQ4_XS, and twice the values of the OCP's E2M1 floats for MXFP4.
-constexpr int kNonLinearLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                    1,    13,   25,  38,  53,  69,  89,  113};
-constexpr int kFp4Levels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-
 struct CodeTable {
   uint8_t codes[16] = {};
 
   constexpr explicit CodeTable(Layout layout) {
     for (int i = 0; i < 16; ++i)
-      codes[i] = uint8_t((layout.table == Table::Fp4 ? kFp4Levels : kNonLinearLevels)[i] +
-                         (has_signed_codes(layout) ? 0 : layout.zero));
+      codes[i] = uint8_t(level_of(layout.table, i) + (has_signed_codes(layout) ? 0 : layout.zero));
   }
 };
 

@@ -38,10 +38,18 @@ struct TileSums {
   float* home;  // [row][kBlock]
   Floats held[kCells];
 
-  LEADOUT_INLINE explicit TileSums(float* sums) : home(sums) {
+  // Every row starts from `start`, or from what `sums` holds if that is null.
+  LEADOUT_INLINE TileSums(float* sums, const float* start) : home(sums) {
+    const float* from = start ? start : home;
+    int row_stride = start ? 0 : kBlock;
     LEADOUT_UNROLL
     for (int cell = 0; cell < kHeld; ++cell) {
-      held[cell] = load<Floats>(at(cell));
+      held[cell] = load<Floats>(from + cell / kVectors * row_stride + cell % kVectors * kLanes);
+    }
+    if (!start) return;
+    LEADOUT_UNROLL
+    for (int cell = kHeld; cell < kCells; ++cell) {
+      store(at(cell), load<Floats>(start + cell % kVectors * kLanes));
     }
   }
   LEADOUT_INLINE void finish() {
@@ -99,7 +107,8 @@ struct IntegerRun {
   int blocks;
   const QuantizedBlock* in;  // [block][stride]
   int stride;
-  float* sums;  // [row][kBlock], added to
+  float* sums;         // [row][kBlock]
+  const float* start;  // [kBlock]: what every row's sums start from, or null to add to `sums`
 };
 
 // Rows from `row` over a whole run. `block_at(index, vector)` supplies the weights. The strip
@@ -110,7 +119,8 @@ LEADOUT_INLINE void strip(const IntegerRun& run, int row, Stream& stream, const 
       kShares ? layout_of(kFormat).block_bytes() * kVectors / kPanelVectors / kShares : 0;
 #pragma GCC unroll 1
   for (int v = 0; v < kPanelVectors; v += kVectors) {
-    TileSums<kRows, kVectors> sums(run.sums + row * kBlock + v * kLanes);
+    TileSums<kRows, kVectors> sums(run.sums + row * kBlock + v * kLanes,
+                                   run.start ? run.start + v * kLanes : nullptr);
     const QuantizedBlock* in = run.in + row;
 #pragma GCC unroll 1
     for (int index = 0; index < run.blocks; ++index, in += run.stride) {
@@ -132,7 +142,7 @@ template <Format kFormat, int kRows>
     RunFactors<kFormat> factors(weights);
     stream.fetch<kLayout.header_bytes()>();
     strip<kFormat, kRows, kVectors, 1>(
-        {weights, least(blocks, kRun), in, kRows, sums}, 0, stream,
+        {weights, least(blocks, kRun), in, kRows, sums, nullptr}, 0, stream,
         [&](int index, int v) LEADOUT_BODY { return PackedBlock(factors, weights, index, v); });
   }
 }

@@ -27,25 +27,21 @@ struct Panels {
     return weights.data + panel * weights.panel_bytes + block / kRun * kLayout.run_bytes();
   }
 
-  void start_sums(int panel, int row, int rows) const {
-    Floats start[kPanelVectors] = {};
-    if (bias) __builtin_memcpy(start, bias + panel * kBlock, sizeof start);
-    for (float* sums = out.block(panel, row); rows > 0; --rows)
-      for (Floats part : start) store(sums, part), sums += kLanes;
-  }
+  // What a panel's sums start from. Tiles load it themselves, which saves a pass over the outputs.
+  const float* start_of(int panel) const { return bias ? bias + panel * kBlock : kZeros; }
 
   template <class Prefetcher>
   void multiply_run(int panel, int block, int row, int rows, Prefetcher& prefetcher) const {
-    if (block == 0) start_sums(panel, row, rows);
+    const float* start = block ? nullptr : start_of(panel);
     int count = least(kRun, blocks - block);
     if constexpr (kLayout.integer()) {
       multiply_strips<kFormat>(
           {run_at(panel, block), count, quantized + size_t(block) * in.count + row, in.count,
-           out.block(panel, row)},
+           out.block(panel, row), start},
           rows, prefetcher);
     } else {
       multiply_float_panel<kFormat>({run_at(panel, block), count * kBlock, in.block(block, row),
-                                     size_t(in.count) * kBlock, out.block(panel, row)},
+                                     size_t(in.count) * kBlock, out.block(panel, row), start},
                                     rows, prefetcher);
     }
   }
@@ -90,7 +86,8 @@ struct Panels {
       if (in.count > lone_rows(kFormat)) return straight_through(Stream::ahead_of(start, in.count));
       with_count<lone_rows(kFormat)>(in.count, [&]<int kRows>() {
         for (int panel = first; panel < last; ++panel) {
-          start_sums(panel, 0, kRows);
+          for (int row = 0; row < kRows; ++row)
+            std::memcpy(out.block(panel, row), start_of(panel), kBlock * sizeof(float));
           multiply_lone_strip<kFormat, kRows>(run_at(panel, 0), blocks, quantized,
                                               out.block(panel, 0));
         }
