@@ -1,6 +1,7 @@
 """The matrix kernels against the machine's limits: its read bandwidth and its multipliers."""
 
 import argparse
+import itertools
 import math
 import os
 import statistics
@@ -79,30 +80,34 @@ def random_matrices(cpu: Cpu, name: str, side: int, total_bytes: int) -> list[Ma
     return matrices
 
 
-def product_seconds(cpu: Cpu, matrices: Sequence[Matrix], rows: int, repeats: int) -> float:
+def product_seconds(cpu: Cpu, matrices: Sequence[Matrix], rows: int) -> float:
     """For one matrix of a chain, with the norm and the rounding of activations that precede it."""
     graph, side = Graph(cpu), matrices[0].inputs
     x, norm = graph.given(side), Norm([1.0] * side, 1e-5)
     for matrix in matrices:
         (x,) = graph.multiply(graph.normalize(x, norm), Linear(matrix))
     job = partial(run_rows, graph.finish(x), [0] * rows, np.ones((rows, side), np.float32))
-    return best_seconds(job, repeats) / len(matrices)
+    return best_seconds(job, 2) / len(matrices)  # the first run also touches its workspace
 
 
 def products(arguments: argparse.Namespace, report: Report) -> None:
     cpu, side = open_cpu(arguments.threads), arguments.side
     bandwidths, peaks = [], {False: 0.0, True: 0.0}
     rates: dict[str, dict[int, tuple[float, float]]] = {}  # bytes and multiply-adds a second
-    for name in arguments.formats:
-        # The limits are probed throughout, since one probe may fall in a slow moment.
-        bandwidths.append(read_bandwidth(cpu))
+    # A shared host can halve a core's speed for seconds. So each round visits every cell, and a
+    # slow spell cannot spoil all the timings of one.
+    for _, name in itertools.product(range(arguments.repeats), arguments.formats):
+        if name in arguments.formats[::4]:  # the probe takes seconds
+            bandwidths.append(read_bandwidth(cpu))
         peaks = {kind: max(peak, multiply_peak(cpu, kind)) for kind, peak in peaks.items()}
-        matrices, rates[name] = random_matrices(cpu, name, side, arguments.megabytes << 20), {}
+        matrices = random_matrices(cpu, name, side, arguments.megabytes << 20)
+        best = rates.setdefault(name, dict.fromkeys(arguments.rows, (0.0, 0.0)))
         for rows in arguments.rows:
             # Many rows are bound by arithmetic, so fewer matrices do.
             chain = matrices[: max(len(matrices) * 16 // rows, 2)]
-            seconds = product_seconds(cpu, chain, rows, arguments.repeats)
-            rates[name][rows] = matrices[0].nbytes / seconds, rows * side * side / seconds
+            seconds = product_seconds(cpu, chain, rows)
+            timed = matrices[0].nbytes / seconds, rows * side * side / seconds
+            best[rows] = max(best[rows], timed)
         del matrices, chain
     bandwidth = statistics.median(bandwidths)
     table = [
@@ -118,7 +123,7 @@ def products(arguments: argparse.Namespace, report: Report) -> None:
         "Share of the read bandwidth / of the multipliers' peak",
         table,
         f"{cpu.instruction_set}, {cpu.threads} threads, matrices of {side} by {side}, the best of "
-        f"{arguments.repeats}. The limits are {bandwidth / 1e9:.1f} GB/s, and "
+        f"{arguments.repeats} rounds. The limits are {bandwidth / 1e9:.1f} GB/s, and "
         f"{peaks[True] / 1e9:.0f} billion multiply-adds a second in bytes or "
         f"{peaks[False] / 1e9:.0f} billion in floats.",
     )
@@ -174,7 +179,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--side", type=int, default=4096, help="of each matrix; a multiple of 256")
     add("--megabytes", type=int, default=1024, help="of matrices, far more than the caches hold")
     add("--layers", type=int, default=32, help="for shape8b; 32 need 5 GB of disk and of memory")
-    add("--repeats", type=int, default=5, help="of each timing")
+    add("--repeats", type=int, default=5, help="rounds of timings")
     add("--threads", type=int, default=default_threads(), help="for every part")
     add("--work", type=Path, default=DEFAULT_WORK, help="for temporary models")
     add("--json", type=Path, help="or else kernels.json in the work folder")
