@@ -137,7 +137,7 @@ class Q8Task {
 
   void score() {
     for (int page = first_page_; page < end_page_; ++page) {
-      const uint8_t *keys = keys_of(page), *ahead = prefetch_scales(page + kPagesTogether);
+      const uint8_t *keys = keys_of(page), *ahead = prefetch_scales(page + kKeysAhead);
       Tile tiles[kMaxHeadSize / kBlock];
       for (int block = 0; block < layout_.blocks; ++block)
         tiles[block] = {keys + block * Q8Head::kTileBytes, ahead + block * Q8Head::kTileBytes};
@@ -193,7 +193,7 @@ class Q8Task {
   }
 
  private:
-  static constexpr int kPagesTogether = 4, kPagesIn32Bits = 512 / kBlock;
+  static constexpr int kKeysAhead = 2, kPagesTogether = 4, kPagesIn32Bits = 512 / kBlock;
 
   struct alignas(64) Query {
     Floats peaks, estimates;     // the largest scores, and the largest plus ln(value's scale)
@@ -227,7 +227,7 @@ class Q8Task {
     bool of_value = step >= end_page_;
     const uint8_t* page = keys_of(least(step - of_value * pages, end_page_ - 1));
     for (int at = layout_.scale(of_value, 0); at < layout_.code(true, 0, 0); at += 64)
-      __builtin_prefetch(page + at, 0, 2);
+      __builtin_prefetch(page + at);
     return page + layout_.code(of_value, 0, 0);
   }
 

@@ -173,8 +173,9 @@ LEADOUT_INLINE void multiply_tile_rows(const TileProduct& product, int first, in
       for_each_index<kTerms / 4 * kGroupParts>([&]<int kStep>() LEADOUT_BODY {
         constexpr int kGroup = kStep / kGroupParts, kPart = kStep % kGroupParts;
         int at = (term + 4 * kGroup) * kBlock;
-        if (kPart == 0) __builtin_prefetch(ahead + at, 0, 2);
-        if (kPart == 0 && kLanes == 16) __builtin_prefetch(ahead + at + 64, 0, 2);
+        // On Zen 5, decoding is a tenth faster if these go to the first-level cache.
+        if (kPart == 0) __builtin_prefetch(ahead + at);
+        if (kPart == 0 && kLanes == 16) __builtin_prefetch(ahead + at + 64);
         Ints parts[] = {part_of<kSigned>(load<Ints>(codes + at), kPart),
                         part_of<kSigned>(load<Ints>(codes + at + 4 * kLanes), kPart)};
         for_each_index<2 * kRows>([&]<int kCell>() LEADOUT_BODY {
