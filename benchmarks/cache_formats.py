@@ -1,8 +1,9 @@
 """The 8-bit cache against f16 on the CPU: memory, speed in a long context, and KL divergence.
 
-For the speeds, each cache is filled with random keys and values, and the formats take turns at each
-pass. With --text it measures the divergence instead. As in llama-perplexity, that is the mean over
-the second half of the text's first tokens, against the same engine's f16 cache.
+Both formats read the same text, and take turns at each pass. With --divergence, it gives the mean
+KL divergence from the same engine's f16 cache, over the second half of the tokens, as
+llama-perplexity does. Quantized weights round their inputs, which amplifies any difference; the f32
+cache's row shows how much. Float weights show the cache's own error.
 """
 
 import argparse
@@ -10,21 +11,21 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 from leadout import Span
 from leadout.backends.native.model import NativeModel
-from leadout.cache.paged import PagedCache, run_spans
+from leadout.cache.paged import PagedCache
 from leadout.checkpoints import open_checkpoint
-from leadout.kernels import Attention, Floats, Graph, open_cpu
+from leadout.kernels import Floats, open_cpu
 from leadout.machine import default_threads
 
 CHUNK = 144  # rows in a pass of a prefill
-DECODING_STEPS = 6  # for each turn of a prefill
+LAST_CHUNKS = 4  # of a prefill, which give its speed at the full length
+DECODING_STEPS = 40
 
 
 def following(cache: PagedCache, tokens: Sequence[int], scored: int) -> Span:
@@ -32,51 +33,34 @@ def following(cache: PagedCache, tokens: Sequence[int], scored: int) -> Span:
     return Span(cache, tokens, range(len(cache) - 1, len(cache) + len(tokens) - 1), scored)
 
 
-def fill(model: NativeModel, cache: PagedCache, length: int) -> None:
-    """Lengthen the cache with random keys and values, without running the model."""
-    graph, random = Graph(model.kernels, model.layout), np.random.default_rng(0)
-    given = {kind: graph.given(kind.heads * kind.head_size) for kind in model.layout.groups}
-    for layer, state in enumerate(model.plan.layer_states):
-        if isinstance(state, Attention):
-            graph.store(given[state], given[state], layer)
-    recorded = graph.finish()
-    while rows := min(length - len(cache), 512):
-        values = (random.standard_normal((rows, x.width), np.float32) for x in given.values())
-        run_spans(recorded, [following(cache, [0] * rows, 0)], *values)
-
-
-def median_seconds(sides: dict[NativeModel, PagedCache], rows: int, turns: int) -> list[float]:
-    """Of a pass on each side. Every pass starts from the same length."""
-    seconds: dict[NativeModel, list[float]] = {model: [] for model in sides}
-    for turn in range(turns):
-        for model, cache in [*sides.items()][:: -1 if turn % 2 else 1]:
-            span = following(cache, range(100, 100 + rows), int(rows == 1))
-            start = time.perf_counter()
+def seconds_of(
+    sides: dict[NativeModel, PagedCache], passes: Sequence[Sequence[int]], scored: int
+) -> np.ndarray:
+    """As [pass, side]."""
+    seconds = np.zeros((len(passes), len(sides)))
+    for turn, tokens in enumerate(passes):
+        for side, (model, cache) in [*enumerate(sides.items())][:: -1 if turn % 2 else 1]:
+            span, start = following(cache, tokens, scored), time.perf_counter()
             model.forward([span])
-            seconds[model].append(time.perf_counter() - start)
-            cache.keep(len(cache) - rows)
-    return [*map(median, seconds.values())]
+            seconds[turn, side] = time.perf_counter() - start
+    return seconds
 
 
-def print_speeds(models: Sequence[NativeModel], tokens: int, turns: int) -> None:
+def print_speeds(models: Sequence[NativeModel], tokens: Sequence[int], count: int) -> None:
     def print_row(name: str, f16: float, q8: float) -> None:
         print(f"| {name} | {f16:.1f} | {q8:.1f} | {q8 / f16:.2f}× |", flush=True)
 
-    def print_rates(name: str, rows: int, turns: int) -> None:
-        print_row(f"{name}, tokens/s", *(rows / s for s in median_seconds(sides, rows, turns)))
-
-    sides = {model: model.new_cache() for model in models}
     print("| | f16 | q8 | q8 over f16 |\n|---|---|---|---|")
-    print_row(f"Cache of {tokens:,} tokens, MB", *(m.cache_bytes(tokens) / 1e6 for m in models))
-    median_seconds(sides, 1, 1)  # reads the weights for the first time
-    # A pass's time is linear in its depth, so the middle pass has the whole prompt's speed.
-    for model, cache in sides.items():
-        fill(model, cache, max(tokens - CHUNK, 0) // 2)
-    print_rates(f"Prefill of {tokens:,} tokens, from its middle pass", CHUNK, turns)
-    for model, cache in sides.items():
-        fill(model, cache, tokens)
-    print_rates(f"Prefill after {tokens:,} tokens", CHUNK, turns)
-    print_rates(f"Decoding after {tokens:,} tokens", 1, DECODING_STEPS * turns)
+    print_row(f"Cache of {count:,} tokens, MB", *(m.cache_bytes(count) / 1e6 for m in models))
+    seconds_of({model: model.new_cache() for model in models}, [tokens[:1]], 1)  # a warm-up
+    sides = {model: model.new_cache() for model in models}
+    chunks = [tokens[start : min(start + CHUNK, count)] for start in range(0, count, CHUNK)]
+    seconds = seconds_of(sides, chunks, 0)
+    print_row(f"Prefill of {count:,} tokens, tokens/s", *(count / seconds.sum(axis=0)))
+    last = sum(map(len, chunks[-LAST_CHUNKS:]))
+    print_row(f"Its last {last} tokens, tokens/s", *(last / seconds[-LAST_CHUNKS:].sum(axis=0)))
+    seconds = seconds_of(sides, [[token] for token in tokens[count:][:DECODING_STEPS]], 1)
+    print_row("Decoding after it, tokens/s", *(1 / np.median(seconds, axis=0)))
 
 
 def second_half_logits(model: NativeModel, tokens: Sequence[int]) -> Iterator[Floats]:
@@ -92,13 +76,13 @@ def log_softmax(logits: Floats) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def on_leadout(models: Sequence[NativeModel], tokens: Sequence[int]) -> tuple[float, float, float]:
+def on_leadout(expected: Sequence[Floats], found: Iterable[Floats]) -> tuple[float, float, float]:
     """The mean divergence, its standard error, and the percentage of equal likeliest tokens."""
     divergences, agreements = [], []
-    for rows in zip(*(second_half_logits(model, tokens) for model in models), strict=True):
-        f16, q8 = map(log_softmax, rows)
-        divergences.append((np.exp(f16) * (f16 - q8)).sum())
-        agreements.append(f16.argmax() == q8.argmax())
+    for rows in zip(expected, found, strict=True):
+        p, q = map(log_softmax, rows)
+        divergences.append((np.exp(p) * (p - q)).sum())
+        agreements.append(p.argmax() == q.argmax())
     error = np.std(divergences) / (len(divergences) - 1) ** 0.5
     return float(np.mean(divergences)), float(error), 100 * float(np.mean(agreements))
 
@@ -120,32 +104,36 @@ def on_llama_cpp(arguments: argparse.Namespace, count: int) -> tuple[float, floa
 
 
 def print_divergence(name: str, mean: float, error: float, agreement: float) -> None:
-    print(f"| {name} | {mean:.5f} ± {error:.5f} | {agreement:.1f}% |", flush=True)
+    print(f"| {name} | {mean:.6f} ± {error:.6f} | {agreement:.1f}% |", flush=True)
 
 
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cache_formats", description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, help="8000 for the speeds, and 2048 with --text")
-    parser.add_argument("--turns", type=int, default=5, help="of each format, for a prefill")
-    parser.add_argument("--text", type=Path, help="plain text in UTF-8, of twice that many tokens")
+    parser.add_argument("text", type=Path, help="plain text in UTF-8, of twice --tokens or more")
+    parser.add_argument("--tokens", type=int, help="8000, or 2048 with --divergence")
+    parser.add_argument("--divergence", action="store_true", help="instead of the speeds")
     parser.add_argument("--llama-perplexity", type=Path, help="the program, for a GGUF model")
     parser.add_argument("--threads", type=int, default=default_threads())
     arguments = parser.parse_args(words)
-    if arguments.llama_perplexity and not arguments.text:
-        parser.error("--llama-perplexity needs --text")
+    if arguments.llama_perplexity and not arguments.divergence:
+        parser.error("--llama-perplexity needs --divergence")
     checkpoint, cpu = open_checkpoint(arguments.model), open_cpu(arguments.threads)
-    models = [NativeModel(checkpoint, cpu, cache=cache) for cache in ("f16", "q8")]
-    if not arguments.text:
-        print_speeds(models, arguments.tokens or 8000, arguments.turns)
-        return
-
-    count = arguments.tokens or 2048
+    count = arguments.tokens or (2048 if arguments.divergence else 8000)
     tokens = checkpoint.tokenizer().encode(arguments.text.read_text("utf-8"))
     if len(tokens) < 2 * count:  # llama-perplexity asks for as much
         raise SystemExit(f"{arguments.text} has only {len(tokens)} tokens; ask for fewer --tokens")
+    if not arguments.divergence:
+        print_speeds([NativeModel(checkpoint, cpu, cache=c) for c in ("f16", "q8")], tokens, count)
+        return
+
+    def logits(cache: str) -> Iterator[Floats]:
+        return second_half_logits(NativeModel(checkpoint, cpu, cache=cache), tokens[:count])
+
     print("| Cache | KL divergence from f16 | Same likeliest token |\n|---|---|---|")
-    print_divergence("leadout's q8", *on_leadout(models, tokens[:count]))
+    expected = [*logits("f16")]
+    for cache in "f32", "q8":
+        print_divergence(f"leadout's {cache}", *on_leadout(expected, logits(cache)))
     if arguments.llama_perplexity:
         print_divergence("llama.cpp's q8_0", *on_llama_cpp(arguments, count))
 

@@ -10,11 +10,12 @@ def cells(capsys):
 
 def test_it_gives_the_memory_the_speeds_and_the_divergence(tmp_path, capsys):
     model = str(write_gemma3(tmp_path / "model", head_dim=128, sliding_window=40))
-    main([model, "--tokens", "200", "--turns", "1", "--threads", "1"])
+    (text := tmp_path / "text").write_text("The rain in Spain stays mainly in the plain. " * 40)
+    words = [model, str(text), "--tokens", "160", "--threads", "1"]
+    main(words)
     memory, *speeds = cells(capsys)
     assert (memory[-1], len(speeds)) == ("0.52×", 3)
 
-    (text := tmp_path / "text").write_text("The rain in Spain stays mainly in the plain. " * 40)
-    main([model, "--tokens", "160", "--text", str(text), "--threads", "1"])
-    ((_, divergence, _),) = cells(capsys)
-    assert 0 < float(divergence.split()[0]) < 0.01
+    main([*words, "--divergence"])
+    f32, q8 = (float(row[1].split()[0]) for row in cells(capsys))
+    assert f32 < q8 < 0.01
