@@ -68,6 +68,7 @@ SPLITS = {
 }
 IN_CI = {("gguf-Q4_K", "feed-forward"), ("qwen3_5_moe", "experts"), ("qwen3_5_moe", "all")}
 MODELS = "gguf-Q4_K", "llama", "gpt2", "t5", "gpt_oss", "gemma4", "qwen3_5", "qwen3_5_moe"
+MODELS += ("cache-q8",)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ MODELS = "gguf-Q4_K", "llama", "gpt2", "t5", "gpt_oss", "gemma4", "qwen3_5", "qw
     ],
 )
 def test_every_split_gives_the_released_bits(name, split, leave, tmp_path):
-    key = "Q4_K" if "gguf" in name else "bf16"
+    key = {"gguf-Q4_K": "Q4_K", "cache-q8": "gemma4"}.get(name, "bf16")
     model, options = CASES[name][key](tmp_path)
     leave(lambda parts: max(SPLITS[split](parts), 1))
     llm = leadout.load(model, "lookup", device="cuda", threads=1, **options)
