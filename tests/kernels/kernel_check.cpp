@@ -73,7 +73,7 @@ class Check {
     Program::Vector out(batch.scored.rows.size() * program.width(result));
     program.run(batch, {}, {{result, out.data()}});
     absorb(out);
-    FlatBatch(batch, program.shapes(), {kVocabulary, 100, false, {}});  // for the sanitizers
+    FlatBatch(batch, program.shapes(), {kVocabulary, 200, false, {}});  // for the sanitizers
   }
 
   std::shared_ptr<Matrix> matrix(Format stored, Format held, int outputs, int inputs) {
