@@ -31,6 +31,10 @@ void store_as(const CacheShape& cache, int layer, int head, Rows keys, Rows valu
     int slot = places[row].slot % kBlock;
     auto* page = reinterpret_cast<Element*>(table.of_slot(places[row].slot) +
                                             cache.keys_offset(layer, head));
+    // One key touches every line of the page's keys, and stores would wait for them in turn.
+    if (row == first || slot == 0)
+      for (size_t i = 0; i < 2 * cache.half_bytes(); i += 64)
+        __builtin_prefetch(reinterpret_cast<uint8_t*>(page) + i, 1);
     convert(keys, row);
     for (int i = 0; i < size; ++i) page[i * kBlock + slot] = narrow[i];
     convert(values, row);

@@ -33,7 +33,7 @@ extern const KernelSet kernels{
     add_scaled_row,
     add,
     scale,
-    rotate,
+    rotate<>,
     store_keys,
     attend,
     store_q8,

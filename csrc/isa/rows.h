@@ -97,8 +97,25 @@ LEADOUT_INLINE Floats activated(Activation kind, Floats x) {
   return x;
 }
 
+// Most models' activation, for several vectors at once, which hides the latency of each.
+template <int kCount>
+LEADOUT_INLINE void gate_with_silu(const float* in, const float* times, float* out) {
+  Floats powers[kCount];
+  LEADOUT_UNROLL
+  for (int v = 0; v < kCount; ++v) powers[v] = smaller(splat(88), -load<Floats>(in + v * kLanes));
+  exp_each(powers);
+  LEADOUT_UNROLL
+  for (int i = 0; i < kCount * kLanes; i += kLanes)
+    store(out + i, load<Floats>(in + i) / (1 + powers[i / kLanes]) * load<Floats>(times + i));
+}
+
 void activate(Activation kind, const float* in, const float* times, float* out, size_t count) {
-  for (size_t i = 0; i < count; i += kLanes) {
+  constexpr int kTogether = kRegisters == 32 ? 6 : 4;
+  size_t i = 0;
+  if (kind == Activation::Silu && times)
+    for (; i + kTogether * kLanes <= count; i += kTogether * kLanes)
+      gate_with_silu<kTogether>(in + i, times + i, out + i);
+  for (; i < count; i += kLanes) {
     Floats x = activated(kind, load<Floats>(in + i));
     store(out + i, times ? x * load<Floats>(times + i) : x);
   }
@@ -132,16 +149,30 @@ void scale(const float* in, float factor, float* out, size_t count) {
   for (size_t i = 0; i < count; i += kLanes) store(out + i, load<Floats>(in + i) * factor);
 }
 
+template <int kSize>
+struct FloatVector {
+  typedef float Type __attribute__((vector_size(4 * kSize)));
+};
+
+// It takes the widest vectors that never cross the end of a block.
+template <int kStep = kLanes>
 void rotate(Rows in, Rows out, int row, int head_size, int pairs, const float* turns) {
-  float head[kMaxHeadSize], turned[kMaxHeadSize];
+  if constexpr (kStep > 1)
+    if (head_size % kStep || pairs % kStep)
+      return rotate<kStep / 2>(in, out, row, head_size, pairs, turns);
+  using Unit = typename FloatVector<kStep>::Type;
+  auto at = [&](Rows rows, unsigned column) {
+    return rows.block(column / kBlock, row) + column % kBlock;
+  };
   for (int start = 0; start < in.width; start += head_size) {
-    gather(in, row, start, head_size, head);
-    for (int i = 0; i < pairs; ++i)
-      turned[i] = head[i] * turns[i] - head[pairs + i] * turns[pairs + i];
-    for (int i = 0; i < pairs; ++i)
-      turned[pairs + i] = head[pairs + i] * turns[i] + head[i] * turns[pairs + i];
-    for (int i = 2 * pairs; i < head_size; ++i) turned[i] = head[i];
-    scatter(out, row, start, head_size, turned);
+    for (int i = 0; i < pairs; i += kStep) {
+      Unit x = load<Unit>(at(in, start + i)), y = load<Unit>(at(in, start + pairs + i));
+      Unit cosine = load<Unit>(turns + i), sine = load<Unit>(turns + pairs + i);
+      store(at(out, start + i), x * cosine - y * sine);
+      store(at(out, start + pairs + i), y * cosine + x * sine);
+    }
+    for (int i = start + 2 * pairs; i < start + head_size; i += kStep)
+      store(at(out, i), load<Unit>(at(in, i)));
   }
   clear_padding(out, row);
 }
