@@ -8,17 +8,10 @@
 namespace leadout {
 namespace {
 
-// A row that chose an expert.
-struct Member {
-  int row;
-  float weight;
-  bool first;  // whether this is the row's lowest expert
-};
-
 // The rows that chose one expert, and their activations on the way through it.
 struct Group {
   const Expert* expert;
-  std::vector<Member> rows;
+  std::vector<int> rows;
   Rows in, gate, up, out;
   QuantizedBlock *quantized_in, *quantized_inner;
 };
@@ -72,7 +65,7 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
     for (int row = first; row < last; ++row) route(kernels, logits, row, &routes[row * per_row_]);
   });
 
-  std::vector<int> group_of(count(), -1);
+  std::vector<int> group_of(count(), -1), places(routes.size());  // a route's row in its group
   for (const Route& route : routes) group_of[route.expert] = 0;
   std::vector<Group> groups;
   for (int expert = 0; expert < count(); ++expert) {
@@ -80,9 +73,11 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
     group_of[expert] = int(groups.size());
     groups.emplace_back().expert = &experts_[expert];
   }
-  for (int i = 0; i < int(routes.size()); ++i)
-    groups[group_of[routes[i].expert]].rows.push_back(
-        {i / per_row_, routes[i].weight, i % per_row_ == 0});
+  for (size_t i = 0; i < routes.size(); ++i) {
+    std::vector<int>& rows = groups[group_of[routes[i].expert]].rows;
+    places[i] = int(rows.size());
+    rows.push_back(int(i) / per_row_);
+  }
 
   int inner = experts_[0].gate.outputs(), blocks = blocks_in(width()),
       inner_blocks = blocks_in(inner);
@@ -121,7 +116,7 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
     bool gate = group.expert->gate.integer(), up = group.expert->up.integer();
     for (size_t block = 0, count = group.rows.size(); block < size_t(blocks); ++block) {
       for (size_t row = 0; row < count; ++row) {
-        size_t from = block * in.count + group.rows[row].row, to = block * count + row;
+        size_t from = block * in.count + group.rows[row], to = block * count + row;
         if (gate || up) group.quantized_in[to] = quantized[from];
         if (!gate || !up)
           std::memcpy(group.in.data + to * kBlock, in.data + from * kBlock, kBlock * sizeof(float));
@@ -141,21 +136,10 @@ void Experts::run(Cpu& cpu, Scratch& scratch, Rows in, Rows logits, Rows out) co
   });
   multiply_all(cpu, second_layer);
 
-  // A few blocks of columns at a time, so that the sums stay in cache and each expert's outputs are
-  // read in order. The groups are in rising order of expert, as every row's sum must be.
-  cpu.share(blocks, routes.size() * width() / 2, [&](int first, int last) {
-    constexpr int kTogether = 4;
-    for (int block = first; block < last; block += kTogether) {
-      auto columns = [&](Rows all) {
-        return Rows{all.block(block, 0), all.count, std::min(kTogether, last - block) * kBlock};
-      };
-      for (const Group& group : groups) {
-        int place = 0;
-        for (const Member& member : group.rows)
-          kernels.add_scaled_row(columns(group.out), place++, member.weight, columns(out),
-                                 member.row, member.first);
-      }
-    }
+  cpu.share(in.count, routes.size() * width() / 2, [&](int first, int last) {
+    for (int i = first * per_row_; i < last * per_row_; ++i)
+      kernels.add_scaled_row(groups[group_of[routes[i].expert]].out, places[i], routes[i].weight,
+                             out, i / per_row_, i % per_row_ == 0);
   });
 }
 
