@@ -253,7 +253,7 @@ void bind_program(nb::module_& module) {
       .def("select", &Program::select)
       .def("run", &run_program);
   nb::class_<PassNeeds>(module, "PassNeeds")
-      .def(nb::init<int, int, bool, std::vector<AttentionKind>>());
+      .def(nb::init<int, int, bool, std::vector<AttentionKind>, bool>());
   module.def("flatten", [](const std::vector<Span>& spans, const StateShapes& shapes,
                            const PassNeeds& needs) {
     FlatBatch flat(Batch(spans, shapes), shapes, needs);

@@ -25,7 +25,7 @@ int FlatBatch::append(const std::vector<T>& values) {
 
 FlatBatch::FlatBatch(const Batch& batch, const StateShapes& shapes, const PassNeeds& needs) {
   for (size_t row = 0; row < batch.all.rows.size(); ++row)
-    require(batch.all.tokens[row] >= 0 && batch.all.tokens[row] < needs.tokens &&
+    require((batch.all.tokens[row] >= 0 || needs.pending) && batch.all.tokens[row] < needs.tokens &&
                 batch.all.own[row].position < needs.positions,
             "a token or position lies outside its table");
   require(batch.has_pages || !needs.stores, "a span has no pages to store in");

@@ -16,6 +16,7 @@ struct PassNeeds {
   int tokens, positions;  // the rows of its smallest tables of embeddings
   bool stores;
   std::vector<AttentionKind> attention;
+  bool pending = false;  // whether the GPU will replace the tokens below -1 before the pass
 };
 
 struct FlatBatch {

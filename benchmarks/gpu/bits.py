@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 import leadout
 from benchmarks.gpu.findings import FAILED, NOT_MEASURED, PASSED, Finding
 from benchmarks.gpu.models import SMALL_GPU_MEMORY, model_file
-from benchmarks.gpu.speculation import SimulatedDrafter
+from benchmarks.gpu.speculation import simulated_drafter
 from benchmarks.gpu.stages import Options
 from leadout.kernels import Floats, open_cpu
 from leadout.kernels.cuda import open_gpu
@@ -146,7 +146,7 @@ def _run(
 
 
 def _golden_difference(name: str, key: str) -> str | None:
-    drafter = SimulatedDrafter(acceptance=0.6)
+    drafter = simulated_drafter(acceptance=0.6)
     with tempfile.TemporaryDirectory() as folder:
         model, settings = golden_models.CASES[name][key](Path(folder))
         llm = leadout.load(model, drafter, device="cuda", threads=1, **settings)
@@ -158,10 +158,12 @@ def _golden_difference(name: str, key: str) -> str | None:
                     return f"the {run} run with {way} gave {golden_models.bits_of(out)}, not {bits}"
             if not 0 < out.stats.accepted < out.stats.drafted:
                 return f"the {run} run did not both accept and reject drafts"
-            # Without log-probabilities or a least length, the GPU chooses the tokens itself.
+            # A processor makes the host choose the tokens, which the GPU otherwise does.
             sampling = golden_models.RUNS[run] | {"max_tokens": 16, "draft_length": 3, "seed": 7}
             on_gpu = llm.generate(golden_models.PROMPT, **sampling).token_ids
-            on_host = llm.generate(golden_models.PROMPT, logprobs=1, **sampling).token_ids
+            on_host = llm.generate(
+                golden_models.PROMPT, logits_processors=[lambda _, logits: logits], **sampling
+            ).token_ids
             if on_gpu != on_host:
                 return f"in the {run} run, the GPU chose {on_gpu} and the host {on_host}"
     return None

@@ -13,9 +13,9 @@ from benchmarks.gpu.models import head_folder
 from benchmarks.gpu.probes import watching
 from benchmarks.gpu.speed import CONTEXT, Rounds, Subject, judged, rate_of
 from benchmarks.gpu.stages import Options
-from leadout import LLM, Draft, Query
-from leadout.cache.tokens import Tokens
+from leadout import LLM
 from leadout.speculation.drafters.protocol import DeclaredDrafter
+from tests.support.steered import Steered
 
 ACCEPTANCE, TOKENS = 0.8, 256
 # For each position of an answer. They are spread evenly, so that just the stated share is right.
@@ -23,42 +23,15 @@ CHANCES = ((np.random.default_rng(0).permutation(1 + TOKENS) + 0.5) / (1 + TOKEN
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.8, "top_p": 0.95, "seed": 1}}
 
 
-class SimulatedDrafter(DeclaredDrafter):
-    """Drafts the token of `answer` at a share of its positions, and a wrong one at the others.
-    A `head` first does all its work for the query."""
-
-    def __init__(self, acceptance: float, head: DeclaredDrafter | None = None) -> None:
-        self._acceptance, self._head = acceptance, head
-        self.answer: Sequence[int] = ()
-        self.reads = head.reads if head else self.reads
-
-    def cache_bytes(self, tokens: int) -> int:
-        return self._head.cache_bytes(tokens) if self._head else 0
-
-    def missing(self, text: Tokens, state: dict[str, Any]) -> int:
-        return self._head.missing(text, state) if self._head else 0
-
-    def prefill(self, query: Query) -> None:
-        if self._head:
-            self._head.prefill(query)
-
-    def propose(self, queries: Sequence[Query]) -> list[Draft]:
-        if self._head:
-            self._head.propose(queries)
-        return [self._draft(len(query.tokens) - query.prompt_length) for query in queries]
-
-    def _draft(self, position: int) -> Draft:
-        if position >= len(self.answer):
-            return Draft()
-        is_right = CHANCES[position] < self._acceptance
-        return Draft([self.answer[position] ^ (not is_right)], [self._acceptance])
+def simulated_drafter(acceptance: float, head: DeclaredDrafter | None = None) -> Steered:
+    return Steered(head, lambda at: 0 if CHANCES[at] < acceptance else None, acceptance)
 
 
 def steps(options: Options, name: str) -> Iterator[Finding]:
-    """The planner chooses how far to draft, as it does for a user. The drafts form chains."""
+    """The planner chooses how far to draft, as it does for a user."""
     subject = Subject(options, name)
     head = subject.loader.load(head_folder(name, options.small, Path(options.work)))
-    drafter = SimulatedDrafter(ACCEPTANCE, head.drafters[-1])
+    drafter = simulated_drafter(ACCEPTANCE, head.drafters[-1])
     llm = LLM(subject.target, replace(head, drafters=[drafter]))
     for kind, settings in SAMPLING.items():
         drafter.answer = subject.answer(subject.plain, CONTEXT, TOKENS, **settings).token_ids

@@ -79,6 +79,8 @@ void bind_tokens(nb::module_& module) {
       .def_prop_ro("trunk", [](const Slots& slots) { return slots.trunk(); })
       .def_prop_ro("committed", [](const Slots& slots) { return slots.trunk().size(); })
       .def_prop_ro("length", &Slots::length)
+      .def("resolve",
+           [](Slots& slots, int32_t first, const Ids& ids) { slots.resolve({first, ids}); })
       .def("find", [](const Slots& slots, nb::handle text,
                       int length) { return slots.find(as_tokens(text).prefix(length)); })
       .def("rewind", [](Slots& slots, const Tokens& text,
@@ -140,6 +142,8 @@ void bind_tree(nb::module_& module) {
           },
           "onto"_a, "drafter"_a, "tokens"_a, "confidence"_a.none(), "parents"_a.none(), "limit"_a,
           "one_branch"_a)
+      .def("resolve",
+           [](Tree& tree, int32_t first, const Ids& ids) { return tree.resolve({first, ids}); })
       .def("remove", &Tree::remove)
       .def("cut_children", &Tree::cut_children)
       .def("start_from", &Tree::start_from)
@@ -193,6 +197,8 @@ void bind_planner(nb::module_& module) {
              record.totals->prefill_costs.observe(tokens, seconds);
            })
       .def("record_outcome", &DrafterRecord::record_outcome);
+  nb::class_<CallTimer>(module, "CallTimer").def("observe", &CallTimer::observe);
+
   nb::class_<Planner>(module, "Planner")
       .def(nb::init<std::shared_ptr<RowCosts>, std::vector<DrafterRecord>, int>())
       .def("for_new_sequence", &Planner::for_new_sequence)
@@ -214,12 +220,15 @@ void bind_planner(nb::module_& module) {
           "tree"_a, "drafters"_a, "depth"_a, "allows"_a.none())
       .def("nodes_to_expand", &Planner::nodes_to_expand)
       .def("select", &Planner::select)
+      .def("add_pending",
+           [](const Planner& planner, Tree& tree, int onto, int drafter,
+              const std::vector<Ids>& levels) { planner.add_pending(tree, onto, drafter, levels); })
       .def("extends_chain", &Planner::extends_chain)
       .def("chain_length", &Planner::chain_length)
       .def("explore", &Planner::explore)
       .def_prop_ro("rate", &Planner::rate)
       .def("row_price", &Planner::row_price)
-      .def_static("record_call", &Planner::record_call)
+      .def_static("record_call", &Planner::record_call, "served"_a, "drafter"_a, "seconds"_a.none())
       .def("end_step", [](Planner& planner, const Tree& tree, const Ids& nodes, const Ids& tokens,
                           int generated) { planner.end_step(tree, nodes, tokens, generated); });
 }

@@ -32,10 +32,11 @@ Calibration Calibration::for_new_sequence() const {
 
 template <class Visit>
 void Calibration::for_claims(const Tree& tree, int node, Visit visit) {
-  uint8_t active = 0;
+  // A drafter whose tokens were pending claimed nothing about them.
+  uint8_t active = 0, claiming = ~tree.queued_drafters();
   std::array<double, kMaxDrafters> total{}, dissent{};
   tree.for_children(node, [&](int child) {
-    active |= tree[child].named;
+    active |= tree[child].named & claiming;
     for (int drafter = 0; drafter < kMaxDrafters; ++drafter)
       total[drafter] += tree[child].confidence[drafter];
   });
@@ -44,16 +45,18 @@ void Calibration::for_claims(const Tree& tree, int node, Visit visit) {
       dissent[drafter] = kDissent * std::log(std::max(1 - total[drafter], 0.02));
   tree.for_children(node, [&](int child) {
     const Node& own = tree[child];
+    uint8_t named = own.named & claiming;
+    if (own.named && !named) return;
     double claim = -kAgreement, odds = 1;
     for (int drafter = 0; active >> drafter; ++drafter) {
-      if (own.named >> drafter & 1) {
+      if (named >> drafter & 1) {
         double confidence = std::clamp<double>(own.confidence[drafter], 0.002, 0.998);
         odds *= confidence / (1 - confidence), claim += kAgreement;
       } else {
         claim += dissent[drafter];
       }
     }
-    visit(child, curves_[{active, own.named}], claim + std::log(odds));
+    visit(child, curves_[{active, named}], claim + std::log(odds));
   });
 }
 
@@ -68,7 +71,7 @@ void Calibration::estimate(Tree& tree, int node) {
     tree[node].estimated = true;
   }
   tree.for_children(node, [&](int child) {
-    tree[child].acceptance *= scale;
+    if (!tree.is_pending(child)) tree[child].acceptance *= scale;
     tree[child].path_acceptance = tree[node].path_acceptance * tree[child].acceptance;
   });
 }

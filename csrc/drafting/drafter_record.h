@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "costs.h"
@@ -24,6 +25,22 @@ struct DrafterTotals {
   RowCosts prefill_costs;  // by the number of tokens
   double hit_rate = kHopefulHitRate;
   double probe_budget = 0;  // seconds
+  // How often the target chooses its pending token of each rank.
+  std::array<double, 6> rank_rates = {0.65, 0.1, 0.04, 0.025, 0.015, 0.01};
+};
+
+// Learns from the time of one call of a drafter, which on a GPU is known only after the step.
+struct CallTimer {
+  std::shared_ptr<DrafterTotals> totals;
+  int queries = 0, prefilled = 0;
+  bool warm = true;
+
+  void observe(double seconds) const {
+    if (warm)
+      totals->costs.observe(queries, seconds);
+    else if (prefilled)
+      totals->prefill_costs.observe(prefilled, seconds);
+  }
 };
 
 // How a drafter has done on one sequence.

@@ -12,8 +12,9 @@ constexpr double kDearRow = 0.8;  // in a batch, stop drafting once a row costs 
 constexpr int kWideRows = 16;     // rows are cheap if this many cost less than kWideCost passes
 constexpr double kWideCost = 1.5;
 constexpr double kLeastAcceptance = 0.002;  // less likely drafts are never verified
-constexpr int kExpectedTokens = 128;  // still to come in an answer, unless max_tokens allows fewer
-constexpr int kMaxQueries = 8;        // from one sequence, in one call of a drafter
+constexpr double kLeastBranch = 0.04;  // less likely side branches of a block are not continued
+constexpr int kExpectedTokens = 128;   // still to come in an answer, unless max_tokens allows fewer
+constexpr int kMaxQueries = 8;         // from one sequence, in one call of a drafter
 
 constexpr int kRowProbe = 48;  // the fewest steps between passes that try more rows than pay
 constexpr double kRowProbeShare = 0.003;  // of the time, which such passes may cost
@@ -25,6 +26,23 @@ constexpr double kPlanningSeconds = 50e-6, kPlanningShare = 0.004;
 constexpr int kPatience = 24, kLongestRest = 16;
 
 int more_than(int drafts) { return drafts + 2 + drafts / 4; }
+
+// Whether a drafter may still be asked what follows a node. Only its own drafter can continue a
+// pending token.
+bool is_open(const Tree& tree, int node, int drafter, int depth) {
+  if (tree.is_pending(node) && !(tree[node].named >> drafter & 1)) return false;
+  return !(tree[node].queried >> drafter & 1) && tree[node].depth < depth && !tree.ends_at(node);
+}
+
+void add_levels(Tree& tree, int onto, int drafter, std::span<const Ids> levels,
+                std::span<const double> rates, double reached, bool is_first_branch) {
+  for (int rank = 0; rank < int(std::min(levels[0].size(), rates.size())); ++rank) {
+    int node = tree.add_pending(onto, drafter, levels[0][rank], rank, rates[rank]);
+    bool is_first = is_first_branch && rank == 0;
+    if (levels.size() > 1 && (is_first || reached * rates[rank] >= kLeastBranch))
+      add_levels(tree, node, drafter, levels.subspan(1), rates, reached * rates[rank], is_first);
+  }
+}
 
 }  // namespace
 
@@ -159,8 +177,7 @@ void Planner::grow(Tree& tree, const TreeDrafters& drafters, int depth, const Gr
     }
     ranked_.push_back(node);
     for (auto [index, drafter] : drafters) {
-      if (tree[node].queried >> index & 1 || tree[node].depth >= depth || tree.ends_at(node))
-        continue;
+      if (!is_open(tree, node, index, depth)) continue;
       for (auto [token, confidence] : drafter->candidates(tree, node))
         tree.vote(node, index, token, confidence);
       tree[node].queried |= 1 << index;
@@ -182,8 +199,7 @@ Ids Planner::nodes_to_expand(const Tree& tree, int index, int depth) const {
 
   std::vector<std::pair<double, int>> open;  // minus the probability of a miss, and the node
   for (int node : IdSpan(ranked_).first(record.block > 1 ? 1 : paying_ + 1)) {
-    if (tree[node].queried >> index & 1 || tree[node].depth >= depth || tree.ends_at(node))
-      continue;
+    if (!is_open(tree, node, index, depth)) continue;
     double covered = 0;
     tree.for_children(node, [&](int child) { covered += tree[child].acceptance; });
     open.emplace_back(tree[node].path_acceptance * (covered - 1), node);
@@ -213,6 +229,12 @@ void Planner::select(Tree& tree) {
   tree.add_scored(order);
 }
 
+void Planner::add_pending(Tree& tree, int onto, int index, std::span<const Ids> levels) const {
+  const auto& rates = drafters_.at(index).totals->rank_rates;
+  tree[onto].queried |= 1 << index;
+  if (!levels.empty()) add_levels(tree, onto, index, levels, rates, 1, true);
+}
+
 bool Planner::extends_chain(const Tree& tree, int index, int tip) const {
   const DrafterRecord& record = drafters_.at(index);
   const double miss[] = {tree[tip].path_acceptance};
@@ -234,32 +256,35 @@ int Planner::explore(int drafts, int available) {
   return times_plain_pass ? 0 : drafts;
 }
 
-void Planner::record_call(const std::vector<std::pair<Planner*, int>>& served, int index,
-                          double seconds) {
-  int queries = 0, prefilled = 0;
-  bool warm = true;
+CallTimer Planner::record_call(const std::vector<std::pair<Planner*, int>>& served, int index,
+                               std::optional<double> seconds) {
+  CallTimer timer{served.at(0).first->drafter(index).totals};
   for (auto [planner, count] : served) {
     const DrafterRecord& record = planner->drafter(index);
-    queries += count, prefilled += record.missing, warm &= record.warm();
+    timer.queries += count, timer.prefilled += record.missing, timer.warm &= record.warm();
   }
-  DrafterRecord& first = served.at(0).first->drafter(index);
-  if (warm)
-    first.totals->costs.observe(queries, seconds);
-  else if (prefilled)
-    first.totals->prefill_costs.observe(prefilled, seconds);
+  if (seconds) timer.observe(*seconds);
   for (auto [planner, count] : served) {
     planner->drafter(index).record_query();
     planner->draft_seconds_ += planner->query_seconds(planner->drafter(index), count);
   }
+  return timer;
 }
 
 void Planner::end_step(const Tree& tree, IdSpan nodes, IdSpan tokens, int generated) {
   for (size_t i = 0; i < std::min(nodes.size(), tokens.size()); ++i) {
     calibration_.learn(tree, nodes[i], tokens[i]);
     int chosen = tree.child(nodes[i], tokens[i]);
-    for (int index = 0; index < int(drafters_.size()); ++index)
-      if (tree[nodes[i]].queried >> index & 1)
-        drafters_[index].record_outcome(chosen != kNone && tree[chosen].named >> index & 1);
+    for (int index = 0; index < int(drafters_.size()); ++index) {
+      if (!(tree[nodes[i]].queried >> index & 1)) continue;
+      drafters_[index].record_outcome(chosen != kNone && tree[chosen].named >> index & 1);
+      if (!(tree.queued_drafters() >> index & 1)) continue;
+      tree.for_children(nodes[i], [&](int child) {
+        if (tree[child].rank == kNone) return;
+        double& rate = drafters_[index].totals->rank_rates[tree[child].rank];
+        rate += kNewestWeight / 4 * ((child == chosen) - rate);
+      });
+    }
   }
   for (DrafterRecord& record : drafters_) record.behind += generated;
   if (!target_->known()) return;

@@ -51,6 +51,10 @@ class Planner {
   // Selects for verification the ranked nodes that pay for their rows.
   void select(Tree&);
 
+  // Adds a drafter's pending tokens below a node, each as likely as its rank has been so far.
+  // `levels` has the tokens for each depth, best first.
+  void add_pending(Tree&, int onto, int drafter, std::span<const Ids> levels) const;
+
   // Growing a chain, or beams.
 
   bool extends_chain(const Tree&, int drafter, int tip) const;
@@ -65,8 +69,9 @@ class Planner {
   // Learning.
 
   // One call of a drafter served these sequences, each with this many queries.
-  static void record_call(const std::vector<std::pair<Planner*, int>>&, int drafter,
-                          double seconds);
+  // Without `seconds`, the caller gives them to the timer later.
+  static CallTimer record_call(const std::vector<std::pair<Planner*, int>>&, int drafter,
+                               std::optional<double> seconds);
   // The target chose each of `tokens` after the node in the same place of `nodes`.
   void end_step(const Tree&, IdSpan nodes, IdSpan tokens, int generated);
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <stdexcept>
+#include <utility>
 
 namespace leadout::drafting {
 
@@ -13,15 +14,31 @@ int Slots::child(int parent, int32_t token) const {
   return found == branches_.end() ? -1 : found->second;
 }
 
+Ids Slots::longest_run(int parent, const Tokens& text, int at) const {
+  Ids run;
+  for (; at < text.size(); parent = run.back(), ++at) {
+    auto [first, last] = branches_.equal_range(key(parent, text[at]));
+    if (first == last) break;
+    Ids longest;
+    run.push_back(first->second);
+    if (std::next(first) == last) continue;
+    for (; first != last; ++first)
+      if (Ids rest = longest_run(first->second, text, at + 1); rest.size() > longest.size())
+        run.back() = first->second, longest = std::move(rest);
+    run.insert(run.end(), longest.begin(), longest.end());
+    break;
+  }
+  return run;
+}
+
 std::pair<int, Ids> Slots::find(const Tokens& text) const {
   int shared = trunk_.shared_length(text);
-  Ids accepted;
-  if (shared == trunk_.size())
-    for (int at = shared, slot = shared - 1; at < text.size(); ++at) {
-      if ((slot = child(slot, text[at])) < 0) break;
-      accepted.push_back(slot);
-    }
-  return {shared, std::move(accepted)};
+  return {shared, shared == trunk_.size() ? longest_run(shared - 1, text, shared) : Ids{}};
+}
+
+void Slots::resolve(const ChosenTokens& chosen) {
+  for (auto [both, slot] : std::exchange(branches_, {}))
+    branches_.emplace(key(int(both >> 32), chosen(int32_t(both))), slot);
 }
 
 void Slots::drop(const Tokens& base, std::span<const Ids> walks, const Keep& keep) {
@@ -50,7 +67,7 @@ void Slots::drop(const Tokens& base, std::span<const Ids> walks, const Keep& kee
   };
   branches_.clear();
   for (auto [slot, parent, token] : drafts)
-    branches_[key(renumbered(parent), token)] = renumbered(slot);
+    branches_.emplace(key(renumbered(parent), token), renumbered(slot));
   trunk_ = base.prefix(shared + accepted);
   length_ = live_ = shared + int(kept.size());
 }
@@ -86,8 +103,9 @@ Addition Slots::score(const Tokens& text, std::vector<Ids> walks, const Keep& ke
       int slot = child(parent, walk[depth]);
       // Logits are not kept, so a wanted token is scored again even if it is cached.
       if (slot < 0 || (slot < start && depth + 1 == walk.size())) {
-        slot = start + int(added.tokens.size());
-        branches_.emplace(key(parent, walk[depth]), slot);
+        int next = start + int(added.tokens.size());
+        if (slot < 0) branches_.emplace(key(parent, walk[depth]), next);
+        slot = next;
         added.tokens.push_back(walk[depth]);
         added.parents.push_back(parent);
       }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <unordered_map>
 
-#include "tokens.h"
+#include "pending.h"
 
 namespace leadout::drafting {
 
@@ -41,18 +41,23 @@ class Slots {
   // Plans a pass whose logits follow `text` plus each path.
   Addition score(const Tokens& text, std::vector<Ids> paths, const Keep&);
 
+  void resolve(const ChosenTokens&);
+
  private:
   static uint64_t key(int parent, int32_t token) {
     return uint64_t(uint32_t(parent)) << 32 | uint32_t(token);
   }
   int child(int parent, int32_t token) const;
+  // The slots of the longest run of drafts after `parent` that matches `text` from `at` on.
+  Ids longest_run(int parent, const Tokens& text, int at) const;
 
   // Drops all that is neither in `base` nor an ancestor of the last token of a walk after it.
   void drop(const Tokens& base, std::span<const Ids> walks, const Keep&);
 
   Tokens trunk_;
   bool trees_;
-  std::unordered_map<uint64_t, int> branches_;  // the slot of each draft, by parent and token
+  // The slot of each draft, by parent and token. A pending token may turn out to equal a sibling.
+  std::unordered_multimap<uint64_t, int> branches_;
   int length_;
   int live_;  // the length after rejected drafts were last dropped
 };

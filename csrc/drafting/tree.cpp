@@ -1,6 +1,8 @@
 #include "tree.h"
 
+#include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace leadout::drafting {
 
@@ -85,6 +87,51 @@ Ids Tree::attach(int onto, int drafter, const Draft& draft, int limit, bool one_
     added[index] = is_token ? vote(parent, drafter, token, stated) : kNotAToken;
   }
   return added;
+}
+
+int Tree::add_pending(int parent, int drafter, int32_t token, int rank, double acceptance) {
+  if (drafter < 0 || drafter >= kMaxDrafters) throw std::out_of_range("too many drafters");
+  int node = vote(parent, drafter, token, acceptance);
+  nodes_[node].rank = int8_t(rank), nodes_[node].acceptance = acceptance;
+  queued_ |= 1 << drafter;
+  return node;
+}
+
+Ids Tree::resolve(const ChosenTokens& chosen) {
+  Ids places(queued_ ? 0 : scored_.size());
+  std::iota(places.begin(), places.end(), 0);
+  if (!queued_) return places;
+  for (Node& node : nodes_) node.token = chosen(node.token);
+  const std::vector<Node> before = nodes_;
+  for (Node& node : nodes_) node.first_child = node.next_sibling = node.place = kNone;
+  Ids merged(size(), kNone), scored = std::exchange(scored_, {});
+  merge_children(kRoot, merged[kRoot] = kRoot, before, merged);
+  for (int place = 0; place < int(scored.size()); ++place) {
+    int node = merged[scored[place]];
+    if (node == kNone || nodes_[node].place != kNone) continue;
+    add_scored({&node, 1});
+    places.push_back(place);
+  }
+  return places;
+}
+
+// Equal siblings have equal logits, so the row of either serves for both.
+void Tree::merge_children(int node, int into, const std::vector<Node>& before, Ids& merged) {
+  if (ends_at(into)) return;
+  for (int at = before[node].first_child; at != kNone; at = before[at].next_sibling) {
+    const Node& own = before[at];
+    if (own.token < 0 || own.token >= vocab_size_) continue;
+    int* link = &nodes_[into].first_child;
+    while (*link != kNone && nodes_[*link].token != own.token) link = &nodes_[*link].next_sibling;
+    if (*link == kNone) *link = at, nodes_[at].parent = into;
+    Node& kept = nodes_[merged[at] = *link];
+    kept.queried |= own.queried, kept.named |= own.named;
+    kept.rank = std::max(kept.rank, own.rank);
+    kept.acceptance = std::max(kept.acceptance, own.acceptance);
+    for (int drafter = 0; drafter < kMaxDrafters; ++drafter)
+      kept.confidence[drafter] = std::max(kept.confidence[drafter], own.confidence[drafter]);
+    merge_children(at, merged[at], before, merged);
+  }
 }
 
 void Tree::remove(int node) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "tokens.h"
+#include "pending.h"
 
 namespace leadout::drafting {
 
@@ -19,6 +19,7 @@ struct Node {
   int place = kNone;       // among the nodes that the target scores
   uint8_t queried = 0;     // the drafters that were asked what follows this node
   uint8_t named = 0;       // the drafters that proposed it
+  int8_t rank = kNone;     // among a drafter's pending tokens, if it began as one
   bool cut = false;        // it will not be scored, but the calibration still learns from it
   bool allowed = false;    // whether a grammar has already passed it
   bool estimated = false;  // whether its children's `acceptance` is up to date
@@ -66,6 +67,15 @@ class Tree {
   // its first branch. Returns the node of each token.
   Ids attach(int onto, int drafter, const Draft&, int limit, bool one_branch);
 
+  // Adds a pending token, which a drafter ranked at `rank` and which has this acceptance.
+  int add_pending(int parent, int drafter, int32_t token, int rank, double acceptance);
+  bool is_pending(int node) const { return (*this)[node].token < kNone; }
+  uint8_t queued_drafters() const { return queued_; }  // those that added pending tokens
+
+  // Puts the real tokens in place of the pending ones, and merges siblings that turn out equal.
+  // Returns, for each node that is scored now, its earlier place.
+  Ids resolve(const ChosenTokens&);
+
   void remove(int node);
   void cut_children(int node);
 
@@ -86,10 +96,12 @@ class Tree {
 
  private:
   int add_child(int parent, int32_t token);
+  void merge_children(int node, int into, const std::vector<Node>& before, Ids& merged);
 
   Tokens text_;
   Ids end_;
   int vocab_size_, roots_ = 1;
+  uint8_t queued_ = 0;
   std::vector<Node> nodes_{Node{.place = 0}};
   Ids scored_{kRoot};
 };

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from leadout.kernels import Floats, distribution, gumbel_top, top
+from leadout.kernels import Edits, Floats, PendingTokens, distribution, gumbel_top, top
 
 
 class Truncation(NamedTuple):
@@ -22,6 +22,18 @@ class Truncation(NamedTuple):
 
 
 GREEDY = Truncation()
+
+
+@dataclass(slots=True)
+class Adjustment:
+    """Bias, penalties and masks, for a device to apply before it ranks. Lists are by row."""
+
+    edits: Edits
+    drafts: Sequence[Sequence[int]]
+    # Adjusts the logits of the row with this index, where the device leaves the choice to the host.
+    on_host: Callable[[int, Floats], Floats] | None = None
+    # With a grammar, its masks. An empty one allows all, and None leaves the row to the host.
+    allowed: Sequence[bytes | None] | None = None
 
 
 @dataclass(slots=True)
@@ -38,6 +50,7 @@ class Ranking:
     count: int
     truncation: Truncation = GREEDY
     keys: Sequence[int] = ()  # one for each row, unless the temperature is 0
+    adjustment: Adjustment | None = None  # only DeviceLogits take one
 
 
 Ranked = tuple[list[int], list[float]]  # token ids and their scores, best first
@@ -57,7 +70,18 @@ class Logits(ABC):
 
     @abstractmethod
     def row(self, index: int) -> Floats:
-        """A whole row, for log-probabilities, penalties, grammars, beams and the other rules."""
+        """A whole row, for log-probabilities, users' processors, beams and the other rules."""
+
+
+class DeviceLogits(Logits):
+    @abstractmethod
+    def choose(self, rankings: Sequence[Ranking], pending: PendingTokens) -> list[list[int]]:
+        """Each row's best tokens, as pending ones. They are only drafts, and need not be exact."""
+
+
+class DeviceRow(NamedTuple):
+    logits: DeviceLogits
+    row: int
 
 
 class HostLogits(Logits):

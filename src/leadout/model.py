@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from leadout.errors import LeadoutError
-from leadout.kernels import Floats
+from leadout.kernels import Device, Floats, PendingTokens
 from leadout.logits import HostLogits, Logits
 from leadout.machine import available_memory
 
@@ -62,7 +62,9 @@ class Abilities:
     # can be stored, and every kind of head runs beside it.
     native = False
     # A `forward` that leaves the logits on a device. The engine calls it in place of `forward`.
-    forward_on_device: Callable[[Sequence[Span]], Logits] | None = None
+    forward_on_device: Callable[..., Logits] | None = None
+    # The GPU that runs the whole pass. `forward_on_device` then takes its pending tokens too.
+    queue_device: Device | None = None
 
     def cache_bytes(self, tokens: int) -> int:
         return tokens * self.cache_bytes_per_token
@@ -81,10 +83,11 @@ def abilities(model: Model) -> Abilities:
     return stated
 
 
-def run_pass(model: Model, spans: Sequence[Span]) -> Logits:
+def run_pass(model: Model, spans: Sequence[Span], pending: PendingTokens | None = None) -> Logits:
     if isinstance(model, Abilities):
-        on_device = model.forward_on_device
-        return on_device(spans) if on_device else HostLogits(model.forward(spans))
+        if (on_device := model.forward_on_device) is None:
+            return HostLogits(model.forward(spans))
+        return on_device(spans, pending) if pending else on_device(spans)
     logits = model.forward(spans)
     expected = sum(span.scored for span in spans), model.vocab_size
     if getattr(logits, "shape", None) != expected or logits.dtype != "float32":

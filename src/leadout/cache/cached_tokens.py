@@ -7,7 +7,7 @@ from typing import Self, cast
 from leadout.cache.hidden_states import KeepsHiddenStates
 from leadout.cache.protocol import BoundedCache, Forkable
 from leadout.cache.tokens import Tokens
-from leadout.kernels import Floats
+from leadout.kernels import Floats, Rows
 from leadout.kernels._drafting import Slots
 from leadout.model import Abilities, Cache, Model, Span, abilities, run_pass
 
@@ -86,11 +86,18 @@ class CachedTokens:
 
     def hidden(self, text: Sequence[int], start: int) -> Floats | None:
         """The kept hidden states of `text` from `start` on, or None if some are not cached."""
-        shared, accepted = self._slots.find(text, len(text))
-        if shared + len(accepted) < len(text):
+        slots = self._slots_of(text, start)
+        return None if slots is None else cast(KeepsHiddenStates, self._cache).hidden[slots]
+
+    def joined_states(self, text: Sequence[int], start: int, layers: Sequence[int]) -> Rows | None:
+        """The same, with those of the tapped `layers` side by side. They may be on a GPU."""
+        if (slots := self._slots_of(text, start)) is None:
             return None
-        slots = [*range(start, shared), *accepted[max(start - shared, 0) :]]
-        return cast(KeepsHiddenStates, self._cache).hidden[slots]
+        return cast(KeepsHiddenStates, self._cache).hidden.joined(slots, layers)
+
+    def resolve(self, first: int, ids: Sequence[int]) -> None:
+        """Learn the ids of a step's pending tokens."""
+        self._slots.resolve(first, ids)
 
     def settled(self, text: Sequence[int]) -> Cache | None:
         """The model's cache with `text` in its first slots, or None if some of it is not cached."""
@@ -101,6 +108,12 @@ class CachedTokens:
         if shared < len(text):
             self.rewind(text)
         return self._cache if self._slots.committed == len(text) else None
+
+    def _slots_of(self, text: Sequence[int], start: int) -> list[int] | None:
+        shared, accepted = self._slots.find(text, len(text))
+        if shared + len(accepted) < len(text):
+            return None
+        return [*range(start, shared), *accepted[max(start - shared, 0) :]]
 
     def _use(self, cache: Cache, slots: Slots) -> None:
         self._cache, self._slots = cache, slots

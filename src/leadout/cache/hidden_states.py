@@ -6,7 +6,7 @@ from typing import Protocol, Self, cast
 
 import numpy as np
 
-from leadout.kernels import Floats
+from leadout.kernels import Floats, ResidentRow, ResidentRows, Rows
 from leadout.model import Span
 
 
@@ -33,39 +33,90 @@ class Tappable(Protocol):
 
 
 class HiddenStates:
-    """For each slot of a cache, [tapped layer, width]."""
+    """For each slot of a cache, [tapped layer, width].
+
+    A GPU's latest rows stay there, where a head reads them without a wait. Those that are kept
+    reach the host with the next step's results.
+    """
 
     def __init__(self) -> None:
         self._rows: Floats = np.empty((0, 0, 0), np.float32)
         self._length = 0
+        self._resident: dict[int, Sequence[ResidentRow]] = {}  # slots that `_rows` lacks
 
     def __getitem__(self, slots: Sequence[int]) -> Floats:
+        self._store([slot for slot in self._resident if slot in slots])
         return self._rows[list(slots)]
 
+    def joined(self, slots: Sequence[int], layers: Sequence[int]) -> Rows:
+        """Those layers' states side by side, wherever they are."""
+        if self._resident.keys().isdisjoint(slots):
+            return np.take(self._rows[list(slots)], layers, 1).reshape(len(slots), -1)
+        held = (self._resident.get(slot) or self._rows[slot] for slot in slots)
+        # The copies stay on the GPU even if `keep` sends the originals to the host.
+        return [tuple(copy.copy(states[layer]) for layer in layers) for states in held]
+
     def view(self, start: int, end: int) -> Floats:
+        self._store([*self._resident])
         return self._rows[start:end]
 
     def append(self, rows: Floats) -> None:
-        end = self._length + len(rows)
-        if end > len(self._rows):
-            grown = np.empty((end + end // 4 + 64, *rows.shape[1:]), np.float32)
-            if self._length:
-                grown[: self._length] = self._rows[: self._length]
-            self._rows = grown
-        self._rows[self._length : end] = rows
-        self._length = end
+        self._grow(len(rows), rows.shape[1:])
+        self._rows[self._length - len(rows) : self._length] = rows
+
+    def append_resident(self, rows: Sequence[Sequence[ResidentRow]], width: int) -> None:
+        self._store_arrived()
+        self._prefetch()
+        self._resident |= enumerate(rows, self._length)
+        self._grow(len(rows), (len(rows[0]), width))
 
     def keep(self, length: int, slots: Sequence[int]) -> None:
-        if self._length:
-            self._rows[length : length + len(slots)] = self[slots]
-            self._length = length + len(slots)
-            if len(self._rows) > 2 * self._length + 128:  # a prefix was cut back to save memory
-                self._rows = self._rows[: self._length].copy()
+        if not self._length:
+            return
+        if self._resident:
+            self._store_arrived()
+            places = dict(zip(slots, range(length, length + len(slots)), strict=True))
+            self._resident = {
+                places.get(slot, slot): row
+                for slot, row in self._resident.items()
+                if slot < length or slot in places
+            }
+            self._prefetch()
+        self._rows[length : length + len(slots)] = self._rows[list(slots)]
+        self._length = length + len(slots)
+        if len(self._rows) > 2 * self._length + 128:  # a prefix was cut back to save memory
+            self._rows = self._rows[: self._length].copy()
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin._rows = self._rows[: self._length].copy()
+        twin._rows, twin._resident = self._rows[: self._length].copy(), dict(self._resident)
         return twin
+
+    def _grow(self, count: int, shape: Sequence[int]) -> None:
+        end = self._length + count
+        if end > len(self._rows):
+            grown = np.empty((end + end // 4 + 64, *shape), np.float32)
+            if self._length:
+                grown[: self._length] = self._rows[: self._length]
+            self._rows = grown
+        self._length = end
+
+    def _prefetch(self) -> None:
+        for row in self._resident.values():
+            for state in row:
+                state.prefetch()
+
+    def _store_arrived(self) -> None:
+        self._store([slot for slot, row in self._resident.items() if row[-1].has_arrived])
+
+    def _store(self, slots: Sequence[int]) -> None:
+        for slot in slots:  # all share one wait
+            for state in self._resident[slot]:
+                state.prefetch()
+        for slot in slots:
+            for layer, state in enumerate(self._resident[slot]):
+                self._rows[slot, layer] = np.asarray(state)
+            del self._resident[slot]
 
 
 class KeepsHiddenStates(Protocol):
@@ -79,3 +130,12 @@ def keep_states(spans: Sequence[Span], states: Floats) -> None:
     for span in spans:
         cast(KeepsHiddenStates, span.cache).hidden.append(states[: len(span.tokens)])
         states = states[len(span.tokens) :]
+
+
+def keep_resident_states(spans: Sequence[Span], states: Sequence[ResidentRows]) -> None:
+    """The same, from a GPU's rows for each tapped layer."""
+    start = 0
+    for span in spans:
+        rows = [[each[row] for each in states] for row in range(start, start + len(span.tokens))]
+        cast(KeepsHiddenStates, span.cache).hidden.append_resident(rows, states[0].width)
+        start += len(rows)

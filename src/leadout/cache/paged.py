@@ -20,7 +20,10 @@ from leadout.kernels import (
     Page,
     Pages,
     Pass,
+    PendingTokens,
     Pool,
+    ResidentRows,
+    Rows,
 )
 from leadout.model import Span
 
@@ -218,7 +221,23 @@ def run_spans(recorded: Pass, spans: Sequence[Span], *inputs: Floats) -> list[Fl
     return recorded.run(add_spans(spans), *inputs)
 
 
+def queue_spans(
+    recorded: Pass, spans: Sequence[Span], *inputs: Rows, pending: PendingTokens | None = None
+) -> Sequence[ResidentRows]:
+    """On a GPU, `run_spans` without a wait."""
+    assert recorded.run_resident
+    return recorded.run_resident(add_spans(spans), *inputs, pending=pending)
+
+
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:
     """The first result of a pass that was recorded with an empty CacheLayout."""
-    span = Span(PagedCache(recorded.device, CacheLayout()), tokens, range(-1, len(tokens) - 1), 0)
-    return run_spans(recorded, [span], *inputs)[0]
+    return run_spans(recorded, [_uncached(recorded, tokens)], *inputs)[0]
+
+
+def queue_rows(recorded: Pass, rows: Rows) -> ResidentRows:
+    """On a GPU, `run_rows` without a wait, for a pass that embeds nothing."""
+    return queue_spans(recorded, [_uncached(recorded, [0] * len(rows))], rows)[0]
+
+
+def _uncached(recorded: Pass, tokens: Sequence[int]) -> Span:
+    return Span(PagedCache(recorded.device, CacheLayout()), tokens, range(-1, len(tokens) - 1), 0)

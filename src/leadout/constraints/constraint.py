@@ -57,6 +57,14 @@ class Constraint:
         if count == sum(int(allowed[token]) for token in self._end) and logits.max() == -math.inf:
             np.putmask(logits, allowed.view(bool), 0)
 
+    def bitmask(self, tokens: Sequence[int], size: int) -> bytes | None:
+        if len(tokens) < self._start:
+            return b""
+        try:
+            return self._mask(tokens).ljust(-(-size // 8), b"\0")
+        except DeadEndError:  # an error only if the answer itself gets there
+            return None
+
     def allows(self, tokens: Sequence[int]) -> bool:
         """Whether the grammar can read these tokens. Far cheaper than a mask."""
         if len(tokens) <= self._start:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from leadout.engine.scheduler import Batch
 from leadout.engine.sequence import Sequence, isolated
 from leadout.kernels._drafting import Planner
+from leadout.model import Model, abilities
+from leadout.speculation.draft_queue import DraftQueue
 from leadout.speculation.proposer import Proposer
 from leadout.speculation.strategies import Expansion
 from leadout.speculation.tree import Tree
@@ -14,15 +16,18 @@ Call = list[tuple[Sequence, Proposer, Expansion]]  # what one call of one drafte
 
 
 class BatchProposer:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    def __init__(self, target: Model, clock: Callable[[], float]) -> None:
+        device, self._clock = abilities(target).queue_device, clock
+        self._pending_tokens = device and device.pending_tokens
 
-    def propose(self, batch: Batch) -> Trees:
+    def propose(self, batch: Batch) -> tuple[Trees, DraftQueue | None]:
         """A tree for each decoding sequence, except those that fail or that are waiting for a
-        drafter's prefill."""
-        return self._trees(batch.decoding, batch)
+        drafter's prefill. The queue is there if the trees may hold pending tokens."""
+        queue = DraftQueue(self._pending_tokens(), self._clock) if self._pending_tokens else None
+        trees = self._trees(batch.decoding, batch, queue)
+        return trees, queue if queue and queue.is_used else None
 
-    def _trees(self, sequences: list[Sequence], batch: Batch) -> Trees:
+    def _trees(self, sequences: list[Sequence], batch: Batch, queue: DraftQueue | None) -> Trees:
         trees: Trees = {}
         drafting: dict[Sequence, Proposer] = {}
         size, crowded, prefilled = len(batch.decoding), bool(batch.prefilling), False
@@ -43,7 +48,7 @@ class BatchProposer:
                 with isolated(sequence):
                     proposer.prefill(proposer.unprefilled, tree, caches, self._clock)
         while drafting:
-            calls: dict[int, Call] = {}
+            calls: dict[tuple[int, bool], Call] = {}
             for sequence, proposer in [*drafting.items()]:
                 try:
                     expansion = proposer.next_expansion(len(drafting))
@@ -54,21 +59,24 @@ class BatchProposer:
                 if expansion is None:
                     del drafting[sequence]
                 else:
-                    drafter = id(proposer.drafters[expansion.drafter])
-                    calls.setdefault(drafter, []).append((sequence, proposer, expansion))
-            for call in calls.values():
+                    index = expansion.drafter
+                    kind = id(proposer.drafters[index]), index == proposer.queued
+                    calls.setdefault(kind, []).append((sequence, proposer, expansion))
+            for (_, is_queued), call in calls.items():
                 try:
-                    self._call(call, trees)
+                    self._call(call, trees, queue if is_queued else None)
                 except Exception as error:
                     for sequence, _, _ in call:
                         del trees[sequence], drafting[sequence]
-                    trees |= self._recover(call, batch, error)
+                    trees |= self._recover(call, batch, queue, error)
         return trees
 
-    def _call(self, call: Call, trees: Trees) -> None:
+    def _call(self, call: Call, trees: Trees, queue: DraftQueue | None) -> None:
         start, queries, served = self._clock(), [], []
+        if queue:
+            queue.begin_call()
         for sequence, proposer, expansion in call:
-            queries += proposer.queries(trees[sequence], sequence.caches, expansion)
+            queries += proposer.queries(trees[sequence], sequence.caches, expansion, queue)
             served.append((proposer.planner, len(expansion.nodes)))
         index = expansion.drafter
         drafts = proposer.drafters[index].propose(queries)
@@ -76,10 +84,15 @@ class BatchProposer:
             proposer.add(trees[sequence], expansion, drafts)
             drafts = drafts[len(expansion.nodes) :]
         # One call may draft a whole fixed chain, so its time is not that of a single pass.
+        timer = None
         if not all(expansion.is_fixed for _, _, expansion in call):
-            Planner.record_call(served, index, self._clock() - start)
+            timer = Planner.record_call(served, index, None if queue else self._clock() - start)
+        if queue:
+            queue.end_call(timer)
 
-    def _recover(self, call: Call, batch: Batch, error: Exception) -> Trees:
+    def _recover(
+        self, call: Call, batch: Batch, queue: DraftQueue | None, error: Exception
+    ) -> Trees:
         """A failed call does not say which query caused it, so each sequence is retried alone."""
         trees: Trees = {}
         for sequence, _, expansion in call:
@@ -87,5 +100,5 @@ class BatchProposer:
             if len(call) == 1:
                 sequence.fail(error)
             else:
-                trees |= self._trees([sequence], batch)
+                trees |= self._trees([sequence], batch, queue)
         return trees

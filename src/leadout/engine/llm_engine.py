@@ -50,7 +50,7 @@ class LLMEngine:
         self._history = HistoryDrafter() if limits.share_text else None
         drafters = [*([self._history] if self._history else []), *drafts.drafters]
         speculator = Speculator(model, drafters)
-        self._proposer = BatchProposer(clock)
+        self._proposer = BatchProposer(model, clock)
         self._runner = Runner(model, speculator.target_costs, clock)
         self.inputs = InputProcessor(target, speculator)
         self.caches = CacheManager(target, drafters, limits, reuse or PrefixReuse())

@@ -8,8 +8,9 @@ from leadout.engine.scheduler import Batch
 from leadout.engine.sequence import Sequence
 from leadout.kernels import Floats
 from leadout.kernels._drafting import RowCosts
-from leadout.logits import Logits, Ranking
+from leadout.logits import DeviceLogits, Logits, Ranking
 from leadout.model import Model, Span, run_pass
+from leadout.speculation.draft_queue import DraftQueue
 from leadout.speculation.tree import Scores, Tree
 
 Rows = dict[Sequence, abc.Sequence[int]]  # the rows of a pass's logits that belong to each sequence
@@ -22,7 +23,7 @@ class Runner:
         self._model, self._costs, self._clock = model, costs, clock
 
     def score(
-        self, batch: Batch, trees: Mapping[Sequence, Tree]
+        self, batch: Batch, trees: Mapping[Sequence, Tree], queue: DraftQueue | None
     ) -> tuple[dict[Sequence, Scores], dict[Sequence, list[Floats]]]:
         """Run the batch's prefills and trees in one pass. Returns each tree's scores, and the
         logits of each prefill chunk whose log-probabilities are wanted."""
@@ -30,16 +31,24 @@ class Runner:
         spans, rows = _spans(batch, trees)
         if not spans:
             return {}, {}
-        logits = run_pass(self._model, spans)
-        scored = _scores(logits, trees, rows)
+        if queue is None:
+            logits = run_pass(self._model, spans)
+            scored = _scores(logits, trees, rows)
+        else:
+            queue.caches.update(cache for each in trees if (cache := each.caches.target))
+            logits, resolve = run_pass(self._model, spans, queue.pending), queue.fetch()
+            scored, ids = _scores(logits, trees, rows), resolve()
+            scored = {each: own.resolved(queue.pending.first, ids) for each, own in scored.items()}
+            # The GPU was still running the drafters' passes when the target's was queued.
+            start = max(start, queue.finished_at or start)
         if batch.prefilling:
             chunks = rows.keys() - trees.keys()
             return scored, {sequence: [*map(logits.row, rows[sequence])] for sequence in chunks}
-        if batch.only_decodes:
+        if batch.only_decodes and (seconds := self._clock() - start) >= 0:
             count = 0
             for span in spans:
                 count += len(span.tokens)
-            self._costs.observe(count, self._clock() - start)
+            self._costs.observe(count, seconds)
         return scored, {}
 
 
@@ -67,9 +76,9 @@ def _spans(batch: Batch, trees: Mapping[Sequence, Tree]) -> tuple[list[Span], Ro
 
 def _scores(logits: Logits, trees: Mapping[Sequence, Tree], rows: Rows) -> dict[Sequence, Scores]:
     """All rankings are requested in one call, so that the host waits for the device once."""
-    rankings, asked = [], []
+    rankings, asked, on_device = [], [], isinstance(logits, DeviceLogits)
     for sequence, tree in trees.items():
-        if choices := sequence.verifier.ranking(tree, rows[sequence]):
+        if choices := sequence.verifier.ranking(tree, rows[sequence], on_device):
             rankings.append(choices)
         if count := sequence.proposer.candidates if sequence.proposer else 0:
             rankings.append(Ranking(rows[sequence], count))

@@ -10,11 +10,11 @@ from leadout.engine.sequence import isolated
 
 
 def step(batch: Batch, proposer: BatchProposer, runner: Runner) -> None:
-    # 1. Draft γ tokens from q, the drafters' distribution.
-    trees = proposer.propose(batch)
+    # 1. Draft γ tokens from q, the drafters' distribution. On a GPU, the drafts are only queued.
+    trees, queue = proposer.propose(batch)
 
     # 2. One pass of the target gives its distribution p after every draft.
-    scored, prompt_logits = runner.score(batch, trees)
+    scored, prompt_logits = runner.score(batch, trees, queue)
 
     for sequence, tokens in batch.prefilling.items():
         with isolated(sequence):

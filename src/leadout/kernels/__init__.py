@@ -30,10 +30,20 @@ from leadout.kernels.cpu import (
     log_softmax,
     open_cpu,
 )
-from leadout.kernels.device import Device, Page, Pass, Pool, RankRequest, ResidentRows
+from leadout.kernels.device import Device, Page, Pass, Pool
 from leadout.kernels.graph import Graph
 from leadout.kernels.layer_state import Attention, CacheLayout, LayerState, Recurrent, Shared
 from leadout.kernels.operations import DeviceMatrix, Experts, Floats, Linear, Norm, Value
+from leadout.kernels.resident import (
+    TOKEN_EDIT,
+    Edits,
+    PendingTokens,
+    RankRequest,
+    ResidentRow,
+    ResidentRows,
+    Row,
+    Rows,
+)
 
 __all__ = [
     "INSTRUCTION_SETS",
@@ -41,6 +51,7 @@ __all__ = [
     "MAX_RECURRENT_HEADS",
     "MAX_TAPS",
     "PAGE_SLOTS",
+    "TOKEN_EDIT",
     "Activation",
     "Arena",
     "Attention",
@@ -50,6 +61,7 @@ __all__ = [
     "CpuDevice",
     "Device",
     "DeviceMatrix",
+    "Edits",
     "Experts",
     "Floats",
     "Format",
@@ -62,12 +74,16 @@ __all__ = [
     "Page",
     "Pages",
     "Pass",
+    "PendingTokens",
     "Pool",
     "RankRequest",
     "Recurrent",
     "RecurrentShape",
     "RecurrentSpan",
+    "ResidentRow",
     "ResidentRows",
+    "Row",
+    "Rows",
     "Sees",
     "Shared",
     "Value",

@@ -243,6 +243,7 @@ class PassNeeds:
         positions: int,
         stores: bool,
         attention: Sequence[tuple[bool, int, Sees, int]],
+        pending: bool,
         /,
     ) -> None: ...
 

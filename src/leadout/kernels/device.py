@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leadout.kernels._native import CacheShape, Cpu, KernelSpan, Matrix, PageDirectory, Pages
 from leadout.kernels.operations import Computation, DeviceMatrix, Floats
+from leadout.kernels.resident import PendingTokens, RunResident
 
 Bytes = NDArray[np.uint8]
 
@@ -59,32 +60,6 @@ class Pool(ABC):
         """The garbage collector calls this, at any moment and on any thread."""
 
 
-class RankRequest(NamedTuple):
-    """Asks for the best tokens of a row. See Ranking in leadout/logits.py."""
-
-    row: int
-    count: int  # type: ignore[assignment]
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    key: int
-
-
-class ResidentRows(Protocol):
-    """Logits in a GPU's memory. They stay valid for as long as this object lives."""
-
-    def row(self, index: int) -> Floats: ...
-
-    def rank(
-        self, requests: Sequence[RankRequest]
-    ) -> Sequence[tuple[list[int], list[float]] | None]:
-        """Ids and scores, or None where the host has to rank the row itself."""
-
-
-RunResident = Callable[[Sequence[KernelSpan]], tuple[ResidentRows, list[Floats]]]
-
-
 class Pass(Protocol):
     @property
     def device(self) -> "Device": ...
@@ -97,7 +72,7 @@ class Pass(Protocol):
 
     @property
     def run_resident(self) -> RunResident | None:
-        """A `run` that leaves the first result on the device. A CPU has none."""
+        """A `run` that does not wait, and leaves its results on the device. A CPU has none."""
 
 
 class Device(Protocol):
@@ -112,6 +87,10 @@ class Device(Protocol):
     @property
     def cpu(self) -> Cpu:
         """The host's threads, which pack the weights for any device."""
+
+    @property
+    def pending_tokens(self) -> Callable[[], PendingTokens] | None:
+        """Starts a step's list of them. A CPU has none."""
 
     def hold(self, matrix: Matrix) -> DeviceMatrix:
         """The matrix in this device's memory."""

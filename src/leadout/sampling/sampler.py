@@ -34,6 +34,10 @@ class Grammar(Protocol):
 
     def allows(self, tokens: Sequence[int]) -> bool: ...
 
+    def bitmask(self, tokens: Sequence[int], size: int) -> bytes | None:
+        """A bit for each of `size` tokens that may come next, or no bytes if all may. None if only
+        a call can tell."""
+
 
 @dataclass(frozen=True)
 class Sampler:

@@ -1,14 +1,18 @@
 """One sequence's drafters, and the queries that build its draft trees."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.sequence_caches import SequenceCaches
 from leadout.cache.tokens import Tokens
+from leadout.kernels import Edits
 from leadout.kernels._drafting import Planner
+from leadout.sampling.edits import edits_after
 from leadout.sampling.sampler import Sampler
+from leadout.speculation.draft_queue import DraftQueue
 from leadout.speculation.drafters.guesses import Guesser, keep_probs
-from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, Query
+from leadout.speculation.drafters.protocol import DeclaredDrafter, Draft, PendingDraft, Query
 from leadout.speculation.excerpt import Excerpt
 from leadout.speculation.strategies import Expansion, Proposal, Strategy
 from leadout.speculation.tree import ROOT, Scores, Tree
@@ -24,12 +28,16 @@ class Proposer:
         strategy: Strategy,
         queried: Sequence[int],
         in_tree: Sequence[int] = (),
+        queuing: int | None = None,
     ) -> None:
         """`drafters` come cheapest first. The strategy may query those whose indices are in
-        `queried`, and the planner asks those of `in_tree` about every node."""
+        `queried`, and the planner asks those of `in_tree` about every node. The drafts of the
+        one at `queuing` may stay on the GPU."""
         self.drafters, self.planner = drafters, planner
         self._sampler, self._strategy = sampler, strategy
         self._queried, self._in_tree = queried, in_tree
+        self._queuing, self._edits = queuing, cast(Edits | None, None)
+        self.queued: int | None = None  # the drafter whose drafts do so in this step
         self._proposal: Proposal = iter(())
         self._observers: list[int] = []  # the drafters that learn from this step's pass
         self.candidates = 0  # how many of each row's likeliest tokens they want
@@ -77,6 +85,10 @@ class Proposer:
         if not (depth := self.depth(generated)):
             return False
         self.unprefilled = self._find_unprefilled(tree.tokens, caches, generated)
+        if self._queuing is not None:
+            adjusts = self._sampler.adjusts(len(tree.tokens))
+            self._edits = edits_after(self._sampler, tree.tokens) if adjusts else None
+            self.queued = None if adjusts and not self._edits else self._queuing
         cheap = []
         for index in self._in_tree:
             drafter = self.drafters[index]
@@ -95,7 +107,13 @@ class Proposer:
         self.planner.still_drafting = still_drafting
         return next(self._proposal, None)
 
-    def queries(self, tree: Tree, caches: SequenceCaches, expansion: Expansion) -> list[Query]:
+    def queries(
+        self,
+        tree: Tree,
+        caches: SequenceCaches,
+        expansion: Expansion,
+        queue: DraftQueue | None = None,
+    ) -> list[Query]:
         index, sampler, queries = expansion.drafter, self._sampler, []
         reads, state = self.drafters[index].reads, caches.drafter_state(index)
         target = caches.target if reads.hidden_layers or reads.keys_and_values else None
@@ -103,7 +121,14 @@ class Proposer:
         for node in expansion.nodes:
             tokens, depth = tree.text_at(node), tree.depth(node)
             guess = Guesser(
-                sampler, tree.noise, tokens, depth, expansion.branches, expansion.is_fixed
+                sampler,
+                tree.noise,
+                tokens,
+                depth,
+                expansion.branches,
+                expansion.is_fixed,
+                queue,
+                self._edits,
             )
             query = Query(
                 tokens if excerpt is None else excerpt.with_drafts(tree.path(node)),
@@ -125,6 +150,9 @@ class Proposer:
         sampler, index, is_chain = self._sampler, expansion.drafter, expansion.branches == 1
         for place, node in enumerate(expansion.nodes):
             draft, limit = drafts[place], expansion.limit
+            if isinstance(draft, PendingDraft):
+                self.planner.add_pending(tree, node, index, draft.levels)
+                continue
             added = tree.attach(
                 node, index, draft.tokens, draft.confidence, draft.parents, limit, is_chain
             )

@@ -20,6 +20,7 @@ class Speculator:
         models = target, *(drafter.model for drafter in drafters if drafter.model)
         self.takes_trees = all(abilities(model).trees for model in models)
         self.target_costs = RowCosts(flat=abilities(target).forward_on_device is not None)
+        self._queue_device = abilities(target).queue_device
         self._records = [DrafterRecord(drafter.block) for drafter in drafters]
         self._latest: dict[Hashable, Planner] = {}
 
@@ -58,7 +59,11 @@ class Speculator:
         else:
             strategy = PlannedChain(queried)
         planner = self._planner(sampler, prompt_tokens, own_drafters)
-        return Proposer(sampler, drafters, planner, strategy, queried, in_tree)
+        # A grammar must read each draft, and so must the other rules and beam search.
+        best = drafters[shared - 1].queue_device if shared else None
+        queues = best is not None and best is self._queue_device and not sampler.constraint
+        queuing = shared - 1 if queues and isinstance(verifier, TreeVerifier) else None
+        return Proposer(sampler, drafters, planner, strategy, queried, in_tree, queuing)
 
     def _planner(
         self, sampler: Sampler, prompt_tokens: int, own_drafters: Sequence[DeclaredDrafter]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from leadout.cache.tokens import Tokens
 from leadout.kernels import Floats
 from leadout.kernels._drafting import Nodes
-from leadout.logits import Logits, RankedRows
+from leadout.logits import Logits, Ranked, RankedRows
 from leadout.noise import Noise
 from leadout.sampling.sampler import Sampler
 
@@ -37,3 +37,20 @@ class Scores:
 
     def logits_at(self, node: int) -> Floats:
         return self.logits.row(self.rows[self.tree.place(node)])
+
+    def resolved(self, first: int, ids: Sequence[int]) -> "Scores":
+        """The scores once the tree has the ids of its pending tokens, which may merge nodes."""
+        places = self.tree.resolve(first, ids)
+        choices, candidates = (
+            each and _Moved(each, places) for each in (self.choices, self.candidates)
+        )
+        return Scores(self.tree, self.logits, [self.rows[n] for n in places], choices, candidates)
+
+
+@dataclass(slots=True)
+class _Moved:
+    ranked: RankedRows
+    places: Sequence[int]
+
+    def __getitem__(self, index: int) -> Ranked:
+        return self.ranked[self.places[index]]

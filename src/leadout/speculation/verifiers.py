@@ -10,9 +10,14 @@ import numpy as np
 from leadout.cache.tokens import Path
 from leadout.errors import LeadoutError
 from leadout.kernels import Floats
-from leadout.logits import Ranking, TokenLogprob, token_logprob
+from leadout.logits import Adjustment, Ranking, TokenLogprob, token_logprob
+from leadout.sampling.edits import edits_after
 from leadout.sampling.sampler import NoTokenError, Sampler, log_probabilities
 from leadout.speculation.tree import NO_NODE, ROOT, Scores, Tree
+
+# A grammar's masks for more rows than this could take longer than the pass. The likeliest branch
+# comes first.
+MASKED_ROWS = 16
 
 
 @dataclass(slots=True)
@@ -39,7 +44,7 @@ class Verifier(ABC):
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
 
-    def ranking(self, tree: Tree, rows: Sequence[int]) -> Ranking | None:
+    def ranking(self, tree: Tree, rows: Sequence[int], on_device: bool) -> Ranking | None:
         """Asks the pass for the target's token at each of the tree's rows. None means that
         `verify` fetches whole rows."""
         return None
@@ -69,11 +74,13 @@ class TreeVerifier(Verifier):
     """The coupled rule. The target samples each token as it would in plain decoding, and a draft is
     accepted if it is that token."""
 
-    def ranking(self, tree: Tree, rows: Sequence[int]) -> Ranking | None:
-        if self._sampler.adjusts(len(tree.tokens)):
+    def ranking(self, tree: Tree, rows: Sequence[int], on_device: bool) -> Ranking | None:
+        cuts, adjustment = self._sampler.truncation, None
+        adjusts = self._sampler.adjusts(len(tree.tokens))
+        if adjusts and not (on_device and (adjustment := self._adjustment(tree))):
             return None
-        cuts = self._sampler.truncation
-        return Ranking(rows, 1, cuts, tree.noise.keys(tree.depths()) if cuts.temperature else ())
+        keys = tree.noise.keys(tree.depths()) if cuts.temperature else ()
+        return Ranking(rows, 1, cuts, keys, adjustment)
 
     def verify(self, scores: Scores) -> Verdict:
         tree, node = scores.tree, ROOT
@@ -85,6 +92,24 @@ class TreeVerifier(Verifier):
                 break  # an error only if the answer goes on from here, which the next step finds
             nodes.append(node)
         return self._verdict(scores, tokens, nodes)
+
+    def _adjustment(self, tree: Tree) -> Adjustment | None:
+        """The host builds it while the device runs the pass."""
+        sampler, nodes, allowed = self._sampler, tree.scored, None
+        if (edits := edits_after(sampler, tree.tokens)) is None:
+            return None
+        if grammar := sampler.constraint:
+            allowed = [
+                grammar.bitmask(tree.text_at(node), sampler.vocab_size)
+                if place < MASKED_ROWS
+                else None
+                for place, node in enumerate(nodes)
+            ]
+
+        def on_host(place: int, logits: Floats) -> Floats:
+            return sampler.adjusted(tree.text_at(nodes[place]), logits)
+
+        return Adjustment(edits, tree.paths(), on_host, allowed)
 
     def _sample(self, scores: Scores, node: int) -> int:
         tree = scores.tree

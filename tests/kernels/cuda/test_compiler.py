@@ -13,7 +13,7 @@ from leadout.kernels.cuda import tiles
 from leadout.kernels.cuda.compiler import compile_afresh
 from leadout.kernels.cuda.device import move_kernel
 from leadout.kernels.cuda.launches import attention, attention_q8, products, recurrence, rows
-from leadout.kernels.cuda.ranking import RANK
+from leadout.kernels.cuda.ranking import FILL, RANK
 from leadout.kernels.cuda.sources import Kernel
 from leadout.kernels.cuda.weights import repack_kernel
 
@@ -61,7 +61,7 @@ OTHERS = [
     products.multiply_kernel([Format.BF16], tiles.tiles_for(Format.BF16, 1)[-1]),
     products.expert_kernel(Format.MXFP4, tiles.tiles_for(Format.MXFP4, 1)[0]),
     *(rows.embed_kernel(Format.Q2_K), repack_kernel(Format.Q5_K), move_kernel(2)),
-    *(rows.ELEMENTWISE, rows.NORMALIZE, attention.FIND_TURNS, attention.PREPARE_HEADS, RANK),
+    *(rows.ELEMENTWISE, rows.NORMALIZE, attention.FIND_TURNS, attention.PREPARE_HEADS, RANK, FILL),
     *(products.ROUTE, recurrence.PREPARE_STEPS, recurrence.recur_kernel(128)),
     attention_q8.sum_kernel(4),
 ]

@@ -4,10 +4,16 @@ import numpy as np
 import pytest
 
 from leadout.backends.native.resident_logits import ResidentLogits
+from leadout.cache.tokens import Tokens
 from leadout.kernels import RankRequest
 from leadout.kernels.cuda.executor import Workspace
-from leadout.kernels.cuda.ranking import GpuRows
-from leadout.logits import GREEDY, HostLogits, Ranking, Truncation
+from leadout.kernels.cuda.ranking import Ranker
+from leadout.kernels.cuda.results import GpuRows
+from leadout.logits import GREEDY, Adjustment, HostLogits, Ranking, Truncation
+from leadout.sampling.edits import edits_after
+from leadout.sampling.sampler import Sampler
+from leadout.sampling.token_rules import TokenRules
+from leadout.settings import Settings
 
 CUTS = [
     Truncation(1),
@@ -21,7 +27,7 @@ CUTS = [
 
 def resident(gpu, logits):
     region = gpu.upload(np.pad(logits, ((0, 0), (0, -logits.shape[1] % 32))).tobytes())
-    rows = GpuRows(gpu, Workspace(gpu), region.address, *logits.shape)
+    rows = GpuRows(gpu, Ranker(gpu, Workspace(gpu), logits.shape[1]), region.address, *logits.shape)
     rows.region = region
     return rows
 
@@ -89,3 +95,31 @@ def test_broken_and_wholly_tied_rows(gpu, cut):
     ours, theirs = both(gpu, logits, 1, cut)
     assert [ids for ids, _ in ours] == [ids for ids, _ in theirs]
     assert [len(ids) for ids, _ in ours] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bias_penalties_and_masks_give_the_cpus_logits_to_the_bit(gpu, seed):
+    random, size = np.random.default_rng(seed), 70
+    text = Tokens.of(random.integers(size, size=40).tolist())
+    settings = Settings(
+        repetition_penalty=[1, 1.3, 0.7][seed % 3],
+        presence_penalty=0.37 * (seed % 2),
+        frequency_penalty=-0.11 * (seed // 2),
+        logit_bias={int(token): random.normal() for token in random.integers(size, size=seed * 4)},
+        min_tokens=22,
+    )
+    sampler = Sampler(settings, TokenRules(frozenset({2}), banned=((text[0],),)), size, 20, 99)
+    paths = [random.integers(8, size=depth).tolist() for depth in range(6)]
+    allowed, logits = random.random((6, size)) < 0.9, rows_of(size, 6)
+    masks = [np.packbits(row, bitorder="little").tobytes() for row in allowed]
+    adjustment = Adjustment(edits_after(sampler, text), paths, allowed=masks)
+    (ranked,) = ResidentLogits(resident(gpu, logits)).rank(
+        [Ranking(range(6), size, adjustment=adjustment)]
+    )
+    for row, path in enumerate(paths):
+        expected = np.where(
+            allowed[row], sampler.adjusted(text.with_drafts(path), logits[row]), -np.inf
+        )
+        assert dict(zip(*ranked[row], strict=True)) == {
+            token: value for token, value in enumerate(expected.tolist()) if value > -np.inf
+        }

@@ -11,12 +11,12 @@ from leadout.backends.native.config import Config
 from leadout.backends.native.resident_logits import ResidentLogits
 from leadout.backends.native.self_check import Samples, check
 from leadout.backends.native.weights import Weights
-from leadout.cache.hidden_states import keep_states
-from leadout.cache.paged import PagedCache, add_spans, cache_bytes, run_rows, run_spans
+from leadout.cache.hidden_states import keep_resident_states, keep_states
+from leadout.cache.paged import PagedCache, cache_bytes, queue_spans, run_rows, run_spans
 from leadout.cache.stored_prefixes import Origin
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass
+from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass, PendingTokens
 from leadout.logits import Logits
 from leadout.model import BackendModel, Span
 
@@ -70,6 +70,7 @@ class NativeModel(BackendModel):
                 check(recorded, samples)
         if self._decoder.run_resident:
             self.prefill_rows = GPU_PREFILL_ROWS
+            self.queue_device = None if on_host else device
         self._files = checkpoint.weight_files
         self._formats = checkpoint.text_config, weights, keep_quantized, cache
 
@@ -111,17 +112,21 @@ class NativeModel(BackendModel):
         return logits
 
     @property
-    def forward_on_device(self) -> Callable[[Sequence[Span]], Logits] | None:  # type: ignore[override]
-        if (run := self._decoder.run_resident) is None:
-            return None
+    def forward_on_device(self) -> Callable[..., Logits] | None:  # type: ignore[override]
+        return self._forward_on_device if self._decoder.run_resident else None
 
-        def forward(spans: Sequence[Span]) -> Logits:
-            rows, states = run(add_spans(spans))
+    def _forward_on_device(
+        self, spans: Sequence[Span], pending: PendingTokens | None = None
+    ) -> Logits:
+        logits, *states = queue_spans(self._decoder, spans, pending=pending)
+        if any(span.scored < len(span.tokens) for span in spans):
             if states:
-                _keep_states(spans, states)
-            return ResidentLogits(rows)
-
-        return forward
+                _keep_states(spans, [each.fetch() for each in states])
+        elif states:  # only the accepted drafts' states are worth a copy to the host
+            keep_resident_states(spans, states)
+        if not len(logits):
+            logits.fetch()  # nothing else would wait, and the caller times the pass
+        return ResidentLogits(logits, pending)
 
     def headless(self) -> Pass | None:
         """A pass that stops at the scored rows' final states, if the logits are just the output

@@ -13,13 +13,26 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from leadout.backends.native.resident_logits import ResidentLogits
 from leadout.backends.native.weights import PANEL_ROWS
 from leadout.cache.cached_tokens import Job
-from leadout.cache.paged import run_rows, run_spans
+from leadout.cache.paged import queue_rows, queue_spans, run_rows, run_spans
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Tokens
-from leadout.kernels import Arena, Device, DeviceMatrix, Floats, Format, Graph, Linear, Matrix, Pass
-from leadout.logits import SparseLogits
+from leadout.kernels import (
+    Arena,
+    Device,
+    DeviceMatrix,
+    Floats,
+    Format,
+    Graph,
+    Linear,
+    Matrix,
+    Pass,
+    PendingTokens,
+    Rows,
+)
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.speculation.drafters.protocol import OutputLayer, Query, split_drafts
 from leadout.text.vocabulary import Vocabulary
 
@@ -76,6 +89,12 @@ class WholeOutput:
         rows = run_rows(self._product, [0] * len(states), states) if len(states) else ()
         return [SparseLogits(self._ids, row[: len(self._ids)], self._size) for row in rows]
 
+    def queue(self, states: Rows, queries: Sequence[Query]) -> list[DeviceRow]:
+        if not len(states):
+            return []
+        logits = ResidentLogits(queue_rows(self._product, states), ids=self._ids)
+        return [DeviceRow(logits, row) for row in range(len(states))]
+
 
 class Shortlist:
     def __init__(self, device: Device, matrix: DeviceMatrix, trimming: Trimming) -> None:
@@ -106,6 +125,11 @@ class Shortlist:
             for state, context, wants_all in zip(states, contexts, is_whole, strict=True)
         ]
 
+    def queue(self, states: Rows, queries: Sequence[Query]) -> list[DeviceRow]:
+        """The context's rare tokens are scored on the host, so here they are left to lookup."""
+        is_whole = any(self._context(query).is_unusual for query in queries)
+        return (self._whole if is_whole else self._frequent).queue(states, queries)
+
     def new_matrix(self, rows: int) -> Matrix:
         return Matrix(Arena(packs=False), self._format, rows + -rows % PANEL_ROWS, self._width)
 
@@ -133,7 +157,7 @@ class Shortlist:
 
 class _Context(DrafterCache):
     """The rare tokens in one sequence, in order of first use, and their rows of the output layer.
-    They are few and change often, so they are scored on the host on every device."""
+    They are few and change often, so the host scores them."""
 
     def __init__(self, shortlist: Shortlist) -> None:
         self._shortlist, self._text = shortlist, Tokens.of(())
@@ -183,8 +207,19 @@ class ShortlistedModel:
 
     def score(self, jobs: Sequence[Job], queries: Sequence[Query]) -> list[SparseLogits]:
         (states,) = run_spans(self.headless, [span for span, _ in jobs])
-        wanted, start = list[int](), 0
-        for span, rows in jobs:
-            wanted += [start + row for row in rows]
-            start += span.scored
-        return self.output.score(states[wanted], queries)
+        return self.output.score(states[_wanted_rows(jobs)], queries)
+
+    def queue(
+        self, jobs: Sequence[Job], queries: Sequence[Query], pending: PendingTokens
+    ) -> list[DeviceRow]:
+        (states,) = queue_spans(self.headless, [span for span, _ in jobs], pending=pending)
+        assert self.output.queue
+        return self.output.queue([states[row] for row in _wanted_rows(jobs)], queries)
+
+
+def _wanted_rows(jobs: Sequence[Job]) -> list[int]:
+    wanted, start = list[int](), 0
+    for span, rows in jobs:
+        wanted += [start + row for row in rows]
+        start += span.scored
+    return wanted

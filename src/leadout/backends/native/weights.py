@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,18 @@ from leadout.backends.native.self_check import Samples
 from leadout.checkpoints import Checkpoint, StoredTensor
 from leadout.checkpoints.tensors import stored_size
 from leadout.errors import LeadoutError
-from leadout.kernels import Arena, Device, DeviceMatrix, Format, Linear, Matrix, Norm
+from leadout.kernels import (
+    Arena,
+    CpuDevice,
+    Device,
+    DeviceMatrix,
+    Format,
+    Graph,
+    Linear,
+    Matrix,
+    Norm,
+    Pass,
+)
 
 # For layers, and for the tables of tokens, which are small and hurt most when coarse.
 QUANTIZED = MappingProxyType(
@@ -133,6 +145,12 @@ class Weights:
         is_table: bool = False,
     ) -> DeviceMatrix:
         return self._hold(self.pack_on_host(tensor, rows, is_table=is_table))
+
+    def host_lookup(self, name: str, rows: int, width: int) -> Pass:
+        """A pass that reads rows of a table on the CPU, where a GPU would cost a wait for each."""
+        graph = Graph(cast(CpuDevice, self._device.cpu))
+        table = self.pack_on_host(self.tensor(name, rows, width), is_table=True)
+        return graph.finish(graph.embed(table))
 
     def pack_on_host(
         self,

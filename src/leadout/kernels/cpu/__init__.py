@@ -48,6 +48,7 @@ class HostPool(Pool):
 
 class CpuDevice(_native.Cpu):
     name = identity = "cpu"
+    pending_tokens = None
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         super().__init__(instruction_set, threads)

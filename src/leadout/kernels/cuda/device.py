@@ -12,6 +12,7 @@ from leadout.kernels.cuda.driver import Driver, Resource
 from leadout.kernels.cuda.executor import GpuPass
 from leadout.kernels.cuda.host_weights import Streamer
 from leadout.kernels.cuda.memory import GpuPool, Region, Slabs
+from leadout.kernels.cuda.ranking import GpuPendingTokens
 from leadout.kernels.cuda.sources import (
     SHARED,
     SOURCE,
@@ -89,6 +90,9 @@ class GpuDevice:
 
     def allocate(self, size: int) -> Resource:
         return self._allocator.allocate(size)
+
+    def pending_tokens(self) -> GpuPendingTokens:
+        return GpuPendingTokens(self)
 
     def hold(self, matrix: Matrix) -> GpuMatrix:
         with self.driver as driver:

@@ -2,13 +2,16 @@
 
 import ctypes
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
+import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
@@ -18,6 +21,7 @@ from leadout.machine import default_threads, format_bytes
 
 OLDEST_CUDA, OLDEST_DRIVER = 13000, 580  # for the binaries of NVRTC 13
 OLDEST_CAPABILITY = 80
+STAGING_BYTES = 2 << 20  # pinned, for the small results that share a wait
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,21 @@ class Resource:
         self._driver.abandon(self._destroy, self.handle)
 
 
+class Arrival:
+    """A copy to the host that is complete after the next wait."""
+
+    def __init__(self, driver: "Driver", into: NDArray[Any]) -> None:
+        self._driver, self.into, self.is_done = driver, into, False
+
+    def result(self) -> NDArray[Any]:
+        if not self.is_done:
+            with self._driver as driver:
+                driver.wait()
+        if not self.is_done:
+            raise GpuError("an earlier pass failed on the GPU; check the GPU with nvidia-smi")
+        return self.into
+
+
 class Driver:
     """Every call must be made inside `with driver:`, which any thread may enter."""
 
@@ -53,7 +72,14 @@ class Driver:
         self._lock, self._depth = threading.RLock(), 0
         self._abandoned: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._functions: dict[Kernel, Any] = {}
+        self._arriving: list[tuple[Arrival, NDArray[np.uint8]]] = []
+        self._staged, self._spare_events = 0, list[Any]()
         with self:
+            address = int(_call(cu.cuMemAllocHost(STAGING_BYTES)))
+            self._staging = np.ctypeslib.as_array(
+                (ctypes.c_uint8 * STAGING_BYTES).from_address(address)
+            )
+            weakref.finalize(self, cu.cuMemFreeHost, address).atexit = False
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             self._stream, self._ahead = (_call(cu.cuStreamCreate(flags)) for _ in range(2))
             untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
@@ -133,8 +159,20 @@ class Driver:
         return Resource(self, (address, owner), lambda held: cu.cuMemHostUnregister(held[0]))
 
     def read(self, address: int, into: NDArray[Any]) -> None:
-        _call(cu.cuMemcpyDtoHAsync(into, address, into.nbytes, self._stream))
-        self.wait()
+        self.read_later(address, into).result()
+
+    def read_later(self, address: int, into: NDArray[Any]) -> Arrival:
+        """Only a copy to pinned memory returns at once. A large one waits here instead."""
+        arrival, end = Arrival(self, into), self._staged + into.nbytes
+        if end <= STAGING_BYTES:
+            staged, self._staged = self._staging[self._staged : end], end + -end % 16
+            _call(cu.cuMemcpyDtoHAsync(staged, address, into.nbytes, self._stream))
+            self._arriving.append((arrival, staged))
+        else:
+            _call(cu.cuMemcpyDtoHAsync(into, address, into.nbytes, self._stream))
+            self.wait()
+            arrival.is_done = True
+        return arrival
 
     def copy(self, to: int, source: int, size: int) -> None:
         _call(cu.cuMemcpyDtoDAsync(to, source, size, self._stream))
@@ -143,7 +181,26 @@ class Driver:
         _call(cu.cuMemsetD8Async(address, 0, size, self._stream))
 
     def wait(self) -> None:
-        _call(cu.cuStreamSynchronize(self._stream))
+        if (reply := cu.cuStreamSynchronize(self._stream))[0]:
+            self._arriving.clear()
+        _call(reply)
+        # After Ctrl-C in this loop, the next wait does it again.
+        for arrival, staged in self._arriving:
+            if not arrival.is_done:
+                arrival.into.reshape(-1).view(np.uint8)[:], arrival.is_done = staged, True
+        self._arriving, self._staged = [], 0
+
+    def mark(self) -> Any:
+        """An event for `seconds_between`, which happens when the GPU gets this far."""
+        event = self._spare_events.pop() if self._spare_events else _call(cu.cuEventCreate(0))
+        _call(cu.cuEventRecord(event, self._stream))
+        return event
+
+    def seconds_between(self, marks: Sequence[Any]) -> list[float]:
+        """From each to the next, after a wait. The marks are used up."""
+        seconds = [_call(cu.cuEventElapsedTime(*pair)) / 1000 for pair in pairwise(marks)]
+        self._spare_events += marks
+        return seconds
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile, on all cores, those that have not been loaded yet."""

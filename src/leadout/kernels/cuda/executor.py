@@ -5,21 +5,24 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from leadout.kernels import operations as ops
 from leadout.kernels._native import KernelSpan, PassNeeds, flatten
 from leadout.kernels.cuda.driver import Resource
-from leadout.kernels.cuda.frame import BLOCK, AttentionKind, Frame, Memory, PassShape, blocks_in
+from leadout.kernels.cuda.frame import AttentionKind, Frame, Memory, PassShape
 from leadout.kernels.cuda.fusion import Pause, Steps, fuse
 from leadout.kernels.cuda.host_weights import HostWork, Streamer, StreamIn, with_host_work
 from leadout.kernels.cuda.launches import launches_of
 from leadout.kernels.cuda.launches.attention import attention_kind
 from leadout.kernels.cuda.memory import Gpu, Region
-from leadout.kernels.cuda.ranking import RANK, GpuRows
+from leadout.kernels.cuda.ranking import FILL, RANK, GpuPendingTokens, Ranker
+from leadout.kernels.cuda.results import GpuRows, fetch_rows, padded, send_rows
 from leadout.kernels.cuda.sources import Kernel, Launch
 from leadout.kernels.operations import Computation, Floats, Value
+from leadout.kernels.resident import PendingTokens, Rows
 
 KEPT_SHAPES = 128
 TABLE_BYTES = 64 << 10  # the tables grow by this much at a time, which records all graphs anew
@@ -49,7 +52,7 @@ class Workspace:
     def constant(self, values: Sequence[float] | Sequence[Sequence[float]]) -> int:
         # The computation keeps the values alive, so their id stays theirs.
         return (
-            self.table(id(values), lambda: _padded(np.array(values, np.float32, ndmin=2)).tobytes())
+            self.table(id(values), lambda: padded(np.array(values, np.float32, ndmin=2)).tobytes())
             if len(values)
             else 0
         )
@@ -131,12 +134,17 @@ class GpuPass:
         self._kinds = [*dict.fromkeys(attention_kind(layout, each) for each in attends)]
         tokens, positions = map(computation.table_rows, (False, True))
         stores = any(isinstance(each, ops.Store) for each in operations)
-        self._needs = PassNeeds(tokens, positions, stores, self._kinds)
+        self._tokens = tokens
+        self._needs = [
+            PassNeeds(tokens, positions, stores, self._kinds, pending) for pending in (False, True)
+        ]
         self._launcher = _Launcher(device, computation, self._kinds)
         streamed = streamer and streamer.streamed(computation, device)
         self._streaming = streamed and _Launcher(device, streamed, self._kinds)
-        self._ranking_memory = Workspace(device)
-        self._last_logits = weakref.WeakSet[GpuRows]()  # for as long as the engine holds them
+        self._rankers = {
+            value: Ranker(device, Workspace(device), value.width) for value in computation.results
+        }
+        self._last_results = weakref.WeakSet[GpuRows]()  # for as long as the engine holds them
         if not device.emulated:  # compiling takes seconds, which no answer should wait for
             with device.driver as driver:
                 driver.load(self.usual_kernels())
@@ -148,17 +156,17 @@ class GpuPass:
             driver.wait()
         return results
 
-    def run_resident(self, spans: Sequence[KernelSpan]) -> tuple[GpuRows, list[Floats]]:
-        logits, *others = self.computation.results
-        with self.device.driver as driver:
-            frame = self._queue(spans, ())
-            if not (count := frame.rows(logits)):
-                driver.wait()  # nothing else would, and the caller times the pass
-            rows = GpuRows(
-                self.device, self._ranking_memory, frame.floats(logits), count, logits.width
-            )
-            self._last_logits.add(rows)
-            return rows, [self._fetch(frame, value) for value in others]
+    def run_resident(
+        self, spans: Sequence[KernelSpan], *given: Rows, pending: PendingTokens | None = None
+    ) -> list[GpuRows]:
+        with self.device.driver:
+            frame = self._queue(spans, given, cast(GpuPendingTokens | None, pending))
+            results = {
+                value: GpuRows(self.device, ranker, *_place(frame, value))
+                for value, ranker in self._rankers.items()
+            }
+            self._last_results.update(results.values())
+        return [results[value] for value in self.computation.results]
 
     def usual_launches(self, rows: int, scored: int, slots: int = 1024) -> list[Launch]:
         """Those of one sequence's pass, with no addresses."""
@@ -172,20 +180,29 @@ class GpuPass:
 
     def usual_kernels(self) -> set[Kernel]:
         launches = (self.usual_launches(rows, rows if rows <= 64 else 1) for rows in USUAL_ROWS)
-        return {RANK, *(launch.kernel for each in launches for launch in each)}
+        return {RANK, FILL, *(launch.kernel for each in launches for launch in each)}
 
     def _launcher_for(self, rows: int) -> _Launcher:
         streams = self._streamer and rows >= self._streamer.rows
         return (streams and self._streaming) or self._launcher
 
-    def _queue(self, spans: Sequence[KernelSpan], given: Sequence[Floats]) -> Frame:
+    def _queue(
+        self,
+        spans: Sequence[KernelSpan],
+        given: Sequence[Rows],
+        pending: GpuPendingTokens | None = None,
+    ) -> Frame:
         """The pass's results will be at the frame's addresses, until the next pass."""
-        tables, numbers = flatten(spans, self.computation.layout.shapes, self._needs)
-        while self._last_logits:
-            self._last_logits.pop().move_aside()
+        tables, numbers = flatten(
+            spans, self.computation.layout.shapes, self._needs[pending is not None]
+        )
+        while self._last_results:
+            self._last_results.pop().move_aside()
         driver, launcher = self.device.driver, self._launcher_for(numbers[0])
         frame, stretches = launcher.prepare((*numbers,), len(tables))
         driver.write(frame.tables, tables)
+        if pending:
+            pending.fill(frame.tables, sum(frame.shape.rows), self._tokens)
         self._send(frame, self.computation.given, given)
         for stretch in stretches:
             if launcher is self._streaming:
@@ -203,18 +220,16 @@ class GpuPass:
                 self._streamer.bring(pause, self.device)
         return frame
 
-    def _send(self, frame: Frame, values: Sequence[Value], arrays: Sequence[Floats]) -> None:
-        for value, rows in zip(values, arrays, strict=True):
-            if rows.shape != (frame.rows(value), value.width):
-                raise ValueError("an input has the wrong shape")
-            if len(rows):
-                self.device.driver.write(frame.floats(value), _padded(rows))
+    def _send(self, frame: Frame, values: Sequence[Value], given: Sequence[Rows]) -> None:
+        for value, rows in zip(values, given, strict=True):
+            send_rows(self.device.driver, rows, *_place(frame, value))
 
     def _fetch(self, frame: Frame, value: Value) -> Floats:
-        rows = np.empty((frame.rows(value), blocks_in(value.width) * BLOCK), np.float32)
-        if len(rows):
-            self.device.driver.read(frame.floats(value), rows)
-        return np.ascontiguousarray(rows[:, : value.width])
+        return fetch_rows(self.device.driver, *_place(frame, value))
+
+
+def _place(frame: Frame, value: Value) -> tuple[int, int, int]:
+    return frame.floats(value), frame.rows(value), value.width
 
 
 def _assign_registers(steps: Steps, computation: Computation) -> dict[Value, int]:
@@ -231,9 +246,3 @@ def _assign_registers(steps: Steps, computation: Computation) -> dict[Value, int
             if last_use[value] is step and value not in computation.results:
                 free[value.width, value.scored].append(registers[value])
     return registers
-
-
-def _padded(rows: Floats) -> Floats:
-    if rows.shape[1] % BLOCK:
-        return np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK)))
-    return np.ascontiguousarray(rows)

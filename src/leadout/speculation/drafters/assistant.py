@@ -6,15 +6,15 @@ its parent.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Protocol
 
 import numpy as np
 
-from leadout.cache.hidden_states import KeepsHiddenStates
 from leadout.cache.tokens import Path, Tokens
-from leadout.kernels import Floats
-from leadout.logits import SparseLogits
+from leadout.kernels import Device, Floats, ResidentRow, ResidentRows, Rows
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Cache
+from leadout.speculation.drafters.guesses import guess_each, queue_of
 from leadout.speculation.drafters.head import MAX_DEPTH, MAX_ROWS, next_paths
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
@@ -25,7 +25,8 @@ from leadout.speculation.drafters.protocol import (
     split_drafts,
 )
 
-Rows = dict[Path, tuple[Floats, SparseLogits]]  # each one's output and logits
+# The output and the logits after each path.
+Known = dict[Path, tuple[Floats | ResidentRow, SparseLogits | DeviceRow]]
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,22 @@ class Level:
     cache: Cache  # the target's
     length: int
     tokens: Sequence[int]
-    hidden: Floats
+    hidden: Rows
 
 
 class Assistant(Protocol):
-    def forward(self, levels: Sequence[Level]) -> tuple[Sequence[SparseLogits], Floats]:
-        """The logits and the output of every row."""
+    def forward(
+        self, levels: Sequence[Level]
+    ) -> tuple[Sequence[SparseLogits | DeviceRow], Floats | ResidentRows]:
+        """The logits and the output of every row. They stay on the GPU for queued queries."""
 
 
 class AssistantDrafter(DeclaredDrafter):
-    def __init__(self, head: Assistant, layer: int, column: int) -> None:
+    def __init__(
+        self, head: Assistant, layer: int, column: int, queue_device: Device | None
+    ) -> None:
         """`column` is the index of `layer` among the target's tapped layers."""
-        self._head, self._column = head, column
+        self._head, self._column, self.queue_device = head, column, queue_device
         self.reads = Reads(hidden_layers=[layer], keys_and_values=True)
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
@@ -58,35 +63,39 @@ class AssistantDrafter(DeclaredDrafter):
             _follow(queries[group[0]])
         while levels := [due for each in sequences if (due := self._next_level(*each))]:
             logits, outputs = self._head.forward([level for level, _ in levels])
-            scored = zip(outputs, logits, strict=True)
+            scored = ((outputs[index], row) for index, row in enumerate(logits))
             for level, paths in levels:
                 level.query.state["rows"].update(zip(paths, scored, strict=False))
         rows = (query.state["rows"].get(split_drafts(query)[1]) for query in queries)
-        return [
-            query.guess(row[1]) if row else Draft()
-            for query, row in zip(queries, rows, strict=True)
-        ]
+        return guess_each(queries, [row[1] if row else None for row in rows])
 
     def _next_level(self, query: Query, wanted: Sequence[Path]) -> tuple[Level, list[Path]] | None:
-        rows: Rows = query.state["rows"]
+        rows: Known = query.state["rows"]
         text: Tokens = query.state["text"]
         paths: list[Path] = next_paths(wanted, rows) if rows else [()]
         length = len(text) - 1
         if not (paths and length and query._target):
             return None
-        if (cache := query._target.settled(text.prefix(length))) is None:
-            return None
+        hidden: Rows | None
         if rows:
-            tokens, hidden = [p[-1] for p in paths], np.stack([rows[p[:-1]][0] for p in paths])
+            tokens, hidden = [p[-1] for p in paths], [rows[p[:-1]][0] for p in paths]
         else:
-            states = cast(KeepsHiddenStates, cache).hidden[[length - 1]]
-            tokens, hidden = [text[-1]], np.ascontiguousarray(states[:, self._column])
+            tokens, hidden = [text[-1]], self._last_state(query, text.prefix(length))
+        if hidden is None or (cache := query._target.settled(text.prefix(length))) is None:
+            return None
         return Level(query, cache, length, tokens, hidden), paths
+
+    def _last_state(self, query: Query, text: Tokens) -> Rows | None:
+        assert query._target
+        if queue_of(query):
+            return query._target.joined_states(text, len(text) - 1, [self._column])
+        states = query._target.hidden(text, len(text) - 1)
+        return None if states is None else np.ascontiguousarray(states[:, self._column])
 
 
 def _follow(query: Query) -> None:
     """Rows are kept for as long as the committed text stays the same."""
     text, state = split_drafts(query)[0], query.state
-    before = state.get("text", Tokens.of(()))
-    if not text.equals(before) or len(state["rows"]) > MAX_ROWS:
-        state.update(text=text, rows={})
+    before, queued = state.get("text", Tokens.of(())), bool(queue_of(query))
+    if not text.equals(before) or queued != state["queued"] or len(state["rows"]) > MAX_ROWS:
+        state.update(text=text, queued=queued, rows={})

@@ -16,9 +16,11 @@ from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.paged import PagedCache
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Path, Tokens
-from leadout.kernels import Floats
-from leadout.logits import SparseLogits
+from leadout.kernels import Device, Floats, Rows
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Span
+from leadout.speculation.drafters.guesses import pending_drafts, queue_of
+from leadout.speculation.drafters.head import all_rows
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
@@ -54,6 +56,14 @@ class BlockHead(Protocol):
     def forward(self, caches: Sequence[PagedCache], queries: Sequence[Query]) -> Sequence[Block]:
         """A block after each query's committed text, whose last token its cache lacks."""
 
+    def queue_rows(self, spans: Sequence[Span], states: Rows) -> None:
+        """On a GPU, an `extend` that does not wait."""
+
+    def queue(
+        self, caches: Sequence[PagedCache], queries: Sequence[Query]
+    ) -> Sequence[Sequence[DeviceRow]]:
+        """Likewise for `forward`. A block is then its logits for each depth."""
+
 
 class _BlockCache(DrafterCache):
     def __init__(self, head: BlockHead) -> None:
@@ -77,9 +87,15 @@ class _BlockCache(DrafterCache):
 
 
 class BlockDrafter(DeclaredDrafter):
-    def __init__(self, head: BlockHead, layers: Sequence[int], columns: Sequence[int]) -> None:
+    def __init__(
+        self,
+        head: BlockHead,
+        layers: Sequence[int],
+        columns: Sequence[int],
+        queue_device: Device | None,
+    ) -> None:
         """`columns` are the indices of `layers` among the target's tapped layers."""
-        self._head, self._columns = head, columns
+        self._head, self._columns, self.queue_device = head, columns, queue_device
         self.reads, self.block = Reads(hidden_layers=layers), head.drafts
 
     def cache_bytes(self, tokens: int) -> int:
@@ -93,6 +109,8 @@ class BlockDrafter(DeclaredDrafter):
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
         caches = [self._cache(query) for query in queries]
+        if queue_of(queries[0]):
+            return self._queue(dict(zip(caches, queries, strict=True)), queries)
         due = {c: query for c, query in zip(caches, queries, strict=True) if c.block is None}
         while self._extend(due):
             pass
@@ -105,6 +123,18 @@ class BlockDrafter(DeclaredDrafter):
             for query, cache in zip(queries, caches, strict=True)
         ]
 
+    def _queue(self, due: dict[_BlockCache, Query], queries: Sequence[Query]) -> list[Draft]:
+        """A whole block is drafted at once, so a query after some drafts gets none."""
+        due = {cache: query for cache, query in due.items() if not query.drafted}
+        while self._extend(due):
+            pass
+        ready = {
+            cache.cache: query for cache, query in due.items() if not cache.missing(cache.text)
+        }
+        blocks = self._head.queue([*ready], [*ready.values()]) if ready else []
+        rows = dict(zip(map(id, ready.values()), blocks, strict=True))
+        return pending_drafts(queries, [rows.get(id(q), [])[: q.limit] for q in queries])
+
     def _cache(self, query: Query) -> _BlockCache:
         if "head" not in query.state:
             query.state["head"] = _BlockCache(self._head)
@@ -114,17 +144,24 @@ class BlockDrafter(DeclaredDrafter):
 
     def _extend(self, sequences: dict[_BlockCache, Query]) -> bool:
         """Prefill a chunk of each. Returns whether any had one."""
-        spans, states = [], []
+        spans, states, queued = [], list[Rows](), False
         for own, query in sequences.items():
             start = len(own.cache)
             end = min(start + PREFILL_ROWS, len(own.text) - 1)
             if start >= end or query._target is None:
                 continue
-            if (rows := query._target.hidden(own.text.prefix(end), start)) is not None:
+            rows: Rows | None
+            if queued := bool(queue_of(query)):
+                rows = query._target.joined_states(own.text.prefix(end), start, self._columns)
+            elif (rows := query._target.hidden(own.text.prefix(end), start)) is not None:
+                rows = np.take(rows, self._columns, 1).reshape(len(rows), -1)
+            if rows is not None:
                 spans.append(Span(own.cache, own.text[start:end], range(start - 1, end - 1), 0))
-                states.append(np.take(rows, self._columns, 1).reshape(len(rows), -1))
-        if spans:
-            self._head.extend(spans, np.concatenate(states))
+                states.append(rows)
+        if spans and queued:
+            self._head.queue_rows(spans, all_rows(states))
+        elif spans:
+            self._head.extend(spans, np.asarray(all_rows(states)))
         return bool(spans)
 
     def _tree(self, query: Query, block: Block) -> Draft:

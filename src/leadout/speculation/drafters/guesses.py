@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
-from leadout.kernels import Floats, top
-from leadout.kernels._drafting import NOT_A_TOKEN, softmax
-from leadout.logits import Logits, Ranking, SparseLogits
+from leadout.kernels import Edits, Floats, top
+from leadout.kernels._drafting import NOT_A_TOKEN, softmax, split
+from leadout.logits import Adjustment, DeviceLogits, DeviceRow, Logits, Ranking, SparseLogits
 from leadout.noise import Noise, contenders
 from leadout.sampling.sampler import NoTokenError, Sampler
-from leadout.speculation.drafters.protocol import NO_DRAFT, Draft, Query
+from leadout.speculation.draft_queue import DraftQueue
+from leadout.speculation.drafters.protocol import NO_DRAFT, Draft, PendingDraft, Query
 from leadout.speculation.tree import Tree
 
 CONTENDERS = 12  # the top tokens, over which a drafter's confidence is normalized
@@ -31,6 +33,8 @@ class Guesser:
     depth: int
     branches: int
     is_fixed: bool = False  # whether the query's whole `limit` is wanted
+    queue: DraftQueue | None = None  # set if the drafts are to stay on the GPU
+    edits: Edits | None = None  # for those drafts
 
     def __call__(self, logits: ArrayLike) -> Draft:
         return self.after((), logits)
@@ -54,8 +58,46 @@ class Guesser:
         return Ranking((row,), count, cuts, self.noise.keys([depth]) if cuts.temperature else ())
 
 
+def queue_of(query: Query) -> DraftQueue | None:
+    """The queries of one call all have the same."""
+    return query.guess.queue if isinstance(query.guess, Guesser) else None
+
+
+def guess_each(
+    queries: Sequence[Query], rows: Sequence[SparseLogits | DeviceRow | None]
+) -> list[Draft]:
+    """Each query's guess from its row of logits, if it has one."""
+    if queries and queue_of(queries[0]):
+        return pending_drafts(
+            queries, [[row] if isinstance(row, DeviceRow) else [] for row in rows]
+        )
+    pairs = zip(queries, rows, strict=True)
+    return [q.guess(row) if isinstance(row, SparseLogits) else NO_DRAFT for q, row in pairs]
+
+
+def pending_drafts(queries: Sequence[Query], rows: Sequence[Sequence[DeviceRow]]) -> list[Draft]:
+    """Queues the choice of drafts. `rows` has each query's logits for one depth after another."""
+    levels: list[list[list[int]]] = [[[] for _ in own] for own in rows]
+    by_pass: dict[DeviceLogits, list[tuple[list[int], Ranking]]] = {}
+    for query, own, chosen in zip(queries, rows, levels, strict=True):
+        guess = cast(Guesser, query.guess)
+        for depth, (logits, row) in enumerate(own):
+            ranking = guess.ranking(row, guess.branches, guess.depth + depth)
+            if guess.edits:
+                ranking.adjustment = Adjustment(guess.edits, [split(guess.tokens, guess.depth)[1]])
+            by_pass.setdefault(logits, []).append((chosen[depth], ranking))
+    pending = cast(DraftQueue, queue_of(queries[0])).pending
+    for logits, wanted in by_pass.items():
+        answers = logits.choose([ranking for _, ranking in wanted], pending)
+        for (tokens, _), answer in zip(wanted, answers, strict=True):
+            tokens += answer
+    return [PendingDraft(levels=own) for own in levels]
+
+
 def guess_rows(queries: Sequence[Query], logits: Logits, rows: Sequence[int]) -> list[Draft]:
     """Each query's guess from its row of a draft model's pass. Few need the whole row."""
+    if isinstance(logits, DeviceLogits) and queue_of(queries[0]):
+        return pending_drafts(queries, [[DeviceRow(logits, row)] for row in rows])
     drafts: list[Draft] = [NO_DRAFT] * len(queries)
     rankings, waiting = [], []
     for index, query in enumerate(queries):

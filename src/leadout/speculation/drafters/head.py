@@ -7,7 +7,7 @@ Row j reads the target's states at token j and the embedding of token j + 1, and
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from leadout.cache.cached_tokens import PREFILL_ROWS
 from leadout.cache.protocol import Forkable
 from leadout.cache.sequence_caches import DrafterCache
 from leadout.cache.tokens import Path, Tokens
-from leadout.kernels import Floats
-from leadout.logits import SparseLogits
+from leadout.kernels import Device, Floats, PendingTokens, ResidentRow, ResidentRows, Rows
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Cache, Span
+from leadout.speculation.drafters.guesses import guess_each, queue_of
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
@@ -47,18 +48,28 @@ class Head(Protocol):
         Returns the scored rows' logits and outputs."""
 
 
+class QueuingHead(Head, Protocol):
+    """A head on a GPU, with forms of those two methods that do not wait."""
+
+    def queue_fusion(self, states: Rows) -> Rows: ...
+
+    def queue(
+        self, spans: Sequence[Span], hidden: Rows, queries: Sequence[Query], pending: PendingTokens
+    ) -> tuple[Sequence[DeviceRow], ResidentRows]: ...
+
+
 @dataclass(frozen=True)
 class Row:
     slot: int
-    output: Floats
-    logits: SparseLogits
+    output: Floats | ResidentRow
+    logits: SparseLogits | DeviceRow
 
 
 @dataclass(frozen=True)
 class Job:
     query: Query
     span: Span
-    hidden: Floats
+    hidden: Rows
     paths: Sequence[Path]  # of its scored rows
 
 
@@ -66,6 +77,11 @@ def next_paths(wanted: Sequence[Path], known: dict[Path, Any]) -> list[Path]:
     """The next row on the way to each of the wanted paths."""
     steps = (path[:depth] for path in wanted for depth in range(1, len(path) + 1))
     return [path for path in dict.fromkeys(steps) if path not in known and path[:-1] in known]
+
+
+def all_rows(parts: Sequence[Rows]) -> Rows:
+    """One after another, wherever they are."""
+    return parts[0] if len(parts) == 1 else [part[n] for part in parts for n in range(len(part))]
 
 
 class HeadCache(DrafterCache):
@@ -77,8 +93,8 @@ class HeadCache(DrafterCache):
         self._text = Tokens.of(())
         self._prefilled = self._slots = 0
         self.rows: dict[Path, Row] = {}
-        # Whether `rows` scored the whole vocabulary, for a rule that reads q.
-        self._needs_probs = False
+        # Whether `rows` scored the whole vocabulary, for a rule that reads q, and are on a GPU.
+        self._kind = False, False
 
     def fork(self) -> Self | None:
         if not isinstance(self._cache, Forkable):
@@ -91,24 +107,23 @@ class HeadCache(DrafterCache):
     def missing(self, text: Tokens) -> int:
         return len(text) - 1 - max(min(self._prefilled, text.shared_length(self._text) - 1), 0)
 
-    def follow(self, text: Tokens, needs_probs: bool) -> None:
+    def follow(self, text: Tokens, kind: tuple[bool, bool]) -> None:
         """Drops even the accepted drafts' rows, to rebuild them from the target's true states."""
         same_text = text.equals(self._text)
-        if not same_text or needs_probs != self._needs_probs or not 0 < len(self.rows) <= MAX_ROWS:
+        if not same_text or kind != self._kind or not 0 < len(self.rows) <= MAX_ROWS:
             self._prefilled = self._slots = max(len(text) - 1 - max(self.missing(text), 1), 0)
             self._cache.keep(self._prefilled)
-            self._text, self.rows, self._needs_probs = text, {}, needs_probs
+            self._text, self.rows, self._kind = text, {}, kind
 
     def prefill(self, query: Query) -> Job | None:
         start, end = self._prefilled, min(self._prefilled + PREFILL_ROWS, len(self._text) - 1)
         if start >= end or query._target is None:
             return None
-        if (states := query._target.hidden(self._text.prefix(end), start)) is None:
+        if (hidden := self._fused(query, self._text.prefix(end), start)) is None:
             return None
         self._prefilled = self._slots = end
         paths: list[Path] = [()] if end == len(self._text) - 1 else []
         tokens, parents = self._text[start + 1 : end + 1], range(start - 1, end - 1)
-        hidden = self._head.fuse(np.take(states, self._columns, 1).reshape(len(states), -1))
         return Job(query, Span(self._cache, tokens, parents, len(paths)), hidden, paths)
 
     def next_level(self, query: Query, wanted: Sequence[Path]) -> Job | None:
@@ -117,18 +132,38 @@ class HeadCache(DrafterCache):
         parents = [self.rows[path[:-1]] for path in paths]
         self._slots += len(paths)
         span = Span(self._cache, [p[-1] for p in paths], [up.slot for up in parents], len(paths))
-        return Job(query, span, np.stack([up.output for up in parents]), paths)
+        return Job(query, span, [up.output for up in parents], paths)
 
     def record(
-        self, paths: Sequence[Path], outputs: Floats, logits: Sequence[SparseLogits]
+        self,
+        paths: Sequence[Path],
+        outputs: Sequence[Floats | ResidentRow],
+        logits: Sequence[SparseLogits | DeviceRow],
     ) -> None:
         for row, path in enumerate(paths):
             self.rows[path] = Row(self._slots - len(paths) + row, outputs[row], logits[row])
 
+    def _fused(self, query: Query, text: Tokens, start: int) -> Rows | None:
+        assert query._target
+        if queue_of(query):
+            rows = query._target.joined_states(text, start, self._columns)
+            return None if rows is None else cast(QueuingHead, self._head).queue_fusion(rows)
+        if (states := query._target.hidden(text, start)) is None:
+            return None
+        return self._head.fuse(np.take(states, self._columns, 1).reshape(len(states), -1))
+
 
 class HeadDrafter(DeclaredDrafter):
-    def __init__(self, head: Head, layers: Sequence[int], columns: Sequence[int]) -> None:
-        """`columns` are the indices of `layers` among the target's tapped layers."""
+    def __init__(
+        self,
+        head: Head,
+        layers: Sequence[int],
+        columns: Sequence[int],
+        queue_device: Device | None = None,
+    ) -> None:
+        """`columns` are the indices of `layers` among the target's tapped layers. With a
+        `queue_device`, the head is a QueuingHead."""
+        self.queue_device = queue_device
         self.head, self.reads, self._columns = head, Reads(hidden_layers=layers), columns
 
     def cache_bytes(self, tokens: int) -> int:
@@ -155,23 +190,25 @@ class HeadDrafter(DeclaredDrafter):
         }:
             self._run(jobs)
         rows = (cache.rows.get(path) for cache, path in asked)
-        return [
-            query.guess(row.logits) if row else Draft()
-            for query, row in zip(queries, rows, strict=True)
-        ]
+        return guess_each(queries, [row.logits if row else None for row in rows])
 
     def _cache(self, query: Query) -> HeadCache:
         if "head" not in query.state:
             query.state["head"] = HeadCache(self.head, self._columns)
         cache: HeadCache = query.state["head"]
-        cache.follow(split_drafts(query)[0], query._needs_probs)
+        cache.follow(split_drafts(query)[0], (query._needs_probs, bool(queue_of(query))))
         return cache
 
     def _run(self, jobs: dict[HeadCache, Job]) -> None:
         spans = [job.span for job in jobs.values()]
-        hidden = np.concatenate([job.hidden for job in jobs.values()])
+        hidden = all_rows([job.hidden for job in jobs.values()])
         queries = [job.query for job in jobs.values() for _ in job.paths]
-        logits, outputs = self.head.forward(spans, hidden, queries)
+        results: tuple[Sequence[SparseLogits | DeviceRow], Floats | ResidentRows]
+        if queue := queue_of(next(iter(jobs.values())).query):
+            results = cast(QueuingHead, self.head).queue(spans, hidden, queries, queue.pending)
+        else:
+            results = self.head.forward(spans, np.asarray(hidden), queries)
+        (logits, outputs), start = results, 0
         for cache, job in jobs.items():
-            cache.record(job.paths, outputs, logits)
-            logits, outputs = logits[len(job.paths) :], outputs[len(job.paths) :]
+            own = range(start, start := start + len(job.paths))
+            cache.record(job.paths, [outputs[n] for n in own], [logits[n] for n in own])

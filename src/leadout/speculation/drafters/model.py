@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from leadout.cache.cached_tokens import PREFILL_ROWS, CachedTokens, Job
 from leadout.cache.tokens import Path, Tokens
+from leadout.kernels import PendingTokens
 from leadout.kernels._drafting import split
-from leadout.model import Model, Span, run_pass
-from leadout.speculation.drafters.guesses import Guesser, guess_rows
+from leadout.logits import DeviceRow
+from leadout.model import Model, Span, abilities, run_pass
+from leadout.speculation.drafters.guesses import Guesser, guess_each, guess_rows, queue_of
 from leadout.speculation.drafters.protocol import NO_DRAFT, DeclaredDrafter, Draft, Query, Reads
 
 
@@ -20,6 +22,11 @@ class TrimmedModel(Protocol):
     def score(self, jobs: Sequence[Job], queries: Sequence[Query]) -> Sequence[ArrayLike]:
         """Run the spans in one pass. `queries` has a query for each of the jobs' rows."""
 
+    def queue(
+        self, jobs: Sequence[Job], queries: Sequence[Query], pending: PendingTokens
+    ) -> Sequence[DeviceRow]:
+        """The same on a GPU, without a wait."""
+
 
 class ModelDrafter(DeclaredDrafter):
     model: Model
@@ -28,9 +35,11 @@ class ModelDrafter(DeclaredDrafter):
         self, model: Model, trimmed: TrimmedModel | None = None, whole_text: bool = True
     ) -> None:
         self.model, self._trimmed, self.reads = model, trimmed, Reads(whole_text=whole_text)
+        self.queue_device = abilities(model).queue_device
 
     def propose(self, queries: Sequence[Query]) -> list[Draft]:
-        if not self._trimmed and all(map(self._takes_whole_chain, queries)):
+        queue = queue_of(queries[0])
+        if not (self._trimmed or queue) and all(map(self._takes_whole_chain, queries)):
             return self._chains(queries)
         sequences: dict[int, tuple[Query, Tokens, list[Path], list[int]]] = {}
         context = self.model.context_length
@@ -42,7 +51,9 @@ class ModelDrafter(DeclaredDrafter):
                 indices.append(index)
         jobs, asked = [], []
         for query, text, paths, indices in sequences.values():
-            jobs.append(self._job(self.cache(query.state, query.source), text, paths))
+            jobs.append(self._job(cache := self.cache(query.state, query.source), text, paths))
+            if queue:
+                queue.caches.add(cache)
             asked += indices
         if len(sequences) == 1 and len(asked) == len(queries):
             return self._guess(jobs, queries)
@@ -105,6 +116,9 @@ class ModelDrafter(DeclaredDrafter):
         return self._for_model(span), rows
 
     def _guess(self, jobs: Sequence[Job], queries: Sequence[Query]) -> list[Draft]:
+        pending = queue.pending if (queue := queue_of(queries[0])) else None
+        if self._trimmed and pending:
+            return guess_each(queries, self._trimmed.queue(jobs, queries, pending))
         if self._trimmed:
             logits = self._trimmed.score(jobs, queries)
             return [query.guess(row) for query, row in zip(queries, logits, strict=True)]
@@ -113,7 +127,7 @@ class ModelDrafter(DeclaredDrafter):
             spans.append(span)
             rows += [start + row for row in own] if start else own
             start += span.scored
-        return guess_rows(queries, run_pass(self.model, spans), rows)
+        return guess_rows(queries, run_pass(self.model, spans, pending), rows)
 
     def _prefill(self, cache: CachedTokens, text: Sequence[int]) -> None:
         self.model.forward([self._for_model(cache.prefill(text, PREFILL_ROWS))])

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from leadout.cache.tokens import Path, Tokens
 from leadout.errors import LeadoutError
-from leadout.kernels import Floats
+from leadout.kernels import Device, Floats, Rows
 from leadout.kernels._drafting import TreeDrafter, split
-from leadout.logits import Ranked, SparseLogits
+from leadout.logits import DeviceRow, Ranked, SparseLogits
 from leadout.model import Cache, Model, abilities
 from leadout.speculation.tree import Tree
 
@@ -35,11 +35,21 @@ class Draft:
 NO_DRAFT = Draft()
 
 
+@dataclass(slots=True)
+class PendingDraft(Draft):
+    """Drafts that a GPU has yet to choose. See draft_queue.py."""
+
+    levels: Sequence[Sequence[int]] = ()  # the pending tokens for each depth, best first
+
+
 class TargetState(Protocol):
     """What the target has cached for a sequence."""
 
     def hidden(self, text: Sequence[int], start: int) -> Floats | None:
         """[token, tapped layer, width] for `text` from `start` on, or None if it is not cached."""
+
+    def joined_states(self, text: Sequence[int], start: int, layers: Sequence[int]) -> Rows | None:
+        """The same, with those of the tapped `layers` side by side. They may be on a GPU."""
 
     def settled(self, text: Sequence[int]) -> Cache | None:
         """The target's cache with `text` in its first slots, to be read and not changed."""
@@ -78,6 +88,10 @@ class OutputLayer(Protocol):
     def score(self, states: Floats, queries: Sequence[Query]) -> list[SparseLogits]:
         """`queries` has, for each row of final states, a query on that row's sequence."""
 
+    @property
+    def queue(self) -> Callable[[Rows, Sequence[Query]], list[DeviceRow]] | None:
+        """On a GPU, a `score` that does not wait. None if the host computes the layer."""
+
 
 @dataclass(frozen=True)
 class Reads:
@@ -98,6 +112,8 @@ class DeclaredDrafter(ABC):
     model: Model | None = None  # the draft model that it runs, if any
     # Whether it is loaded only when available. A seed's text must then not depend on it.
     optional = False
+    # The GPU on which it can draft without a wait. It does so for queries that have a queue.
+    queue_device: Device | None = None
     needs_cheap_rows = False  # whether it is skipped in steps where a wide tree would not pay
     # Set by a drafter that is cheap enough to consult at every tree node, in place of `propose`. It
     # takes a sequence's state and source, and returns the C++ object that the planner consults.

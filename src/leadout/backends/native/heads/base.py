@@ -11,12 +11,20 @@ from leadout.backends.native.config import Config
 from leadout.backends.native.model import NativeModel
 from leadout.backends.native.shortlist import Ids, Trimming
 from leadout.backends.native.weights import Weights
-from leadout.cache.paged import PagedCache, cache_bytes, run_spans
+from leadout.cache.paged import PagedCache, cache_bytes, queue_spans, run_spans
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import quoted
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, DeviceMatrix, Floats, Pass
-from leadout.logits import SparseLogits
+from leadout.kernels import (
+    CacheLayout,
+    DeviceMatrix,
+    Floats,
+    Pass,
+    PendingTokens,
+    ResidentRows,
+    Rows,
+)
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.protocol import DeclaredDrafter, OutputLayer, Query
 
@@ -87,6 +95,13 @@ class LayerHead(NativeHead):
     ) -> tuple[list[SparseLogits], Floats]:
         finals, outputs = run_spans(self.recorded, spans, hidden)
         return self.output.score(finals, queries), outputs
+
+    def queue(
+        self, spans: Sequence[Span], hidden: Rows, queries: Sequence[Query], pending: PendingTokens
+    ) -> tuple[list[DeviceRow], ResidentRows]:
+        finals, outputs = queue_spans(self.recorded, spans, hidden, pending=pending)
+        assert self.output.queue
+        return self.output.queue(finals, queries), outputs
 
 
 def head_config(values: Mapping[str, Any], name: str) -> Config:

@@ -7,7 +7,8 @@ confidence head. DFlash2's additions are in dflash2.py.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -29,10 +30,10 @@ from leadout.backends.native.heads.base import (
 )
 from leadout.backends.native.shortlist import Ids
 from leadout.backends.native.weights import Weights
-from leadout.cache.paged import PagedCache, cache_bytes, run_rows, run_spans
+from leadout.cache.paged import PagedCache, cache_bytes, queue_spans, run_rows, run_spans
 from leadout.checkpoints import Checkpoint
-from leadout.kernels import CacheLayout, Floats, Graph, Linear, Sees, Value
-from leadout.logits import SparseLogits
+from leadout.kernels import CacheLayout, Floats, Graph, Linear, Rows, Sees, Value
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.block import BlockDrafter
 from leadout.speculation.drafters.protocol import Query
@@ -154,7 +155,7 @@ class DFlashHead(NativeHead):
         results = [graph.scale(final, config.number("output_multiplier", 1))]
         self._selector = None
         if plan.convolution:
-            self._selector = dflash2.Selector(self.device, weights, config, plan.vocab_size)
+            self._selector = dflash2.Selector(weights, config, plan.vocab_size)
             results.append(self._selector.projected(graph, weights, final))
         self._block = graph.finish(*results)
 
@@ -174,7 +175,10 @@ class DFlashHead(NativeHead):
             reads = plan.width + self._rank * config.flag("confidence_head_with_markov", True)
             gains = weights.array(f"{_CONFIDENCE}.weight", 1, reads)[0]
             self._confidence = gains, weights.vector(f"{_CONFIDENCE}.bias", 1)[0]
-        return BlockDrafter(self, self._reads, model.tap(self._reads))
+        # The later kinds score each draft again on the host, given the token before it.
+        on_host = self._markov or self._selector or self._confidence
+        queue_device = None if on_host else model.queue_device
+        return BlockDrafter(self, self._reads, model.tap(self._reads), queue_device)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self.device, self._layout)
@@ -182,19 +186,21 @@ class DFlashHead(NativeHead):
     def extend(self, spans: Sequence[Span], states: Floats) -> None:
         run_spans(self._context, spans, states)
 
+    def queue_rows(self, spans: Sequence[Span], states: Rows) -> None:
+        queue_spans(self._context, spans, states)
+
+    def queue(
+        self, caches: Sequence[PagedCache], queries: Sequence[Query]
+    ) -> list[list[DeviceRow]]:
+        with self._blocks(caches, queries) as spans:
+            (finals,) = queue_spans(self._block, spans)
+        assert self.output.queue
+        rows = self.output.queue(finals, queries)
+        return [rows[start : start + self.drafts] for start in range(0, len(rows), self.drafts)]
+
     def forward(self, caches: Sequence[PagedCache], queries: Sequence[Query]) -> list["_Block"]:
-        spans, lengths = [], [*map(len, caches)]
-        for cache, length, query in zip(caches, lengths, queries, strict=True):
-            tokens = [query.tokens[length], *[self._mask] * (self._rows - 1)]
-            parents = range(length - 1, length - 1 + self._rows)
-            spans.append(Span(cache, tokens, parents, self.drafts))
-            cache.source = cache  # so that a row can attend to those after it
-        try:
+        with self._blocks(caches, queries) as spans:
             finals, *projected = run_spans(self._block, spans)
-        finally:
-            for cache, length in zip(caches, lengths, strict=True):
-                cache.source = None
-                cache.keep(length)
         logits = self.output.score(finals, [q for q in queries for _ in range(self.drafts)])
         if cap := self._cap:
             logits = [replace(row, values=cap * np.tanh(row.values / cap)) for row in logits]
@@ -204,6 +210,24 @@ class DFlashHead(NativeHead):
             _Block(finals[p], logits[p], candidates[p], self._markov, self._confidence)
             for p in parts
         ]
+
+    @contextmanager
+    def _blocks(
+        self, caches: Sequence[PagedCache], queries: Sequence[Query]
+    ) -> Iterator[list[Span]]:
+        """The spans of a block after each cache, which drops them again."""
+        spans, lengths = [], [*map(len, caches)]
+        for cache, length, query in zip(caches, lengths, queries, strict=True):
+            tokens = [query.tokens[length], *[self._mask] * (self._rows - 1)]
+            parents = range(length - 1, length - 1 + self._rows)
+            spans.append(Span(cache, tokens, parents, self.drafts))
+            cache.source = cache  # so that a row can attend to those after it
+        try:
+            yield spans
+        finally:
+            for cache, length in zip(caches, lengths, strict=True):
+                cache.source = None
+                cache.keep(length)
 
     def _require_known_tensors(self) -> None:
         modules = ["fc", "hidden_norm", "norm", "lm_head", "verifier_norm", "verifier_lm_head"]
@@ -223,8 +247,7 @@ class _Markov:
     def __init__(
         self, head: NativeHead, weights: Weights, size: int, count: int, rank: int, ids: Ids | None
     ) -> None:
-        graph, self._size = Graph(head.device), size
-        self._embed = graph.finish(graph.embed(weights.table(f"{_MARKOV}1", size, rank)))
+        self._embed, self._size = weights.host_lookup(f"{_MARKOV}1.weight", size, rank), size
         table = weights.table(f"{_MARKOV}2", count, rank)
         self._output = head.target.trimming.output_layer(head.device, table, ids)
 

@@ -13,7 +13,7 @@ from leadout.backends.native.blocks import project
 from leadout.backends.native.config import Config
 from leadout.backends.native.weights import Weights
 from leadout.cache.paged import run_rows
-from leadout.kernels import Device, Floats, Graph, Value
+from leadout.kernels import Floats, Graph, Value
 from leadout.logits import SparseLogits
 
 _SELECTOR = "candidate_selector"
@@ -63,15 +63,13 @@ class Selector:
     """A candidate's score is its logit, plus the sum over the rank of three factors: one from the
     token before, one from the candidate, and one from the row's final state."""
 
-    def __init__(self, device: Device, weights: Weights, config: Config, size: int) -> None:
+    def __init__(self, weights: Weights, config: Config, size: int) -> None:
         self.rank, self._size = config.size("selector_rank"), size
         self._top_k = config.size("selector_top_k", most=size)
-        passes = []
-        for name in _CODEBOOKS:
-            stored = weights.tensor(name if name in weights else f"{name}.weight", size, self.rank)
-            own = Graph(device)
-            passes.append(own.finish(own.embed(weights.pack(stored, is_table=True))))
-        self._predecessors, self._successors = passes
+        names = (name if name in weights else f"{name}.weight" for name in _CODEBOOKS)
+        self._predecessors, self._successors = (
+            weights.host_lookup(name, size, self.rank) for name in names
+        )
 
     def projected(self, graph: Graph, weights: Weights, final: Value) -> Value:
         layer = weights.linear(f"{_SELECTOR}.hidden_projection", self.rank, final.width)

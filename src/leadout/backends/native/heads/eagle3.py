@@ -20,10 +20,10 @@ from leadout.backends.native.heads.base import (
 from leadout.backends.native.rotary import Rotary, rope_section, scaled_rotary
 from leadout.backends.native.shortlist import Ids
 from leadout.backends.native.weights import Weights
-from leadout.cache.paged import run_rows
+from leadout.cache.paged import queue_rows, run_rows
 from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
-from leadout.kernels import CacheLayout, Floats, Graph, Pass
+from leadout.kernels import CacheLayout, Floats, Graph, Pass, Rows
 from leadout.speculation.drafters.head import HeadDrafter
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
@@ -173,10 +173,13 @@ class Eagle3Head(LayerHead):
         else:
             output = weights.linear("lm_head", shape.vocab_size, shape.width).matrix
         self.output = self.target.trimming.output_layer(self.device, output, self._ids)
-        return HeadDrafter(self, shape.reads, model.tap(shape.reads))
+        return HeadDrafter(self, shape.reads, model.tap(shape.reads), model.queue_device)
 
     def fuse(self, states: Floats) -> Floats:
         return run_rows(self._fusion, [0] * len(states), states)
+
+    def queue_fusion(self, states: Rows) -> Rows:
+        return queue_rows(self._fusion, states)
 
     def _record_fusion(self, weights: Weights) -> Pass:
         shape, plan, width = self._shape, self._shape.layer, self._shape.target_width

@@ -17,9 +17,11 @@ from leadout.cache.paged import PagedCache
 from leadout.checkpoints import Checkpoint
 from leadout.checkpoints.files import damaged
 from leadout.checkpoints.spellings import published_config
-from leadout.kernels import Device, Floats, Graph, LayerState, Sees, Value
-from leadout.logits import SparseLogits
+from leadout.kernels import Device, Floats, Graph, LayerState, ResidentRows, Sees, Value
+from leadout.logits import DeviceRow, SparseLogits
 from leadout.speculation.drafters.assistant import AssistantDrafter, Level
+from leadout.speculation.drafters.guesses import queue_of
+from leadout.speculation.drafters.head import all_rows
 from leadout.speculation.drafters.protocol import Query
 
 
@@ -90,19 +92,29 @@ class Gemma4Assistant(NativeHead):
             table = weights.table(name, plan.vocab_size, plan.width)
             self.output = self.target.trimming.output_layer(self.device, table)
         (column,) = model.tap([model.layers], scored_only=True)
-        return AssistantDrafter(self, model.layers, column)
+        return AssistantDrafter(
+            self, model.layers, column, model.queue_device if self.output.queue else None
+        )
 
-    def forward(self, levels: Sequence[Level]) -> tuple[list[SparseLogits], Floats]:
+    def forward(
+        self, levels: Sequence[Level]
+    ) -> tuple[Sequence[SparseLogits | DeviceRow], Floats | ResidentRows]:
         spans = [cast(PagedCache, each.cache).lend(each.tokens, each.length) for each in levels]
-        hidden = np.concatenate([level.hidden for level in levels])
-        finals, outputs = self._recorded.run(spans, hidden)
-        return self.output.score(finals, [e.query for e in levels for _ in e.tokens]), outputs
+        hidden = all_rows([level.hidden for level in levels])
+        queries = [level.query for level in levels for _ in level.tokens]
+        if queue := queue_of(queries[0]):
+            assert self._recorded.run_resident
+            assert self.output.queue
+            states, back = self._recorded.run_resident(spans, hidden, pending=queue.pending)
+            return self.output.queue(states, queries), back
+        finals, outputs = self._recorded.run(spans, np.asarray(hidden))
+        return self.output.score(finals, queries), outputs
 
 
 class _Clusters:
     """Scores the tokens of the likeliest few clusters. Each cluster is packed as whole panels."""
 
-    nbytes = 0
+    nbytes, queue = 0, None
 
     def __init__(
         self, device: Device, config: Config, weights: Weights, name: str, plan: Gemma4, size: int

@@ -7,7 +7,7 @@ from leadout.backends.native.heads.base import HeadTarget, LayerHead
 from leadout.backends.native.model import read_architecture
 from leadout.backends.native.weights import Weights
 from leadout.checkpoints import Checkpoint
-from leadout.kernels import Attention, CacheLayout, Floats, Graph
+from leadout.kernels import Attention, CacheLayout, Floats, Graph, Rows
 from leadout.speculation.drafters.head import HeadDrafter
 
 
@@ -37,7 +37,10 @@ class MtpHead(LayerHead):
         final = graph.scored_rows(plan.normed(plan.layer(x, 0, "mtp.layers.0"), "mtp.norm"))
         self.recorded = graph.finish(final, final)
         self.output = self.target.trimming.output_layer(self.device, model.output_layer)
-        return HeadDrafter(self, [model.layers], model.tap([model.layers]))
+        return HeadDrafter(self, [model.layers], model.tap([model.layers]), model.queue_device)
 
     def fuse(self, states: Floats) -> Floats:
+        return states
+
+    def queue_fusion(self, states: Rows) -> Rows:
         return states

@@ -42,6 +42,7 @@ enum Result {
   kInvalidImage = 200,
   kInvalidContext = 201,
   kNotFound = 500,
+  kNotReady = 600,
   kIllegalAddress = 700,
   kAlreadyPinned = 712,
   kLaunchFailed = 719,
@@ -76,6 +77,7 @@ struct LaunchConfig {
 Card& card = emulated_card;
 std::mutex calls;
 std::map<uintptr_t, Guarded*> allocations;
+std::map<uintptr_t, std::unique_ptr<Guarded>> host_allocations;
 std::map<uintptr_t, uintptr_t> pinned;  // the ends of ranges, by their starts
 thread_local int contexts;
 
@@ -185,6 +187,7 @@ Result cuMemFree(uintptr_t address) {
 }
 
 // As with a real driver, ordinary host memory has been read or written when a copy's call returns.
+// The driver's own host memory is written only when the stream gets there.
 Result cuMemcpyHtoDAsync(uint8_t* to, const uint8_t* from, size_t bytes, Stream* stream) {
   return in_context([&] {
     if (stream->captured) return kNotWhileCapturing;
@@ -199,10 +202,16 @@ Result cuMemcpyHtoDAsync(uint8_t* to, const uint8_t* from, size_t bytes, Stream*
 Result cuMemcpyDtoHAsync(uint8_t* to, const uint8_t* from, size_t bytes, Stream* stream) {
   return in_context([&] {
     if (!is_allocated(from, bytes)) return kInvalidValue;
-    if (Result result = finish(stream)) return result;
-    std::memcpy(to, from, bytes), card.bytes_to_host += bytes;
-    to[0] ^= uint8_t(card.flips_bits);
-    return kSuccess;
+    auto copy = [=] {
+      std::memcpy(to, from, bytes), card.bytes_to_host += bytes;
+      return to[0] ^= uint8_t(card.flips_bits), kSuccess;
+    };
+    auto after = host_allocations.upper_bound(uintptr_t(to));
+    if (after != host_allocations.begin() &&
+        uintptr_t(to) < std::prev(after)->first + std::prev(after)->second->size())
+      return std::memset(to, 0xff, bytes), enqueue(stream, copy);
+    Result result = finish(stream);
+    return result ? result : copy();
   });
 }
 
@@ -302,7 +311,22 @@ Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
 
 // Each launch is said to take a millisecond.
 Result cuEventElapsedTime(float* time, Event* start, Event* end) {
+  for (Event* event : {start, end})
+    if (!event->stream || event->stream->started < event->place) return kNotReady;
   return *time = float(end->launches - start->launches), kSuccess;
+}
+
+Result cuMemAllocHost(void** address, size_t bytes) {
+  return in_context([&] {
+    auto memory = std::make_unique<Guarded>(bytes);
+    *address = memory->data();
+    return host_allocations[uintptr_t(*address)] = std::move(memory), kSuccess;
+  });
+}
+
+Result cuMemFreeHost(uintptr_t address) {
+  std::lock_guard lock(calls);
+  return host_allocations.erase(address) ? kSuccess : kInvalidValue;
 }
 
 Result cuMemHostRegister(uintptr_t address, size_t bytes, unsigned) {

@@ -226,7 +226,16 @@ struct RecurrentArguments {
   float* out;
 };
 
-// See RankRequest in device.py.
+// What the settings do to one token's logit.
+struct TokenEdit {
+  int id;
+  float bias;
+  int count;          // in the answer so far
+  int is_seen;        // whether the text holds it, for the repetition penalty
+  int masked_drafts;  // it is masked in rows that follow fewer drafts than this
+};
+
+// See RankRequest in kernels/resident.py. Offsets count bytes from the first request.
 struct RankRequest {
   uint64_t key;
   int row;
@@ -235,6 +244,15 @@ struct RankRequest {
   int top_k;
   float top_p;
   float min_p;
+  int scratch;  // the row that takes the edited logits, or -1 if there are no edits
+  int edits;    // an offset
+  int edit_count;
+  int drafts;  // an offset
+  int draft_count;
+  int allowed;  // an offset, or 0 without a grammar
+  float repetition_penalty;
+  double presence_penalty;
+  double frequency_penalty;
 };
 
 struct RankedToken {
@@ -242,12 +260,32 @@ struct RankedToken {
   float score;
 };
 
+// See PendingTokens in kernels/resident.py.
+struct Pending {
+  const RankedToken* chosen;
+  int first;
+};
+
 struct RankArguments {
   const float* logits;
+  int stride;  // floats from one row to the next
   int size;
+  const int* ids;      // the token of each column, or null if they are the same
+  const int* columns;  // the column of each token or -1, likewise
+  int tokens;          // how many there are of those
+  float* scratch;
+  Pending pending;
   const RankRequest* requests;
   RankedToken* answers;
-  int most;  // tokens in an answer
+  int most;      // tokens in an answer
+  int is_exact;  // whether a request for one token asks for the target's, and not for a draft
+};
+
+struct FillArguments {
+  PassTables* tables;
+  int rows;    // all of them, and the scored ones again
+  int tokens;  // that the pass can embed
+  Pending pending;
 };
 
 }  // namespace leadout

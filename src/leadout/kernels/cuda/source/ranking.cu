@@ -5,6 +5,7 @@
 // hundred sampled answers is not, and the host then fetches that row.
 #include "arguments.h"
 #include "arithmetic.h"
+#include "edits.h"
 #include "shared/noise.h"
 
 namespace leadout {
@@ -84,7 +85,9 @@ DEVICE float gumbel(uint64_t key, int id) {
 // Returns how many tokens it wrote, or -1 for a row that the host must rank.
 DEVICE int rank_row(const RankArguments& a, const RankRequest& request, RankedToken* out) {
   Ranker& ranker = *reinterpret_cast<Ranker*>(shared_memory());
-  const float* logits = a.logits + size_t(request.row) * blocks_in(a.size) * kBlock;
+  const float* logits = a.logits + size_t(request.row) * a.stride;
+  if (request.scratch >= 0) logits = edited(a, request, logits, ranker.peaks);
+  auto token_of = [&](int column) { return a.ids ? a.ids[column] : column; };
   bool samples = request.temperature > 0;
   int count = ranker.top(a.size, samples ? max(request.top_k, 1) : request.count, [&](int id) {
     return logits[id] == -infinity() ? kLowest : ordered(logits[id]);
@@ -93,7 +96,7 @@ DEVICE int rank_row(const RankArguments& a, const RankRequest& request, RankedTo
   if (!(magnitude(peak) < infinity())) return -1;
   if (!samples) {
     for (int i = int(threadIdx.x); i < count; i += kRankThreads)
-      out[i] = {ranker.best[i].id, logits[ranker.best[i].id]};
+      out[i] = {token_of(ranker.best[i].id), logits[ranker.best[i].id]};
     return count;
   }
 
@@ -116,7 +119,7 @@ DEVICE int rank_row(const RankArguments& a, const RankRequest& request, RankedTo
   int wanted = request.count + kSpare;
   count = ranker.top(a.size, wanted, [&](int id) {
     float weight = weight_of(id);
-    return weight > 0 && weight >= least ? ordered(logf(weight) + gumbel(request.key, id))
+    return weight > 0 && weight >= least ? ordered(logf(weight) + gumbel(request.key, token_of(id)))
                                          : kLowest;
   });
 
@@ -138,20 +141,34 @@ DEVICE int rank_row(const RankArguments& a, const RankRequest& request, RankedTo
       if (surely_before > edge + slack) continue;
       is_certain &= perhaps_before == 0 || perhaps_before < edge - slack;
     }
-    if (!is_certain && request.count == 1) return -1;  // more than one are only for a drafter
-    if (threadIdx.x == 0) out[written] = {own.id, score - logf(mass)};
+    if (!is_certain && a.is_exact && request.count == 1) return -1;
+    if (threadIdx.x == 0) out[written] = {token_of(own.id), score - logf(mass)};
     ++written;
   }
   return written ? written : -1;
 }
 
-// The grid is requests. Each answer is a count, and then that many tokens.
+// The grid is requests. Each answer is a count, that many tokens, and then -1 for the rest.
 DEVICE void rank(const RankArguments& a) {
   static_assert(sizeof(Ranker) <= 40 << 10);
   wait_for_previous_kernel();
   RankedToken* answer = a.answers + size_t(blockIdx.x) * (1 + a.most);
   int count = rank_row(a, a.requests[blockIdx.x], answer + 1);
+  sync_block();
   if (threadIdx.x == 0) *answer = {count, 0};
+  for (int i = max(count, 0) + int(threadIdx.x); i < a.most; i += kRankThreads)
+    answer[1 + i] = {-1, 0};
+}
+
+// Puts the chosen tokens into a pass's tables, in place of the pending ones. The host drops the
+// rows of those that cannot be embedded.
+DEVICE void fill_tokens(const FillArguments& a) {
+  wait_for_previous_kernel();
+  auto* rows = const_cast<RowEntry*>(a.tables->rows());
+  for (int row = int(threadIdx.x); row < a.rows; row += int(blockDim.x)) {
+    int token = resolved(a.pending, rows[row].token);
+    rows[row].token = token >= 0 && token < a.tokens ? token : 0;
+  }
 }
 
 }  // namespace leadout
