@@ -10,6 +10,8 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -17,15 +19,17 @@ PIECE = 576  # tokens that a request adds: four whole passes of a prefill
 STEPS, TURNS = 16, 5  # of decoding, after the whole prompt
 
 
-def serve(model: str, threads: int) -> None:
+def serve(model: str, text: Path, threads: int) -> None:
     """Time each request. This runs in either checkout, so it keeps to the documented interface."""
     import leadout
 
     llm = leadout.load(model, None, threads=threads)
-    llm.generate([7] * 200, max_tokens=2)  # reads the weights for the first time
+    tokens = llm.encode(text.read_text(encoding="utf-8"))
+    llm.generate(tokens[:200], max_tokens=2)  # reads the weights for the first time
+    llm.clear_cache()
     for line in sys.stdin:
         length, steps = json.loads(line)
-        prompt = [100 + (37 * n * n + n // 7) % 20011 for n in range(length)]
+        prompt = list(islice(cycle(tokens), length))
         start = time.perf_counter()
         stream = llm.generate(
             prompt, max_tokens=1 + steps, temperature=0, ignore_eos=True, logprobs=0, stream=True
@@ -40,18 +44,21 @@ def serve(model: str, threads: int) -> None:
 
 class Checkout:
     def __init__(self, python: str | Path, arguments: argparse.Namespace) -> None:
-        flags = [arguments.model, "--threads", str(arguments.threads), "--serve"]
+        flags = [arguments.model, arguments.text, "--threads", str(arguments.threads), "--serve"]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             [python, "-P", __file__, *flags], stdin=pipe, stdout=pipe, text=True
         )
+        self.python = python
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.request(1, 0, "prefill")  # waits until the model is loaded
         self.seconds.clear()
 
     def request(self, length: int, steps: int, phase: str) -> str:
         print(json.dumps([length, steps]), file=self.process.stdin, flush=True)
-        figures = json.loads(self.process.stdout.readline())
+        if not (line := self.process.stdout.readline()):
+            raise SystemExit(f"{self.python} stopped with the error above")
+        figures = json.loads(line)
         self.seconds[phase].append(figures[phase])
         return figures["answer"]
 
@@ -61,16 +68,17 @@ def print_row(name: str, rates: list[float]) -> None:
     print(f"| {' | '.join([name, *cells])} |")
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("text", type=Path, help="a file for the prompt, repeated if it is short")
     parser.add_argument("--beside", type=Path, help="another checkout, with a .venv")
     parser.add_argument("--tokens", type=int, default=6000, help="in the whole prompt")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if arguments.serve:
-        return serve(arguments.model, arguments.threads)
+        return serve(arguments.model, arguments.text, arguments.threads)
 
     sides, titles = [Checkout(sys.executable, arguments)], ["Tokens a second", "This checkout"]
     if arguments.beside:
