@@ -1,6 +1,7 @@
 """What a head reads of its target."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 from typing import Protocol, Self, cast
 
@@ -36,7 +37,7 @@ class HiddenStates:
     """For each slot of a cache, [tapped layer, width].
 
     A GPU's latest rows stay there, where a head reads them without a wait. Those that are kept
-    reach the host with the next step's results.
+    go to the host during the next pass.
     """
 
     def __init__(self) -> None:
@@ -53,8 +54,7 @@ class HiddenStates:
         if self._resident.keys().isdisjoint(slots):
             return np.take(self._rows[list(slots)], layers, 1).reshape(len(slots), -1)
         held = (self._resident.get(slot) or self._rows[slot] for slot in slots)
-        # The copies stay on the GPU even if `keep` sends the originals to the host.
-        return [tuple(copy.copy(states[layer]) for layer in layers) for states in held]
+        return [tuple([states[layer] for layer in layers]) for states in held]
 
     def view(self, start: int, end: int) -> Floats:
         self._store([*self._resident])
@@ -65,23 +65,26 @@ class HiddenStates:
         self._rows[self._length - len(rows) : self._length] = rows
 
     def append_resident(self, rows: Sequence[Sequence[ResidentRow]], width: int) -> None:
-        self._store_arrived()
-        self._prefetch()
         self._resident |= enumerate(rows, self._length)
         self._grow(len(rows), (len(rows[0]), width))
+
+    def offload(self) -> None:
+        """Start to move the resident rows to the host, without a wait."""
+        self._store([slot for slot, row in self._resident.items() if row[-1].has_arrived])
+        for row in self._resident.values():
+            for state in row:
+                state.prefetch()
 
     def keep(self, length: int, slots: Sequence[int]) -> None:
         if not self._length:
             return
         if self._resident:
-            self._store_arrived()
             places = dict(zip(slots, range(length, length + len(slots)), strict=True))
             self._resident = {
                 places.get(slot, slot): row
                 for slot, row in self._resident.items()
                 if slot < length or slot in places
             }
-            self._prefetch()
         self._rows[length : length + len(slots)] = self._rows[list(slots)]
         self._length = length + len(slots)
         if len(self._rows) > 2 * self._length + 128:  # a prefix was cut back to save memory
@@ -100,14 +103,6 @@ class HiddenStates:
                 grown[: self._length] = self._rows[: self._length]
             self._rows = grown
         self._length = end
-
-    def _prefetch(self) -> None:
-        for row in self._resident.values():
-            for state in row:
-                state.prefetch()
-
-    def _store_arrived(self) -> None:
-        self._store([slot for slot, row in self._resident.items() if row[-1].has_arrived])
 
     def _store(self, slots: Sequence[int]) -> None:
         for slot in slots:  # all share one wait
@@ -132,10 +127,23 @@ def keep_states(spans: Sequence[Span], states: Floats) -> None:
         states = states[len(span.tokens) :]
 
 
-def keep_resident_states(spans: Sequence[Span], states: Sequence[ResidentRows]) -> None:
-    """The same, from a GPU's rows for each tapped layer."""
-    start = 0
-    for span in spans:
-        rows = [[each[row] for each in states] for row in range(start, start + len(span.tokens))]
-        cast(KeepsHiddenStates, span.cache).hidden.append_resident(rows, states[0].width)
-        start += len(rows)
+class ResidentStates:
+    """Does the same for a GPU's passes, while each of them runs."""
+
+    def __init__(self) -> None:
+        self._latest = weakref.WeakSet[HiddenStates]()  # those that got rows from the last pass
+
+    def offload(self) -> None:
+        """By the next pass, the rejected drafts' rows have been dropped."""
+        while self._latest:
+            self._latest.pop().offload()
+
+    def keep(self, spans: Sequence[Span], states: Sequence[ResidentRows]) -> None:
+        """`states` has the rows of each tapped layer."""
+        start = 0
+        for span in spans:
+            hidden, end = cast(KeepsHiddenStates, span.cache).hidden, start + len(span.tokens)
+            rows = [[each[row] for each in states] for row in range(start, end)]
+            hidden.append_resident(rows, states[0].width)
+            self._latest.add(hidden)
+            start = end

@@ -11,7 +11,7 @@ from leadout.backends.native.config import Config
 from leadout.backends.native.resident_logits import ResidentLogits
 from leadout.backends.native.self_check import Samples, check
 from leadout.backends.native.weights import Weights
-from leadout.cache.hidden_states import keep_resident_states, keep_states
+from leadout.cache.hidden_states import ResidentStates, keep_states
 from leadout.cache.paged import PagedCache, cache_bytes, queue_spans, run_rows, run_spans
 from leadout.cache.stored_prefixes import Origin
 from leadout.checkpoints import Checkpoint
@@ -83,6 +83,7 @@ class NativeModel(BackendModel):
             self.embedding.inputs,
         )
         self.tapped: list[int] = []
+        self._resident_states = ResidentStates()
         self._tapped_in_full: set[int] = set()  # the others are kept for scored rows only
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
@@ -119,11 +120,12 @@ class NativeModel(BackendModel):
         self, spans: Sequence[Span], pending: PendingTokens | None = None
     ) -> Logits:
         logits, *states = queue_spans(self._decoder, spans, pending=pending)
+        self._resident_states.offload()
         if any(span.scored < len(span.tokens) for span in spans):
             if states:
                 _keep_states(spans, [each.fetch() for each in states])
         elif states:  # only the accepted drafts' states are worth a copy to the host
-            keep_resident_states(spans, states)
+            self._resident_states.keep(spans, states)
         if not len(logits):
             logits.fetch()  # nothing else would wait, and the caller times the pass
         return ResidentLogits(logits, pending)

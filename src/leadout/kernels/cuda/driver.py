@@ -84,6 +84,7 @@ class Driver:
             self._stream, self._ahead = (_call(cu.cuStreamCreate(flags)) for _ in range(2))
             untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
             self._written, self._read = (_call(cu.cuEventCreate(untimed)) for _ in range(2))
+            self._configs = [_launch_config(self._stream, each) for each in (False, True)]
 
     def __enter__(self) -> Self:
         self._lock.acquire()
@@ -204,7 +205,7 @@ class Driver:
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile, on all cores, those that have not been loaded yet."""
-        if not (missing := {*kernels} - self._functions.keys()):
+        if not (missing := {kernel for kernel in kernels if kernel not in self._functions}):
             return
         with ThreadPoolExecutor(default_threads()) as pool:
             images = [*pool.map(lambda each: self._compile(each, self.card.capability), missing)]
@@ -217,15 +218,7 @@ class Driver:
     def launch(self, launches: Sequence[Launch], overlap: bool = True) -> None:
         """Turn `overlap` off if the weights have only just been written."""
         self.load(launch.kernel for launch in launches)
-        config = cu.CUlaunchConfig()
-        config.blockDimY, config.blockDimZ, config.hStream = 1, 1, self._stream
-        if overlap and self.overlap:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        config = self._configs[overlap and self.overlap]
         parameter = ctypes.c_void_p()
         for launch in launches:
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
@@ -262,6 +255,17 @@ class Driver:
                 for _ in range(count):
                     destroy, handle = self._abandoned.popleft()
                     _call(destroy(handle))
+
+
+def _launch_config(stream: Any, overlap: bool) -> Any:
+    config = cu.CUlaunchConfig()
+    config.blockDimY, config.blockDimZ, config.hStream = 1, 1, stream
+    if overlap:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def _find_device(index: int) -> Any:
@@ -311,9 +315,8 @@ def _driver_library() -> str:
 
 
 def _call(reply: tuple[Any, ...]) -> Any:
-    status, *values = reply
+    if not (status := reply[0]):
+        return reply[1] if len(reply) == 2 else reply[1:]
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU's memory is full; use fewer tokens or smaller weights")
-    if status:
-        raise GpuError(f"NVIDIA's driver failed with {status.name}; check the GPU with nvidia-smi")
-    return values[0] if len(values) == 1 else values
+    raise GpuError(f"NVIDIA's driver failed with {status.name}; check the GPU with nvidia-smi")
