@@ -18,6 +18,8 @@ from leadout.kernels.operations import DeviceMatrix, Operation, Value
 from leadout.machine import format_bytes
 
 STREAMED_ROWS = 2048  # in a chunk of a prefill; more would need too much memory for activations
+# Those of such a chunk take 450 MB in Llama 3 8B's shape, and 750 MB in Qwen3.6-35B-A3B's.
+STREAMED_BYTES, STREAMED_SHARE = 800 << 20, 4
 
 
 class Kind(IntEnum):
@@ -94,11 +96,11 @@ def place(operations: Sequence[Operation], room: int) -> Placement:
     """The GPU gets as much as fits in `room` bytes, beside the buffers that stream the rest."""
     parts = parts_of(operations)
     sizes = [sum(map(gpu_bytes, part.matrices)) for part in parts]
-    staging = 0
+    staging, activations = 0, min(STREAMED_BYTES, room // STREAMED_SHARE)
     for left in range(len(parts) + 1):
         if left:
             staging = max([staging, *map(staging_bytes, _streamable([parts[left - 1]]))])
-        if sum(sizes[left:]) + 2 * staging <= room:
+        if sum(sizes[left:]) + (staging and 2 * staging + activations) <= room:
             return Placement(parts, left, staging)
     left = next(left for left in range(len(parts) + 1) if sum(sizes[left:]) <= max(room, 0))
     return Placement(parts, left, 0)
