@@ -3,6 +3,7 @@
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -100,7 +101,7 @@ def heads(options: Options) -> Iterator[Finding]:
             watch = Watch(model, draft, device=device)
             assert_mixed(watch.same(LONG_PROMPT[: 30 if options.small else None], draft_length=3))
             seen.append([("the drafts' logits", np.stack([s.logits for s in watch.head.seen]))])
-        return first_difference(seen[1], seen[0])
+        return first_difference(seen[1], seen[0]) or _queued_difference(model, draft)
 
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
@@ -166,6 +167,21 @@ def _golden_difference(name: str, key: str) -> str | None:
             ).token_ids
             if on_gpu != on_host:
                 return f"in the {run} run, the GPU chose {on_gpu} and the host {on_host}"
+    return None
+
+
+def _queued_difference(model: Path, draft: Path | str) -> str | None:
+    """Watching a head makes the host wait for it, so this runs it as a user would."""
+    prompt, settings = LONG_PROMPT[:20], {"max_tokens": 12, "temperature": 0.8, "seed": 1}
+    settings |= {"presence_penalty": 0.5, "ignore_eos": True}
+    target, loader = load_target(model, LoadSettings(device="cuda"), draft=draft)
+    drafts = loader.load(draft)
+    head = simulated_drafter(0.7, drafts.drafters[-1])
+    head.answer = leadout.load(model, "lookup", device="cpu").generate(prompt, **settings).token_ids
+    llm = leadout.LLM(target, replace(drafts, drafters=[*drafts.drafters[:-1], head]))
+    for length in (3, None):
+        if (ids := llm.generate(prompt, draft_length=length, **settings).token_ids) != head.answer:
+            return f"with queued drafts, the GPU wrote {ids} and the CPU {head.answer}"
     return None
 
 

@@ -9,6 +9,8 @@ import leadout
 from leadout.backends.native import self_check
 from leadout.errors import LeadoutError
 from leadout.kernels import cuda
+from leadout.kernels.cuda import ranking
+from leadout.kernels.cuda.sources import struct
 from leadout.loading import devices
 from leadout.loading.load import load_target
 from leadout.settings import LoadSettings
@@ -67,6 +69,20 @@ def test_a_gpu_that_cannot_be_trusted_is_a_note_or_if_asked_for_an_error(
     assert note.startswith(f"running on the CPU: {str(error.value)[:20]}")
     del error
     gc.collect()
+
+
+@pytest.mark.parametrize("broken", ["RANK", "FILL"])
+def test_a_gpu_that_chooses_other_tokens_is_not_trusted(
+    emulated_gpu, unchecked, tiny_llama, broken, monkeypatch
+):
+    def miswired(name, **members):
+        if name.upper().startswith(broken) and name.endswith("Arguments"):
+            members |= {"tokens": 1}
+        return struct(name, **members)
+
+    monkeypatch.setattr(ranking, "struct", miswired)
+    with pytest.raises(LeadoutError, match="tokens differ from the CPU's"):
+        device_of(tiny_llama, device="cuda")
 
 
 @pytest.mark.parametrize(

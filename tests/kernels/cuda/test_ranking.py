@@ -27,9 +27,9 @@ CUTS = [
 
 def resident(gpu, logits):
     region = gpu.upload(np.pad(logits, ((0, 0), (0, -logits.shape[1] % 32))).tobytes())
-    rows = GpuRows(gpu, Ranker(gpu, Workspace(gpu), logits.shape[1]), region.address, *logits.shape)
-    rows.region = region
-    return rows
+    return GpuRows(
+        gpu, Ranker(gpu, Workspace(gpu), logits.shape[1]), region, region.address, *logits.shape
+    )
 
 
 def rows_of(size, count):

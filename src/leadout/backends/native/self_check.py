@@ -1,6 +1,6 @@
 """Compares a GPU's bits with the CPU's, before the GPU is trusted with a model.
 
-It replays the model's own operations, but each kind of layer only once, so it takes about a second.
+It replays the model's own operations, but each kind of layer only once, to be quick.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from leadout.backends.native.choice_check import chooses_as_the_cpu
 from leadout.cache.paged import PagedCache, run_spans
 from leadout.errors import GpuError
 from leadout.kernels import CpuDevice, Device, DeviceMatrix, Floats, Matrix, Pass, Sees, Value
@@ -77,6 +78,12 @@ def check(recorded: Pass, samples: Samples) -> None:
                 f"the GPU's results differ from the CPU's, in {np.count_nonzero(~same)} of "
                 f"{same.size} values; report this with the output of scripts/test-gpu"
             )
+    logits = recorded.computation.results
+    if logits and not chooses_as_the_cpu(gpu, logits[0].width):
+        raise GpuError(
+            "the GPU's tokens differ from the CPU's; report this with the output of "
+            "scripts/test-gpu"
+        )
     if folder:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

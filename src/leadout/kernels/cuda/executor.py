@@ -162,7 +162,7 @@ class GpuPass:
         with self.device.driver:
             frame = self._queue(spans, given, cast(GpuPendingTokens | None, pending))
             results = {
-                value: GpuRows(self.device, ranker, *_place(frame, value))
+                value: GpuRows(self.device, ranker, frame, *_place(frame, value))
                 for value, ranker in self._rankers.items()
             }
             self._last_results.update(results.values())

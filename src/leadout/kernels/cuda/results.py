@@ -10,16 +10,18 @@ from leadout.kernels.cuda.driver import Arrival, Driver
 from leadout.kernels.cuda.frame import BLOCK, blocks_in, float_bytes
 from leadout.kernels.cuda.memory import Gpu
 from leadout.kernels.cuda.ranking import GpuPendingTokens, Ranker
-from leadout.kernels.device import Page
 from leadout.kernels.operations import Floats
 from leadout.kernels.resident import PendingTokens, RankRequest, ResidentRow, Rows
 
 
 class GpuRows:
-    def __init__(self, device: Gpu, ranker: Ranker, address: int, rows: int, width: int) -> None:
+    def __init__(
+        self, device: Gpu, ranker: Ranker, owner: object, address: int, rows: int, width: int
+    ) -> None:
+        """The memory at `address` lives as long as `owner`."""
         self.device, self._ranker, self.address = device, ranker, address
         self._rows, self.width = rows, width
-        self._copy: Page | None = None
+        self._owner = owner
 
     def __len__(self) -> int:
         return self._rows
@@ -31,8 +33,8 @@ class GpuRows:
         """Call this before the next pass overwrites the rows."""
         if size := float_bytes(self._rows, self.width):
             pool = self.device.pool(1 << (size - 1).bit_length())
-            self._copy = pool.allocate()
-            source, self.address = self.address, pool.directory.address(self._copy)
+            self._owner = page = pool.allocate()
+            source, self.address = self.address, pool.directory.address(page)
             self.device.driver.copy(self.address, source, size)
 
     def fetch(self) -> Floats:
