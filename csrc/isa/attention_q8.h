@@ -42,7 +42,7 @@ void hadamard(Q8Head head, float* x) {
 // their scale.
 template <class Write>
 LEADOUT_INLINE float quantize_head(Rows rows, int row, int head, int size, float factor,
-                                   Write write) {
+                                   float largest_code, Write write) {
   int blocks = blocks_in(size), padded = blocks * kBlock;
   float x[kMaxHeadSize];
   gather(rows, row, head * size, size, x);
@@ -53,14 +53,14 @@ LEADOUT_INLINE float quantize_head(Rows rows, int row, int head, int size, float
   hadamard({blocks}, x);
   Floats peaks{};
   for (int i = 0; i < padded; i += kLanes) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
-  float peak = largest_lane(peaks), inverse = peak > 1e-30f ? kLargestCode / peak : 0;
+  float peak = largest_lane(peaks), inverse = peak > 1e-30f ? largest_code / peak : 0;
   for (int block = 0; block < blocks; ++block) {
     Ints codes[kPanelVectors];
     for (int v = 0; v < kPanelVectors; ++v)
       codes[v] = to_ints(nearest(load<Floats>(x + block * kBlock + v * kLanes) * inverse));
     write(block, codes);
   }
-  return peak / kLargestCode;
+  return peak / largest_code;
 }
 
 void store_q8(const CacheShape& cache, int layer, int head, Rows keys, Rows values, PageTable table,
@@ -80,7 +80,8 @@ void store_q8(const CacheShape& cache, int layer, int head, Rows keys, Rows valu
           for (int i = 0; i < kBlock; i += 4) std::memcpy(to + i * kBlock, bytes + i, 4);
         }
       };
-      float scale = quantize_head(of_value ? values : keys, row, head, cache.head_size, 1, write);
+      float scale = quantize_head(of_value ? values : keys, row, head, cache.head_size, 1,
+                                  kLargestCode, write);
       store(page + layout.scale(of_value, slot), scale / float(layout.hadamard_size()));
     }
   }
@@ -114,7 +115,8 @@ class Q8Task {
     sums_ = reinterpret_cast<int32_t*>(long_sums_ + cells);
     scores_ = reinterpret_cast<float*>(sums_ + cells);
     query_rows_ = reinterpret_cast<CodeRow*>(scores_of(end_page_));
-    weight_rows_ = query_rows_ + count_ * layout_.blocks;
+    query_high_rows_ = query_rows_ + count_ * layout_.blocks;
+    weight_rows_ = query_high_rows_ + (kCodeBytes == 1) * count_ * layout_.blocks;
     high_rows_ = weight_rows_ + count_ * kPagesTogether;
     high_queries_ = reinterpret_cast<int*>(high_rows_ + count_);
     std::memset(scratch, 0, (scores_ - scratch) * sizeof(float));
@@ -126,11 +128,17 @@ class Q8Task {
       Ints sum{};
       auto write = [&](int block, const Ints(&codes)[kPanelVectors]) LEADOUT_BODY {
         query_rows_[block * count_ + n].set(codes);
+        if constexpr (kCodeBytes == 1) {
+          Ints highs[kPanelVectors];
+          for (int v = 0; v < kPanelVectors; ++v) highs[v] = (codes[v] + 128) >> 8;
+          query_high_rows_[block * count_ + n].set(highs);
+        }
         for (Ints each : codes) sum += each;
       };
-      query.scale = quantize_head(in, first_row + n / sharing_, head_of(n),
-                                  attention_.cache.head_size, attention_.scale, write);
-      for (int i = 0; i < kLanes; ++i) query.excess += kTileOffset * sum[i];
+      query.scale =
+          quantize_head(in, first_row + n / sharing_, head_of(n), attention_.cache.head_size,
+                        attention_.scale, kLargestWideCode, write);
+      for (int i = 0; i < kLanes; ++i) query.excess += kTileOffset * uint32_t(sum[i]);
       query.peaks = query.estimates = splat(-kInfinity);
     }
   }
@@ -141,9 +149,15 @@ class Q8Task {
       Tile tiles[kMaxHeadSize / kBlock];
       for (int block = 0; block < layout_.blocks; ++block)
         tiles[block] = {keys + block * Q8Head::kTileBytes, ahead + block * Q8Head::kTileBytes};
+      auto* dots = reinterpret_cast<int32_t*>(scores_of(page));
       multiply_tiles<true>({tiles, layout_.blocks, 0, query_rows_, count_},
-                           [dots = scores_of(page)](int row, int column, Ints sum)
+                           [dots](int row, int column, Ints sum)
                                LEADOUT_BODY { store(dots + row * kBlock + column, sum); });
+      if constexpr (kCodeBytes == 1)
+        multiply_tiles<true>({tiles, layout_.blocks, 0, query_high_rows_, count_},
+                             [dots](int row, int column, Ints sum) LEADOUT_BODY {
+                               add(dots + row * kBlock + column, Words(sum) << 8);
+                             });
       is_common(page) && !attention_.bias ? scale_scores<true>(page) : scale_scores<false>(page);
     }
     for (int n = 0; n < count_; ++n) {
@@ -169,7 +183,7 @@ class Q8Task {
       for (int block = 0; block < layout_.blocks; ++block)
         multiply_tiles<false>({tiles, pages, block * Q8Head::kTileBytes, weight_rows_, count_},
                               [sums = sums_of(block)](int row, int column, Ints sum)
-                                  LEADOUT_BODY { add(sums + row * kBlock + column, sum); });
+                                  LEADOUT_BODY { add(sums + row * kBlock + column, Words(sum)); });
       if (first + pages == end_page_ || (first + pages - first_page_) % kPagesIn32Bits == 0)
         carry();
     }
@@ -199,14 +213,15 @@ class Q8Task {
     Floats peaks, estimates;     // the largest scores, and the largest plus ln(value's scale)
     Ints totals[kPanelVectors];  // since the last carry
     int64_t total;
-    int32_t excess;  // what kTileOffset adds to each of its dot products
+    uint32_t excess;  // what kTileOffset adds to each of its dot products
     float scale, peak;
     float unit, inverse;  // what a weight's code of 1 stands for, and one over that
   };
   static_assert(sizeof(Query) + (kPagesTogether + 1) * sizeof(CodeRow) + sizeof(int) <=
                 kQ8QueryFloats * sizeof(float));
 
-  LEADOUT_INLINE static void add(int32_t* to, Ints sum) { store(to, load<Ints>(to) + sum); }
+  // The sums may wrap on the way to a result that fits.
+  LEADOUT_INLINE static void add(int32_t* to, Words sum) { store(to, load<Words>(to) + sum); }
 
   int32_t* sums_of(int block) const { return sums_ + block * count_ * kBlock; }
   int head_of(int n) const { return first_head_ + n % sharing_; }
@@ -270,10 +285,10 @@ class Q8Task {
       if (!kPlain && n % sharing_ == 0) find_positions(n, page, positions);
       Floats peaks = queries[n].peaks, estimates = queries[n].estimates;
       float scale = queries[n].scale;
-      int excess = kTileOffset ? queries[n].excess : 0;
+      uint32_t excess = kTileOffset ? queries[n].excess : 0;
       LEADOUT_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Floats x = to_floats(load<Ints>(scores + v * kLanes) - excess) * (scales[v] * scale);
+        Floats x = to_floats(Ints(load<Words>(scores + v * kLanes) - excess)) * (scales[v] * scale);
         if constexpr (!kPlain) {
           if (attention_.bias) x += bias_at(n, positions[v]);
           x = positions[v] < 0 ? splat(-kInfinity) : x;
@@ -352,7 +367,7 @@ class Q8Task {
       multiply_tiles<false>(
           {&tile, 1, block * Q8Head::kTileBytes, high_rows_, count},
           [sums = sums_of(block), queries = high_queries_](int row, int column, Ints sum)
-              LEADOUT_BODY { add(sums + queries[row] * kBlock + column, sum * 256); });
+              LEADOUT_BODY { add(sums + queries[row] * kBlock + column, Words(sum) << 8); });
   }
 
   // Moves the 32-bit sums into the 64-bit ones, before they can overflow.
@@ -378,13 +393,14 @@ class Q8Task {
   int first_page_ = __INT_MAX__, end_page_ = 0;
   int common_first_ = 0, common_end_ = __INT_MAX__;  // the slots in the run of every row
   Query* queries_;
-  int64_t* long_sums_;    // [block][query][kBlock]
-  int32_t* sums_;         // the same, since the last carry
-  float* scores_;         // [page][query][kBlock]
-  CodeRow* query_rows_;   // [block][query]
-  CodeRow* weight_rows_;  // [page][query], for kPagesTogether pages
-  CodeRow* high_rows_;    // one page's high bytes, for the queries that have any
-  int* high_queries_;     // the numbers of those queries
+  int64_t* long_sums_;        // [block][query][kBlock]
+  int32_t* sums_;             // the same, since the last carry
+  float* scores_;             // [page][query][kBlock]
+  CodeRow* query_rows_;       // [block][query]
+  CodeRow* query_high_rows_;  // their high bytes, where a CodeRow holds bytes
+  CodeRow* weight_rows_;      // [page][query], for kPagesTogether pages
+  CodeRow* high_rows_;        // one page's high bytes, for the queries that have any
+  int* high_queries_;         // the numbers of those queries
 };
 
 void attend_q8(const Attention& attention, int first_head, Rows queries, Rows out, PageTable table,

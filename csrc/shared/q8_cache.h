@@ -2,8 +2,8 @@
 // and mix_q8 in tests/kernels/reference.py are the definition.
 //
 // Keys, values and queries are first mixed by a Hadamard transform, which spreads an outlier over
-// all the dimensions (QuaRot, Ashkboos et al. 2024). One scale then serves a whole head. Keys,
-// values and queries get one byte, and softmax weights two. Every sum over dimensions or slots is
+// all the dimensions (QuaRot, Ashkboos et al. 2024). One scale then serves a whole head. Keys and
+// values get one byte, and queries and softmax weights two. Every sum over dimensions or slots is
 // of integers, so it is exact and may be taken in any order.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace leadout {
 
 // Inputs saturate here, as they do in the f16 cache.
 constexpr float kLargestInput = 65504;
-// A weight's code is 256 * high + low, in two signed bytes. 512 of its products with a one-byte
+// A wide code is 256 * high + low, in two signed bytes. 512 of its products with a one-byte
 // code fit in 32 bits.
 constexpr float kLargestCode = 127, kLargestWideCode = 127 * 256;
 

@@ -275,7 +275,7 @@ def mix_experts(x, logits, experts):
 
 # The 8-bit cache. Every sum over dimensions or positions is of integers, and so has no order.
 
-LARGEST_WIDE_CODE = 127 * 256  # of a weight. It splits into two signed bytes
+LARGEST_WIDE_CODE = 127 * 256  # of a query or a weight. It splits into two signed bytes
 
 
 def hadamard(x):
@@ -288,23 +288,23 @@ def hadamard(x):
     return x, size
 
 
-def quantize_heads(x):
+def quantize_heads(x, largest_code):
     """The codes of each head's transform, their one scale, and the transform's size."""
     padded = blocks_of(np.clip(x, -65504, 65504)).reshape(*x.shape[:-1], -1)
     mixed, size = hadamard(padded)
     peaks = np.abs(mixed).max(axis=-1, keepdims=True)
-    inverses = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks > 1e-30)
-    return np.rint(mixed * inverses), peaks / 127, size
+    inverses = np.divide(largest_code, peaks, out=np.zeros_like(peaks), where=peaks > 1e-30)
+    return np.rint(mixed * inverses), peaks / largest_code, size
 
 
 def to_q8(heads):
     """Each key or value as its codes, followed by its scale."""
-    codes, scales, size = quantize_heads(heads)
+    codes, scales, size = quantize_heads(heads, 127)
     return np.concatenate([codes, scales / size], axis=-1)
 
 
 def score_q8(keys, queries):
-    codes, scales, _ = quantize_heads(queries)
+    codes, scales, _ = quantize_heads(queries, LARGEST_WIDE_CODE)
     dots = (np.int64(keys[..., :-1]) * np.int64(codes)).sum(axis=-1)
     return F32(dots) * (keys[..., -1] * scales[..., 0])
 

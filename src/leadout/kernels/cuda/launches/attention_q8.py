@@ -47,7 +47,7 @@ def attend(frame: Frame, attention: ctypes.Structure) -> Iterator[Launch]:
         shares=shares,
         least_pages=LEAST_PAGES,
         queries=memory.buffer("q8 queries", count * QUERY_BYTES),
-        codes=memory.buffer("q8 codes", count * blocks * BLOCK),
+        codes=memory.buffer("q8 codes", count * blocks * BLOCK * 2),
         sums=memory.buffer("q8 sums", count * blocks * BLOCK * 8),
     )
     by_query = (ceil_div(count, WARPS),), WARPS * head_bytes(cache.head_size)

@@ -202,7 +202,7 @@ struct Q8AttentionArguments {
   int shares;       // into which a context is split
   int least_pages;  // in a share
   void* queries;    // a Q8Query for each head of each row
-  uint8_t* codes;   // [query][dimension]
+  uint8_t* codes;   // [query][dimension], of two bytes
   int64_t* sums;    // [query][dimension]
 };
 

@@ -2,10 +2,10 @@
 // find their peaks, sum the values, and finish. All sums are exact, so warps split a context among
 // themselves and meet in atomics. Scores are computed twice and never stored.
 //
-// Both products run on the tensor cores. Rows 0 to 7 hold eight queries, or the low bytes of their
-// weights, and rows 8 to 15 hold the high bytes. Lane 4 * g + t works for query g. It supplies
-// terms 8 * t to 8 * t + 7 of a block and receives the columns with those numbers, so the scores
-// that it gets are the ones whose weights it supplies.
+// Both products run on the tensor cores, with the low bytes of eight queries as rows 0 to 7 and
+// their high bytes as rows 8 to 15. Lane 4 * g + t works for query g. It supplies terms 8 * t to
+// 8 * t + 7 of a block and receives the columns with those numbers, so the scores that it gets are
+// the ones whose weights it supplies.
 #include "attention.h"
 #include "hadamard.h"
 
@@ -42,14 +42,19 @@ DEVICE void quantize_queries(const Q8AttentionArguments& q) {
   size_t start = size_t(index) * blocks_in(size) * kBlock;
   const float* x = a.queries + size_t(row) * blocks_in(a.heads * size) * kBlock + head * size;
   float scale = quantize_head(
-      size, [&](int i) { return x[i] * a.scale; },
-      [&](int i, int code) { q.codes[start + i] = uint8_t(code), q.sums[start + i] = 0; });
+      size, kLargestWideCode, [&](int i) { return x[i] * a.scale; },
+      [&](int i, int code) {
+        // Each four low bytes are followed by their high bytes, as in a fragment.
+        uint8_t* low = q.codes + 2 * start + i / 4 * 8 + i % 4;
+        low[0] = uint8_t(code), low[4] = uint8_t((code + 128) >> 8);
+        q.sums[start + i] = 0;
+      });
   if (lane() == 0)
     static_cast<Q8Query*>(q.queries)[index] = {0, ordered(sink_of(a, head)), ordered(-infinity()),
                                                scale, 0};
 }
 
-// Adds the product of `rows` and a tile. The lane's column i is sums[i % 4][i / 4].
+// Adds the product of `rows` and a tile. The results are read with `column_sum`.
 DEVICE void multiply_tile(int (&sums)[4][4], const uint32_t (&rows)[4], const uint8_t* tile) {
   const uint8_t* own = tile + lane() % 4 * kOwn * kBlock + lane() / 4 * 16;
   uint4 first = load<uint4>(own), second = load<uint4>(own + 4 * kBlock);
@@ -57,8 +62,9 @@ DEVICE void multiply_tile(int (&sums)[4][4], const uint32_t (&rows)[4], const ui
   for (int j = 0; j < 4; ++j) accumulate_32(sums[j], rows, word_of(first, j), word_of(second, j));
 }
 
-DEVICE int64_t column_sum(const int (&sums)[4][4], int own) {
-  return sums[own % 4][own / 4] + int64_t{256} * sums[own % 4][own / 4 + 2];
+template <class Integer>
+DEVICE Integer column_sum(const int (&sums)[4][4], int own) {
+  return sums[own % 4][own / 4] + Integer(256) * sums[own % 4][own / 4 + 2];
 }
 
 // What one warp does: eight queries, over its share of their pages. The grid's y is groups of rows,
@@ -95,7 +101,8 @@ struct Share {
     int first = -warp_max(-view.first_slot()) / kBlock, end = blocks_in(warp_max(view.end_slot()));
     int each = max((end - first + q.shares - 1) / q.shares, q.least_pages);
     first += number * each, end = min(end, first + each);
-    const uint8_t* codes = q.codes + size_t(index) * layout.blocks * kBlock + lane() % 4 * kOwn;
+    const uint8_t* codes =
+        q.codes + 2 * (size_t(index) * layout.blocks * kBlock + lane() % 4 * kOwn);
     float scale = static_cast<const Q8Query*>(q.queries)[index].scale;
     int own_position = entry_of(a.rows, row).position;
 
@@ -107,12 +114,13 @@ struct Share {
       int dots[4][4] = {}, positions[kOwn], slot = at * kBlock + lane() % 4 * kOwn;
 #pragma unroll 4
       for (int block = 0; block < layout.blocks; ++block) {
-        uint2 query = load<uint2>(codes + block * kBlock);
-        multiply_tile(dots, {query.x, 0, query.y, 0}, page + block * Q8Head::kTileBytes);
+        uint4 query = load<uint4>(codes + block * 2 * kBlock);
+        multiply_tile(dots, {query.x, query.y, query.z, query.w},
+                      page + block * Q8Head::kTileBytes);
       }
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        scores[i] = float(dots[i % 4][i / 4]) * (scores[i] * scale);
+        scores[i] = float(column_sum<int>(dots, i)) * (scores[i] * scale);
         positions[i] = slot + i;
       }
       if (a.bias || slot < view.first_position ||
@@ -197,7 +205,7 @@ DEVICE void sum_values(const Q8AttentionArguments& q) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kOwn; ++i)
     if (first_block + i / kOwn < blocks)
-      atomic_add(to + i / kOwn * kBlock + i % kOwn, column_sum(sums[i / kOwn], i % kOwn));
+      atomic_add(to + i / kOwn * kBlock + i % kOwn, column_sum<int64_t>(sums[i / kOwn], i % kOwn));
 }
 
 // A warp takes one head of one row.

@@ -35,7 +35,7 @@ DEVICE void hadamard(Q8Head head, float* x, Value value) {
 
 // Calls write(i, code) for each dimension, the padding included. Returns the codes' scale.
 template <class Value, class Write>
-DEVICE float quantize_head(int size, Value value, Write write) {
+DEVICE float quantize_head(int size, float largest_code, Value value, Write write) {
   Q8Head head{blocks_in(size)};
   float *x = own_head(head), peak = 0;
   hadamard(head, x, [&](int i) {
@@ -43,10 +43,10 @@ DEVICE float quantize_head(int size, Value value, Write write) {
   });
   for (int i = lane(); i < head.blocks * kBlock; i += kBlock) peak = larger(magnitude(x[i]), peak);
   peak = as_float(uint32_t(warp_max(int(as_bits(peak)))));
-  float inverse = peak > 1e-30f ? kLargestCode / peak : 0;
+  float inverse = peak > 1e-30f ? largest_code / peak : 0;
   for (int i = lane(); i < head.blocks * kBlock; i += kBlock)
     write(i, int(nearest(x[i] * inverse)));
-  return peak / kLargestCode;
+  return peak / largest_code;
 }
 
 }  // namespace leadout

@@ -18,8 +18,9 @@ DEVICE void find_turns(const TurnArguments& a) {
 template <class Value>
 DEVICE void store_q8(uint8_t* page, int slot, bool of_value, int size, Value value) {
   Q8Head head{blocks_in(size)};
-  float scale = quantize_head(
-      size, value, [&](int i, int code) { page[head.code(of_value, slot, i)] = uint8_t(code); });
+  float scale = quantize_head(size, kLargestCode, value, [&](int i, int code) {
+    page[head.code(of_value, slot, i)] = uint8_t(code);
+  });
   if (lane() == 0)
     *reinterpret_cast<float*>(page + head.scale(of_value, slot)) =
         scale / float(head.hadamard_size());
