@@ -50,7 +50,8 @@ def ours(model: NativeModel, prefill: int, steps: int) -> dict[str, float]:
 def theirs(file: Path, arguments: argparse.Namespace) -> dict[str, float]:
     """The better of its two kinds of attention."""
     flags = ["-m", file, "-t", arguments.threads, "-p", arguments.prefill, "-n", arguments.steps]
-    flags += ["-r", 1, "-fa", arguments.flash_attention, "--no-warmup", "-o", "json"]
+    flags += ["-r", 1, "-fa", arguments.flash_attention, "-o", "json"]
+    flags += arguments.peer_flags.split()
     line = [*map(str, [arguments.llama_bench, *flags])]
     runs = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
     kinds = {"its prefill": "n_prompt", "its decode": "n_gen"}
@@ -85,6 +86,7 @@ def main() -> None:
     add("models", nargs="+", help=f"GGUF files, or for random weights {' or '.join(CONFIGS)}")
     add("--llama-bench", type=Path, help="the program, built for this machine")
     add("--flash-attention", default="0,1", help="llama-bench's settings, of which the best counts")
+    add("--peer-flags", default="--no-warmup", help="for ik_llama.cpp's: '-w 0 -rtr 0,1'")
     add("--prefill", type=int, default=512, help="tokens")
     add("--steps", type=int, default=24, help="of plain decoding")
     add("--repeats", type=int, default=3, help="rounds, in which the engines alternate")

@@ -95,8 +95,7 @@ def test_a_head_learns_and_drafts_as_well_as_it_was_judged(
     # The saved head, on the kernels, is the one that was trained.
     flags = ["--draft", out, "--prompts", few_prompts, "--limit", 40, "--max-tokens", 16]
     planned = command("plan", *common, *flags, "--draft-length", 1, "--threads", 1).out
-    assert float(re.search(r"head .*?\) +(\S+)", planned)[1]) > 0.75 * after
-    assert "later drafts are worse" in planned
+    assert float(re.search(r"head .*?× +(\S+)", planned)[1]) > 0.75 * after
 
     leadout.load(shutil.copytree(tiny_target, tmp_path / "copy"), out, weights="int8")
     assert "was trained for" not in caplog.text

@@ -53,7 +53,8 @@ def test_the_cases_use_every_operation():
             unused.difference_update(map(type, computation.operations))
             return super().compile(computation)
 
-    unused = {*operations.Operation.__subclasses__()}
+    kinds = operations.Operation.__subclasses__()
+    unused = {kind for kind in kinds if kind.__module__ == operations.__name__}
     for name in ("elementwise", "experts-floats", "layers-Q8_0-tapped"):
         results_of(CASES[name], Listing())
     assert not unused

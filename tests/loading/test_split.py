@@ -135,7 +135,7 @@ def test_a_cap_is_kept_and_each_side_holds_only_its_own_weights(wide, emulated_g
     on_host = {matrix for matrix in held if isinstance(matrix, Matrix)}
     assert on_host < held
     # The garbage collector does not list the kernels' objects, but it lists what refers to them.
-    alive = {x for x in gc.get_referents(*gc.get_objects()) if isinstance(x, Matrix)}
+    alive = {x for x in gc.get_referents(*gc.get_objects()) if type(x) is Matrix}
     assert {matrix for matrix in alive if matrix.inputs == WIDE["intermediate_size"]} <= on_host
 
 

@@ -90,7 +90,7 @@ class Device(Protocol):
 
     @property
     def pending_tokens(self) -> Callable[[], PendingTokens] | None:
-        """Starts a step's list of them. A CPU has none."""
+        """Makes an empty list of pending tokens, for one step. A CPU has none."""
 
     def hold(self, matrix: Matrix) -> DeviceMatrix:
         """The matrix in this device's memory."""

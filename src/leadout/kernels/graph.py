@@ -139,7 +139,7 @@ def _on_needed_rows(
             needed[value] = max(needed[value], levels[-1])
 
     kept: list[Operation] = []
-    narrow: dict[Value, Value] = {}  # the scored rows of each value that has them apart
+    narrow: dict[Value, Value] = {}  # for a value, the one that holds only its scored rows
 
     def scored(value: Value) -> Value:
         if value not in narrow:

@@ -60,7 +60,7 @@ def choose_backend(checkpoint: Checkpoint, settings: LoadSettings) -> str:
 
 
 def is_native(checkpoint: Checkpoint, settings: LoadSettings) -> bool:
-    """Raises where it is not, and torch is ruled out too."""
+    """Raises if the kernels cannot run the model and the settings rule out torch."""
     try:
         read_architecture(checkpoint)
     except NotNativeError:

@@ -62,7 +62,8 @@ def load_target(
         except (GpuError, OutOfMemoryError) as error:
             if settings.device:
                 raise type(error)(f"{error}, or use device=cpu") from error
-            log.warning("running on the CPU: %s", str(error))  # the error holds the GPU's memory
+            # A log record that kept the exception would keep the GPU's memory allocated.
+            log.warning("running on the CPU: %s", str(error))
         require_memory(checkpoint, settings.weights, "weights")
     elif settings.device is None:
         _mention_gpu(checkpoint, settings)
@@ -124,7 +125,8 @@ def _split(
         gpu.streamer = Streamer(gpu.allocate, placed.staging_bytes)
     numbers = {cast(UnloadedMatrix, matrix).number for matrix in placed.on_host}
     model = _target_on(checkpoint, settings, gpu, numbers)
-    if gpu.streamer:  # until now it streamed for few rows too, so that the self-check covered that
+    if gpu.streamer:
+        # The threshold is raised only now, so that the self-check's short prefill was streamed too.
         gpu.streamer.rows = placed.streamed_rows(measured)
     streams = gpu.streamer and gpu.streamer.rows <= placement.STREAMED_ROWS
     model.prefill_rows = placement.STREAMED_ROWS if streams else Abilities.prefill_rows

@@ -126,7 +126,7 @@ class DraftLoader:
         sizes = target.parameters, target.weight_bytes
         for candidate in candidates(target.config, *sizes, native, may_download):
             if candidate.is_general and self._is_all_on_gpu:
-                continue  # there, recycling's wide trees are nearly free, and this draft is not
+                continue  # on a GPU, recycling's wide trees cost far less than this draft's passes
             try:
                 return self._from_candidate(candidate, target, may_download)
             except LeadoutError as error:

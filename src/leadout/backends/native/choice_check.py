@@ -13,7 +13,8 @@ from leadout.sampling.token_rules import TokenRules
 from leadout.settings import Settings
 
 CUTS = GREEDY, Truncation(1), Truncation(0.7, 20, 0.8), Truncation(1.5, 0, 0.9, 0.01)
-FEW_TOKENS = 64  # that the drafts are chosen from, since their embeddings stay on the GPU
+# The drafts are chosen from only this many tokens, since their table stays in the GPU's memory.
+FEW_TOKENS = 64
 
 
 def chooses_as_the_cpu(gpu: Device, size: int) -> bool:

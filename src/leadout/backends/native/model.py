@@ -26,7 +26,7 @@ GPU_PREFILL_ROWS = 512  # enough to give every processor of a large GPU whole ti
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     config = Config(checkpoint.text_config, checkpoint.name)
-    config.section("text_config")  # a wrapper is left in place only if this is no object
+    config.section("text_config")  # raises if the key holds something other than a JSON object
     return config.choice("model_type", "", ARCHITECTURES)(config)
 
 
