@@ -86,7 +86,7 @@ def main() -> None:
     add("models", nargs="+", help=f"GGUF files, or for random weights {' or '.join(CONFIGS)}")
     add("--llama-bench", type=Path, help="the program, built for this machine")
     add("--flash-attention", default="0,1", help="llama-bench's settings, of which the best counts")
-    add("--peer-flags", default="--no-warmup", help="for ik_llama.cpp's: '-w 0 -rtr 0,1'")
+    add("--peer-flags", default="--no-warmup", help="ik_llama.cpp's: '-w 0', or '-w 0 -rtr 1'")
     add("--prefill", type=int, default=512, help="tokens")
     add("--steps", type=int, default=24, help="of plain decoding")
     add("--repeats", type=int, default=3, help="rounds, in which the engines alternate")

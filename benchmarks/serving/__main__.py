@@ -22,7 +22,6 @@ PARTS = {
     "soak": soak,
 }
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLOT = Path(__file__).parents[2] / "docs/images/serving.svg"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -48,7 +47,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--soak-model", default=SMALL_MODEL, help="the soak's target")
     add("--soak-requests", type=int, default=1000, help="good, bad and abandoned")
     add("--threads", type=int, default=default_threads(), help="for every engine")
-    add("--plot", type=Path, default=PLOT, help="throughput by clients, as SVG")
     add("--work", type=Path, default=DEFAULT_WORK, help="for converted models")
     add("--json", type=Path, help="or else serving.json in the work folder")
     return parser.parse_args()

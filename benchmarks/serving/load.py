@@ -5,7 +5,6 @@ The prefix cache is off and requests share no text, so an earlier answer cannot 
 
 import argparse
 import time
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import leadout
 from benchmarks.peers.report import Report, progress
 from benchmarks.serving.questions import Questions
 from benchmarks.serving.servers import Body, Run, Server, start_server
-from leadout.atomic import atomic_write
 
 
 def beside_the_library(arguments: argparse.Namespace, report: Report) -> bool:
@@ -81,7 +79,6 @@ def in_a_crowd(arguments: argparse.Namespace, report: Report) -> bool:
         f"the rest are greedy. {_conditions(arguments)}"
     )
     report.table(f"{Path(arguments.model).name}: throughput by clients", rows, note)
-    _plot(runs, arguments.plot)
     return not any(differing.values())
 
 
@@ -96,28 +93,3 @@ def _conditions(arguments: argparse.Namespace) -> str:
         f"Up to {arguments.tokens} tokens each, on {arguments.threads} threads, with the prefix "
         "cache off. Times are end to end, prefill included."
     )
-
-
-def _plot(runs: Mapping[int, Mapping[bool, Run]], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 3.4), layout="constrained")
-    axes, clients = figure.subplots(), sorted(runs)
-    plain, drafted = ([runs[count][side].speed for count in clients] for side in (False, True))
-    axes.plot(clients, drafted, "o-", color="C0", label="with speculation")
-    axes.plot(clients, plain, "s--", color="0.45", label="without")
-    for count, slow, fast in zip(clients, plain, drafted, strict=True):
-        place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(f"{fast / slow:.2f}×", (count, max(slow, fast)), **place)
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(clients, map(str, clients))
-    axes.set(xlabel="clients", ylabel="tokens/s", ylim=(0, 1.2 * max(*plain, *drafted)))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "serving"}),
-        atomic_write(path) as file,
-    ):
-        figure.savefig(file, format="svg", metadata={"Date": None})
