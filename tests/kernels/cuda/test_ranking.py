@@ -42,7 +42,8 @@ def rows_of(size, count):
 
 
 def both(gpu, logits, count, cut):
-    ranking = Ranking(range(len(logits)), count, cut, [7919 * n**5 for n in range(len(logits))])
+    keys = [7919 * n**5 % 2**64 for n in range(len(logits))]
+    ranking = Ranking(range(len(logits)), count, cut, keys)
     for each in ResidentLogits(resident(gpu, logits)), HostLogits(logits):
         (ranked,) = each.rank([ranking])
         yield [ranked[n] for n in range(len(logits))]
