@@ -12,7 +12,13 @@ namespace {
 
 // How far ahead to fetch in order. On Zen 5 one or two rows read fastest at the shorter distance.
 // More rows leave the processor less room to run ahead by itself, or take two passes over a run.
-LEADOUT_INLINE constexpr uintptr_t distance_for(int rows) { return (rows <= 2 ? 8 : 13) * 1024; }
+LEADOUT_INLINE uintptr_t distance_for(int rows) {
+#if defined(LEADOUT_AVX2)
+  // Zen 3 needs less again: one row reads a tenth faster at 2 KB than at 8.
+  if (rows <= 2 && __builtin_cpu_is("amd")) return (rows + 1) * 1024;
+#endif
+  return (rows <= 2 ? 8 : 13) * 1024;
+}
 
 // For work that is bound by memory. An Intel core's own prefetcher follows each 4 KB page by
 // itself, and one page at a time leaves a quarter of the bandwidth unused. So a window of eight
@@ -61,8 +67,9 @@ struct Along {
 
 // A prefetcher starts ahead of the reader, so a call fetches what lies between them at once.
 LEADOUT_INLINE void fetch_start(const uint8_t* reader, int rows) {
+  uintptr_t distance = distance_for(rows);
 #pragma GCC unroll 4
-  for (uintptr_t offset = 0; offset < distance_for(rows); offset += 64)
+  for (uintptr_t offset = 0; offset < distance; offset += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(reader) + offset));
 }
 
