@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from leadout.cache.tokens import Path, Tokens
 from leadout.kernels import Device, Floats, ResidentRow, ResidentRows, Rows
 from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Cache
 from leadout.speculation.drafters.guesses import guess_each, queue_of
-from leadout.speculation.drafters.head import MAX_DEPTH, MAX_ROWS, next_paths
+from leadout.speculation.drafters.head import MAX_DEPTH, MAX_ROWS, next_paths, target_states
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
@@ -80,17 +78,11 @@ class AssistantDrafter(DeclaredDrafter):
         if rows:
             tokens, hidden = [p[-1] for p in paths], [rows[p[:-1]][0] for p in paths]
         else:
-            tokens, hidden = [text[-1]], self._last_state(query, text.prefix(length))
+            tokens = [text[-1]]
+            hidden = target_states(query, text.prefix(length), length - 1, [self._column])
         if hidden is None or (cache := query._target.settled(text.prefix(length))) is None:
             return None
         return Level(query, cache, length, tokens, hidden), paths
-
-    def _last_state(self, query: Query, text: Tokens) -> Rows | None:
-        assert query._target
-        if queue_of(query):
-            return query._target.joined_states(text, len(text) - 1, [self._column])
-        states = query._target.hidden(text, len(text) - 1)
-        return None if states is None else np.ascontiguousarray(states[:, self._column])
 
 
 def _follow(query: Query) -> None:

@@ -20,7 +20,7 @@ from leadout.kernels import Device, Floats, Rows
 from leadout.logits import DeviceRow, SparseLogits
 from leadout.model import Span
 from leadout.speculation.drafters.guesses import pending_drafts, queue_of
-from leadout.speculation.drafters.head import all_rows
+from leadout.speculation.drafters.head import all_rows, target_states
 from leadout.speculation.drafters.protocol import (
     DeclaredDrafter,
     Draft,
@@ -148,13 +148,10 @@ class BlockDrafter(DeclaredDrafter):
         for own, query in sequences.items():
             start = len(own.cache)
             end = min(start + PREFILL_ROWS, len(own.text) - 1)
-            if start >= end or query._target is None:
+            if start >= end:
                 continue
-            rows: Rows | None
-            if queued := bool(queue_of(query)):
-                rows = query._target.joined_states(own.text.prefix(end), start, self._columns)
-            elif (rows := query._target.hidden(own.text.prefix(end), start)) is not None:
-                rows = np.take(rows, self._columns, 1).reshape(len(rows), -1)
+            queued = bool(queue_of(query))
+            rows = target_states(query, own.text.prefix(end), start, self._columns)
             if rows is not None:
                 spans.append(Span(own.cache, own.text[start:end], range(start - 1, end - 1), 0))
                 states.append(rows)

@@ -79,6 +79,17 @@ def next_paths(wanted: Sequence[Path], known: dict[Path, Any]) -> list[Path]:
     return [path for path in dict.fromkeys(steps) if path not in known and path[:-1] in known]
 
 
+def target_states(query: Query, text: Tokens, start: int, columns: Sequence[int]) -> Rows | None:
+    """For `text` from `start` on, with those tapped layers side by side. None if they are not
+    cached. Only for a queued query may they stay on the GPU."""
+    if query._target is None:
+        return None
+    if queue_of(query):
+        return query._target.joined_states(text, start, columns)
+    states = query._target.hidden(text, start)
+    return None if states is None else np.take(states, columns, 1).reshape(len(states), -1)
+
+
 def all_rows(parts: Sequence[Rows]) -> Rows:
     """One after another, wherever they are."""
     return parts[0] if len(parts) == 1 else [part[n] for part in parts for n in range(len(part))]
@@ -117,7 +128,7 @@ class HeadCache(DrafterCache):
 
     def prefill(self, query: Query) -> Job | None:
         start, end = self._prefilled, min(self._prefilled + PREFILL_ROWS, len(self._text) - 1)
-        if start >= end or query._target is None:
+        if start >= end:
             return None
         if (hidden := self._fused(query, self._text.prefix(end), start)) is None:
             return None
@@ -144,13 +155,11 @@ class HeadCache(DrafterCache):
             self.rows[path] = Row(self._slots - len(paths) + row, outputs[row], logits[row])
 
     def _fused(self, query: Query, text: Tokens, start: int) -> Rows | None:
-        assert query._target
-        if queue_of(query):
-            rows = query._target.joined_states(text, start, self._columns)
-            return None if rows is None else cast(QueuingHead, self._head).queue_fusion(rows)
-        if (states := query._target.hidden(text, start)) is None:
+        if (states := target_states(query, text, start, self._columns)) is None:
             return None
-        return self._head.fuse(np.take(states, self._columns, 1).reshape(len(states), -1))
+        if queue_of(query):
+            return cast(QueuingHead, self._head).queue_fusion(states)
+        return self._head.fuse(np.asarray(states))
 
 
 class HeadDrafter(DeclaredDrafter):
