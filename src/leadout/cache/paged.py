@@ -231,14 +231,14 @@ def queue_spans(
 
 def run_rows(recorded: Pass, tokens: Sequence[int], *inputs: Floats) -> Floats:
     """The first result of a pass that was recorded with an empty CacheLayout."""
-    return recorded.run([_uncached(tokens)], *inputs)[0]
+    return recorded.run([uncached_span(tokens)], *inputs)[0]
 
 
 def queue_rows(recorded: Pass, rows: Rows) -> ResidentRows:
     """On a GPU, `run_rows` without a wait, for a pass that embeds nothing."""
     assert recorded.run_resident
-    return recorded.run_resident([_uncached([0] * len(rows))], rows)[0]
+    return recorded.run_resident([uncached_span([0] * len(rows))], rows)[0]
 
 
-def _uncached(tokens: Sequence[int]) -> KernelSpan:
+def uncached_span(tokens: Sequence[int]) -> KernelSpan:
     return KernelSpan(tokens, 0, [], len(tokens), [], [], 0, None)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from leadout.backends.native.resident_logits import ResidentLogits
-from leadout.cache.paged import queue_rows
+from leadout.cache.paged import queue_rows, uncached_span
 from leadout.cache.tokens import Tokens
-from leadout.kernels import Arena, Device, Format, Graph, KernelSpan, Matrix
+from leadout.kernels import Arena, Device, Format, Graph, Matrix
 from leadout.logits import GREEDY, Adjustment, HostLogits, Ranking, Truncation
 from leadout.sampling.edits import edits_after
 from leadout.sampling.sampler import Sampler
@@ -49,8 +49,7 @@ def chooses_as_the_cpu(gpu: Device, size: int) -> bool:
     table.pack(gpu.cpu, Format.F32, few.astype("f4")[:, None].view(np.uint8), 0)
     embeds = graph.finish(graph.embed(gpu.hold(table)))
     assert embeds.run_resident
-    span = KernelSpan(drafts, 0, [], len(drafts), [], [], 0, None)
-    embedded = embeds.run_resident([span], pending=pending)[0].fetch()
+    embedded = embeds.run_resident([uncached_span(drafts)], pending=pending)[0].fetch()
     ids = pending.fetch()()[0]
     return bool(
         [ids[pending.first - token] for token in drafts]
