@@ -38,7 +38,7 @@ class FreeRows(Abilities):
         self.new_cache, self.forward = model.new_cache, model.forward
         self.tree_rows, self.now = rows, 0.0
 
-    def forward_on_device(self, spans: Sequence[Span]) -> HostLogits:
+    def forward_on_device(self, spans: Sequence[Span], pending: None) -> HostLogits:
         self.now += 1 + ROW_COST * sum(len(span.tokens) for span in spans)
         return HostLogits(self.forward(spans))
 

@@ -45,6 +45,9 @@ class Model(Protocol):
         """Add the spans to their caches, and return [scored rows of all spans, vocab_size]."""
 
 
+ForwardOnDevice = Callable[[Sequence[Span], PendingTokens | None], Logits]
+
+
 class Abilities:
     """The one record of what a model can do. leadout's own models subclass it, and override the
     defaults, which describe a Model that a user wrote."""
@@ -62,8 +65,8 @@ class Abilities:
     # can be stored, and every kind of head runs beside it.
     native = False
     # A `forward` that leaves the logits on a device. The engine calls it in place of `forward`.
-    forward_on_device: Callable[..., Logits] | None = None
-    # The GPU that runs the whole pass. `forward_on_device` then takes its pending tokens too.
+    forward_on_device: ForwardOnDevice | None = None
+    # The GPU that runs the whole pass. Only then does `forward_on_device` get pending tokens.
     queue_device: Device | None = None
 
     def cache_bytes(self, tokens: int) -> int:
@@ -85,9 +88,8 @@ def abilities(model: Model) -> Abilities:
 
 def run_pass(model: Model, spans: Sequence[Span], pending: PendingTokens | None = None) -> Logits:
     if isinstance(model, Abilities):
-        if (on_device := model.forward_on_device) is None:
-            return HostLogits(model.forward(spans))
-        return on_device(spans, pending) if pending else on_device(spans)
+        on_device = model.forward_on_device
+        return on_device(spans, pending) if on_device else HostLogits(model.forward(spans))
     logits = model.forward(spans)
     expected = sum(span.scored for span in spans), model.vocab_size
     if getattr(logits, "shape", None) != expected or logits.dtype != "float32":

@@ -194,7 +194,7 @@ class Device(Machine, Abilities):
 
     tree_rows, waits = 32, 0
 
-    def forward_on_device(self, spans):
+    def forward_on_device(self, spans, pending):
         device = self
 
         class Counted(HostLogits):

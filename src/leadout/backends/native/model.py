@@ -1,6 +1,6 @@
 """A checkpoint, running on the kernels."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -18,7 +18,7 @@ from leadout.checkpoints import Checkpoint
 from leadout.errors import LeadoutError
 from leadout.kernels import CacheLayout, Device, DeviceMatrix, Floats, Graph, Pass, PendingTokens
 from leadout.logits import Logits
-from leadout.model import BackendModel, Span
+from leadout.model import BackendModel, ForwardOnDevice, Span
 
 CACHE_FORMATS = MappingProxyType({"q8": 1, "f16": 2, "f32": 4})
 GPU_PREFILL_ROWS = 512  # enough to give every processor of a large GPU whole tiles
@@ -113,7 +113,7 @@ class NativeModel(BackendModel):
         return logits
 
     @property
-    def forward_on_device(self) -> Callable[..., Logits] | None:  # type: ignore[override]
+    def forward_on_device(self) -> ForwardOnDevice | None:  # type: ignore[override]
         return self._forward_on_device if self._decoder.run_resident else None
 
     def _forward_on_device(
